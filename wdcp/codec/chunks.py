@@ -1,0 +1,112 @@
+"""One chunk of a bundle, to bytes and back, by a recipe."""
+
+import threading
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from wdcp.codec.packing import Packer
+from wdcp.codec.predictors import PREDICTORS
+from wdcp.codec.predictors.base import Predictor
+from wdcp.codec.streams import entropy
+from wdcp.errors import DamagedError, VersionError
+from wdcp.format.dtypes import Words, words_per_element
+from wdcp.format.part import RAW, Pieces, Recipe, Term
+from wdcp.format.records import Buffer, Hasher
+
+CHUNK_ELEMENTS = 1 << 16
+
+_thread = threading.local()
+
+
+def cut(pieces: Pieces, words: Sequence[Words], start: int, stop: int) -> list[Words]:
+    """Views of the elements from `start` to `stop` of each piece."""
+    return [
+        array[start * (width := words_per_element(piece.dtype)) : stop * width]
+        for piece, array in zip(pieces, words, strict=True)
+    ]
+
+
+def digest(words: Sequence[Words]) -> bytes:
+    hasher = Hasher()
+    for array in words:
+        hasher.update(array.data)
+    return hasher.digest()
+
+
+def encode(recipe: Recipe, old: Sequence[Words], new: Sequence[Words]) -> bytes:
+    if recipe == RAW:
+        return b"".join(array.data for array in new)
+    packed = []
+    for term in recipe:
+        packer, streams, count = _predict(term, old, new)
+        packed.append(packer.pack(streams, count))
+    return b"".join(packed)
+
+
+def estimate(recipe: Recipe, old: Sequence[Words], new: Sequence[Words]) -> float:
+    """Roughly the bytes that `encode` would need, without the fixed costs that swamp a sample."""
+    bits = 0.0
+    for term in recipe:
+        packer, streams, count = _predict(term, old, new)
+        bits += entropy(packer.streams[:streams], count)
+    return bits / 8
+
+
+def decode(recipe: Recipe, data: Buffer, state: Sequence[Words]) -> None:
+    """Turn `state`, the chunk's previous value, into its next. The recipe must be checked."""
+    data, at = memoryview(data), 0
+    if recipe == RAW and len(data) == sum(array.nbytes for array in state):
+        for array in state:
+            array.data.cast("B")[:] = data[at : at + array.nbytes]
+            at += array.nbytes
+    for term in recipe:
+        predictor, constants = _prepare(term)
+        members = [state[member] for member in term.members]
+        packer = _packer(members[0].size)
+        at = packer.unpack(data, at, predictor.streams, members[0].size)
+        predictor.decode(*members, constants, packer.streams)
+    if at != len(data):
+        raise DamagedError("a chunk has the wrong length")
+
+
+def check_recipe(recipe: Recipe, pieces: Pieces) -> None:
+    """Kernels check no bounds, so a stored recipe must be shown to fit before it runs."""
+    for term in recipe:
+        if not (predictor := PREDICTORS.get(term.predictor)):
+            raise VersionError(
+                f"This checkpoint uses the predictor {term.predictor!r}, which this wdcp lacks. "
+                "Upgrade wdcp."
+            )
+        if not (
+            len(term.constants) == 4 * predictor.constants
+            and len(set(term.members)) == len(term.members) == len(predictor.dtypes)
+            and all(
+                member < len(pieces) and dtype in (None, pieces[member].dtype)
+                for member, dtype in zip(term.members, predictor.dtypes, strict=True)
+            )
+        ):
+            raise DamagedError(f"the recipe for {pieces[0].name!r} does not fit it")
+
+
+def _predict(term: Term, old: Sequence[Words], new: Sequence[Words]) -> tuple[Packer, int, int]:
+    predictor, constants = _prepare(term)
+    count = new[term.members[0]].size
+    packer = _packer(count)
+    members = [side[member] for side in (old, new) for member in term.members]
+    predictor.encode(*members, constants, packer.streams)
+    return packer, predictor.streams, count
+
+
+@lru_cache(maxsize=1024)
+def _prepare(term: Term) -> tuple[Predictor, NDArray[np.float32]]:
+    return PREDICTORS[term.predictor], np.frombuffer(term.constants, np.float32).copy()
+
+
+def _packer(count: int) -> Packer:
+    packer: Packer | None = getattr(_thread, "packer", None)
+    if packer is None or packer.capacity < count:
+        packer = _thread.packer = Packer(max(count, CHUNK_ELEMENTS))
+    return packer

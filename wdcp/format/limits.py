@@ -1,0 +1,12 @@
+"""Bounds far above real use. Writers refuse to pass them, and readers to believe they were."""
+
+MAX_NESTING = 64
+MAX_TENSORS = 500_000
+MAX_NAME_LENGTH = 1024
+MAX_DIMENSIONS = 32
+MAX_RECORD_BYTES = 128 << 20
+MAX_CHUNK_ELEMENTS = 1 << 20
+MAX_BUNDLE_PIECES = 8
+MAX_METRICS = 256
+MAX_REPLAY = 1024
+MAX_STEP = (1 << 63) - 1

@@ -1,0 +1,166 @@
+"""A part, which is one rank's share of one save: chunks, index, summary, the summary's length."""
+
+import math
+import struct
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+from wdcp.errors import DamagedError
+from wdcp.format import limits
+from wdcp.format.dtypes import ITEM_BYTES
+from wdcp.format.names import PartName
+from wdcp.format.records import Count, Digest, digest_of, unseal
+
+Shape = Annotated[tuple[Count, ...], Meta(max_length=limits.MAX_DIMENSIONS)]
+ReadRange = Callable[[int, int], bytes]
+
+LENGTH = struct.Struct("<I")
+_TAIL_GUESS = 1024
+
+
+class Box(Struct, frozen=True, array_like=True, gc=False):
+    offset: Shape
+    shape: Shape
+
+
+class Piece(Struct, frozen=True, array_like=True, gc=False, cache_hash=True):
+    """A tensor of this rank's own or, with a box, its share of one that all ranks have."""
+
+    name: Annotated[str, Meta(max_length=limits.MAX_NAME_LENGTH)]
+    dtype: str
+    shape: Shape
+    box: Box | None = None
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.box.shape if self.box else self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.elements * ITEM_BYTES[self.dtype]
+
+
+Pieces = tuple[Piece, ...]
+
+
+class Term(Struct, frozen=True, array_like=True, gc=False, cache_hash=True):
+    """One predictor, applied to some pieces of a bundle with these float32 constants."""
+
+    predictor: str
+    members: tuple[Count, ...]
+    constants: bytes = b""
+
+
+Recipe = tuple[Term, ...]
+RAW: Recipe = ()
+WHOLE = "whole"
+
+
+def stands_alone(recipe: Recipe) -> bool:
+    """Whether a chunk in this recipe decodes without its previous value."""
+    return all(term.predictor == WHOLE for term in recipe)
+
+
+class Chunk(Struct, frozen=True, array_like=True, gc=False):
+    """Where a chunk's bytes lie: in this part (source 0), or in `summary.sources[source - 1]`."""
+
+    recipe: Count
+    source: Count
+    offset: Count
+    size: Count
+    digest: Digest
+
+
+class Bundle(Struct, frozen=True, array_like=True):
+    """Pieces of equal length that are cut and coded together. None is an unchanged chunk."""
+
+    pieces: Annotated[Pieces, Meta(min_length=1, max_length=limits.MAX_BUNDLE_PIECES)]
+    chunks: list[Chunk | None]
+
+
+class Index(Struct, frozen=True):
+    tree: Any
+    chunk_elements: Annotated[int, Meta(ge=1, le=limits.MAX_CHUNK_ELEMENTS)]
+    recipes: list[Annotated[Recipe, Meta(max_length=limits.MAX_BUNDLE_PIECES)]]
+    bundles: Annotated[list[Bundle], Meta(max_length=limits.MAX_TENSORS)]
+
+
+class Summary(Struct, frozen=True):
+    """All that a commit needs to know of a part, and the digests that vouch for the rest of it."""
+
+    name: PartName
+    parent: PartName | None
+    sources: tuple[PartName, ...]
+    state_bytes: Count
+    body_size: Count
+    body_digest: Digest
+    index_size: Annotated[int, Meta(ge=0, le=limits.MAX_RECORD_BYTES)]
+    index_digest: Digest
+
+
+def chunk_count(pieces: Pieces, chunk_elements: int) -> int:
+    return -(-pieces[0].elements // chunk_elements)
+
+
+def read_summary(name: str, size: int, read: ReadRange) -> tuple[Summary, bytes]:
+    """Read the summary from the end of a part, and return it with its digest."""
+    if size < LENGTH.size:
+        raise DamagedError("it is cut short")
+    tail = read(max(size - _TAIL_GUESS, 0), min(size, _TAIL_GUESS))
+    length = LENGTH.unpack(tail[-LENGTH.size :])[0] + LENGTH.size
+    if length > min(size, limits.MAX_RECORD_BYTES):
+        raise DamagedError("its summary has an impossible length")
+    if length > len(tail):
+        tail = read(size - length, length)
+    sealed = tail[-length : -LENGTH.size]
+    summary = unseal(sealed, Summary)
+    if summary.name != name or summary.body_size + summary.index_size + length != size:
+        raise DamagedError("its summary describes another file")
+    return summary, digest_of(sealed)
+
+
+def read_index(summary: Summary, read: ReadRange) -> Index:
+    sealed = read(summary.body_size, summary.index_size)
+    if digest_of(sealed) != summary.index_digest:
+        raise DamagedError("its index is not the one that was saved")
+    index = unseal(sealed, Index)
+    for bundle in index.bundles:
+        _check_pieces(bundle.pieces)
+        _check_chunks(bundle, index, summary)
+    return index
+
+
+def _check_pieces(pieces: Pieces) -> None:
+    for piece in pieces:
+        if piece.dtype not in ITEM_BYTES:
+            raise DamagedError(f"{piece.name!r} has the unknown type {piece.dtype!r}")
+        if piece.elements != pieces[0].elements:
+            raise DamagedError(f"{piece.name!r} is not as long as the rest of its bundle")
+        if math.prod(max(side, 1) for side in piece.shape) >> 56:
+            raise DamagedError(f"{piece.name!r} has an impossible shape")
+        if piece.box and not _inside(piece.box, piece.shape):
+            raise DamagedError(f"a piece of {piece.name!r} lies outside it")
+
+
+def _inside(box: Box, shape: Shape) -> bool:
+    return len(box.offset) == len(box.shape) == len(shape) and all(
+        start + side <= whole
+        for start, side, whole in zip(box.offset, box.shape, shape, strict=True)
+    )
+
+
+def _check_chunks(bundle: Bundle, index: Index, summary: Summary) -> None:
+    name = bundle.pieces[0].name
+    if len(bundle.chunks) != chunk_count(bundle.pieces, index.chunk_elements):
+        raise DamagedError(f"{name!r} has the wrong number of chunks")
+    # No recipe comes near this size, even at its worst.
+    most = 1024 + 64 * len(bundle.pieces) * index.chunk_elements
+    for chunk in filter(None, bundle.chunks):
+        if chunk.recipe >= len(index.recipes) or chunk.source > len(summary.sources):
+            raise DamagedError(f"a chunk of {name!r} has an unknown recipe or source")
+        if not 0 < chunk.size <= most:
+            raise DamagedError(f"a chunk of {name!r} has an impossible size")
+        if chunk.source and not stands_alone(index.recipes[chunk.recipe]):
+            raise DamagedError(f"a chunk of {name!r} points at a delta")

@@ -1,0 +1,68 @@
+"""The one envelope for metadata: magic, version, zstd-compressed MessagePack, digest."""
+
+from typing import Annotated, TypeVar
+
+import msgspec
+import xxhash
+import zstandard
+
+from wdcp.errors import DamagedError, UnstorableError, VersionError
+from wdcp.format.limits import MAX_RECORD_BYTES
+
+FORMAT_VERSION = 1
+DIGEST_BYTES = 16
+_MAGIC = b"wdcp"
+_HEADER_BYTES = len(_MAGIC) + 1
+
+Buffer = bytes | bytearray | memoryview
+Count = Annotated[int, msgspec.Meta(ge=0, le=(1 << 63) - 1)]
+Digest = Annotated[bytes, msgspec.Meta(min_length=DIGEST_BYTES, max_length=DIGEST_BYTES)]
+Hasher = xxhash.xxh3_128
+
+T = TypeVar("T")
+
+
+def seal(record: msgspec.Struct) -> bytes:
+    packed = msgspec.msgpack.encode(record)
+    if len(packed) > MAX_RECORD_BYTES:
+        raise UnstorableError(
+            f"The names and plain values come to {len(packed):,} bytes, over the limit of "
+            f"{MAX_RECORD_BYTES:,}. Keep long lists of numbers in tensors or arrays."
+        )
+    sealed = _MAGIC + bytes([FORMAT_VERSION]) + zstandard.compress(packed, 3)
+    return sealed + Hasher(sealed).digest()
+
+
+def digest_of(sealed: bytes) -> bytes:
+    return sealed[-DIGEST_BYTES:]
+
+
+def unseal(sealed: bytes, kind: type[T]) -> T:
+    content = sealed[:-DIGEST_BYTES]
+    if len(content) < _HEADER_BYTES or not content.startswith(_MAGIC):
+        raise DamagedError("it is cut short, or is not a wdcp record")
+    if Hasher(content).digest() != digest_of(sealed):
+        raise DamagedError("its digest does not match")
+    # Only now, so that a flipped bit is not taken for a newer release.
+    if (version := content[len(_MAGIC)]) != FORMAT_VERSION:
+        raise VersionError(
+            f"This run is in format {version}, and this wdcp reads format {FORMAT_VERSION}. "
+            "Upgrade wdcp."
+        )
+    packed = inflate(content[_HEADER_BYTES:], MAX_RECORD_BYTES, zstandard.ZstdDecompressor())
+    try:
+        # Skipping through first allocates nothing, and proves every declared length true.
+        msgspec.msgpack.decode(packed, type=msgspec.Raw)
+        return msgspec.msgpack.decode(packed, type=kind)
+    except (msgspec.DecodeError, ValueError, TypeError, OverflowError, RecursionError) as error:
+        raise DamagedError(f"it is malformed ({error})") from error
+
+
+def inflate(frame: Buffer, most: int, decompressor: zstandard.ZstdDecompressor) -> bytes:
+    """Decompress one zstd frame, which must declare a size of at most `most`."""
+    try:
+        if not 0 <= zstandard.frame_content_size(frame) <= most:
+            raise DamagedError(f"a compressed block declares more than {most:,} bytes")
+        return decompressor.decompress(frame)
+    except zstandard.ZstdError as error:
+        raise DamagedError(f"a compressed block is malformed ({error})") from error
