@@ -39,7 +39,7 @@ def predicted_recipes(
         fits = tuple(piece.dtype for piece in pieces) == ADAM.dtypes and pieces[0].elements
         if fits and before and after and after.step == before.step + 1:
             steps[after.optimizer][pieces] = before, after
-    recipes = {}
+    recipes: dict[Pieces, list[Recipe]] = {}
     for updates in steps.values():
         by_size = sorted(updates, key=lambda pieces: -pieces[0].elements)
         alike = [pieces for pieces in by_size if updates[pieces] == updates[by_size[0]]]

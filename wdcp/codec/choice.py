@@ -53,7 +53,9 @@ def difference(pieces: int) -> Recipe:
     return tuple(Term(plain.DIFFERENCE.name, (member,)) for member in range(pieces))
 
 
-def choose(predicted: Iterable[Recipe], old: Sequence[Words] | None, new: Sequence[Words]) -> Recipe:
+def choose(
+    predicted: Iterable[Recipe], old: Sequence[Words] | None, new: Sequence[Words]
+) -> Recipe:
     """The recipe for these words: a predicted one, a plain difference, or whole."""
     if sum(array.nbytes for array in new) <= _TINY_BYTES:
         return RAW

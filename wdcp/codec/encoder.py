@@ -18,6 +18,7 @@ from wdcp.format.part import (
     Index,
     Pieces,
     Recipe,
+    Stored,
     Summary,
     chunk_count,
     stands_alone,
@@ -26,16 +27,6 @@ from wdcp.format.records import Hasher, digest_of, seal
 
 # Pointing into an old part keeps all of it on disk, so at least this share of it must be of use.
 _WORTH_POINTING_AT = 0.05
-
-
-class Stored(NamedTuple):
-    """The last record that gave a chunk new bytes."""
-
-    part: str
-    recipe: Recipe
-    offset: int
-    size: int
-    digest: bytes
 
 
 @dataclass(frozen=True)
@@ -114,7 +105,7 @@ class PartEncoder:
                 rest = start, span.chunks.stop * CHUNK_ELEMENTS
                 recipe = choose(
                     self._predicted.get(pieces, ()),
-                    old and chunks.cut(pieces, old.words, *rest),
+                    chunks.cut(pieces, old.words, *rest) if old else None,
                     chunks.cut(pieces, new, *rest),
                 )
             old_words = chunks.cut(pieces, old.words, start, stop) if old else words

@@ -103,7 +103,9 @@ def _find_escapes(codes: Array, width: int, found: Array) -> int:
 
 
 @kernel
-def split(streams: Array, count: int, slots: Array, sizes: Array, forms: Array, spare: Array) -> None:
+def split(
+    streams: Array, count: int, slots: Array, sizes: Array, forms: Array, spare: Array
+) -> None:
     """Cut `count` words of each stream into its slots. A negative size marks a slot as noise."""
     for stream in range(len(streams)):
         row, out, size = streams[stream], slots[stream], sizes[stream]
@@ -137,7 +139,9 @@ def split(streams: Array, count: int, slots: Array, sizes: Array, forms: Array, 
 
 
 @kernel
-def join(streams: Array, count: int, slots: Array, sizes: Array, forms: Array, spare: Array) -> bool:
+def join(
+    streams: Array, count: int, slots: Array, sizes: Array, forms: Array, spare: Array
+) -> bool:
     """Undo `split`. Return False, having read nothing out of bounds, if the slots make no sense."""
     for stream in range(len(streams)):
         row, source, size = streams[stream], slots[stream], sizes[stream]

@@ -3,7 +3,7 @@
 import math
 import struct
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from msgspec import Meta, Struct
 
@@ -71,6 +71,16 @@ class Chunk(Struct, frozen=True, array_like=True, gc=False):
     offset: Count
     size: Count
     digest: Digest
+
+
+class Stored(NamedTuple):
+    """A chunk's record with its references resolved."""
+
+    part: str
+    recipe: Recipe
+    offset: int
+    size: int
+    digest: bytes
 
 
 class Bundle(Struct, frozen=True, array_like=True):

@@ -1,6 +1,17 @@
 """The predictors that suit any tensor: nothing at all, and its previous value."""
 
-from wdcp.codec.jit import Array, Word, as_byte, corrected, i32, kernel, residual, scalar, u32, word_bytes
+from wdcp.codec.jit import (
+    Array,
+    Word,
+    as_byte,
+    corrected,
+    i32,
+    kernel,
+    residual,
+    scalar,
+    u32,
+    word_bytes,
+)
 from wdcp.codec.predictors.base import Predictor
 from wdcp.format import part
 

@@ -1,0 +1,50 @@
+# Every target sets up what it needs, under .venv and .tools.
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/ready
+STUBS := wdcp/repository/stubs
+CONDA := $(shell command -v micromamba || command -v mamba || command -v conda)
+
+.PHONY: test demo lint stubs check-stubs s3-server
+
+test: $(READY) s3-server
+	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+
+demo: $(READY)
+	$(BIN)/wdcp demo
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+$(READY): pyproject.toml requirements-dev.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -r requirements-dev.txt -e ".[torch,s3]"
+	touch $@
+
+# Without conda there is no S3 server, and the tests that need one say that they were skipped.
+s3-server:
+	@test -x .tools/s3/bin/weed || test -z "$(CONDA)" || \
+		"$(CONDA)" create --quiet --yes --prefix "$(CURDIR)/.tools/s3" \
+			--override-channels --channel conda-forge "seaweedfs>=4.18" || \
+		echo "Could not install the S3 server."
+
+# Stubs from newer tools demand the newest grpcio and protobuf from every user. These need
+# Python 3.12 or older.
+.tools/protoc/ready:
+	$(PYTHON) -m venv .tools/protoc
+	.tools/protoc/bin/pip install --quiet grpcio-tools==1.62.3 "setuptools<80"
+	touch $@
+
+protoc = .tools/protoc/bin/python -m grpc_tools.protoc -I$(STUBS)=proto \
+	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) proto/checkpoints.proto
+
+stubs: .tools/protoc/ready
+	$(call protoc,.)
+
+check-stubs: .tools/protoc/ready
+	rm -rf .tools/stubs && mkdir .tools/stubs
+	$(call protoc,.tools/stubs)
+	diff -r -x __init__.py -x __pycache__ .tools/stubs/$(STUBS) $(STUBS)

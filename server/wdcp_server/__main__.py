@@ -1,0 +1,3 @@
+from wdcp_server.main import main
+
+main()

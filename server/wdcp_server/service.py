@@ -1,0 +1,119 @@
+"""The RPCs, each a thin layer over the repository."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+
+from grpc import ServicerContext as Context
+
+from wdcp.errors import UnavailableError, UsageError, WdcpError
+from wdcp.format.records import Hasher
+from wdcp.repository import wire
+from wdcp.repository.interface import Head, Range, Repository
+from wdcp.repository.location import check_run_name
+from wdcp.repository.stored import StoredRepository
+from wdcp.repository.stores import open_store
+from wdcp.repository.stubs import checkpoints_pb2 as pb
+
+_READ_BYTES = 8 << 20
+
+logger = logging.getLogger("wdcp.server")
+
+
+class Service:
+    def __init__(self, root: str) -> None:
+        @lru_cache(maxsize=1024)
+        def repository(run: str) -> Repository:
+            check_run_name(run)
+            return StoredRepository(open_store(f"{root}/{run}"))
+
+        self._repository: Callable[[str], Repository] = repository
+
+    def Head(self, request: pb.HeadRequest, context: Context) -> Iterator[pb.HeadReply]:
+        with _reported(context):
+            head = self._repository(request.run).head(check_all=request.check_all)
+            yield from wire.head_to_replies(head)
+
+    def Upload(self, requests: Iterator[pb.UploadRequest], context: Context) -> pb.UploadReply:
+        with _reported(context):
+            first = next(requests, None)
+            if first is None or not first.HasField("start"):
+                raise UsageError("An upload must begin with `start`.")
+            self._repository(first.start.run).upload(first.start.part, _checked_data(requests))
+        return pb.UploadReply()
+
+    def Commit(self, request: pb.CommitRequest, context: Context) -> Iterator[pb.HeadReply]:
+        with _reported(context):
+            catalog = self._repository(request.run).commit(wire.change_from_request(request))
+            yield from wire.head_to_replies(Head(catalog))
+
+    def Read(self, request: pb.ReadRequest, context: Context) -> Iterator[pb.ReadReply]:
+        with _reported(context):
+            repository = self._repository(request.run)
+            for ranges in _bounded((one.offset, one.size) for one in request.ranges):
+                for data in wire.slices(repository.read(request.part, ranges)):
+                    yield pb.ReadReply(data=data)
+
+    def Lease(self, requests: Iterator[pb.LeaseRequest], context: Context) -> pb.LeaseReply:
+        with _reported(context):
+            run, parts = "", list[str]()
+            for request in requests:
+                run = request.run
+                parts += request.parts
+            return pb.LeaseReply(lease=self._repository(run).lease(parts))
+
+    def Release(self, request: pb.ReleaseRequest, context: Context) -> pb.ReleaseReply:
+        with _reported(context):
+            self._repository(request.run).release(request.lease)
+        return pb.ReleaseReply()
+
+    def Sweep(self, request: pb.SweepRequest, context: Context) -> Iterator[pb.SweepReply]:
+        with _reported(context):
+            for path in self._repository(request.run).sweep(dry_run=request.dry_run):
+                yield pb.SweepReply(path=path)
+
+
+@contextmanager
+def _reported(context: Context) -> Iterator[None]:
+    try:
+        yield
+    except WdcpError as error:
+        kind = next((one for one in type(error).__mro__ if one in wire.STATUS_CODES), UsageError)
+        logger.info("Refused a call from %s: %r", context.peer(), error)
+        context.set_trailing_metadata([(wire.ERROR_KEY, kind.__name__)])
+        # Details travel in a header, and may quote what the client sent.
+        context.abort(wire.STATUS_CODES[kind], str(error)[:2000])
+
+
+def _checked_data(requests: Iterator[pb.UploadRequest]) -> Iterator[bytes]:
+    """Yield an upload's data, and raise unless it ends properly, so that nothing is stored."""
+    size, hasher = 0, Hasher()
+    for request in requests:
+        if request.HasField("end"):
+            if (request.end.size, request.end.digest) != (size, hasher.digest()):
+                raise UnavailableError("The upload was garbled on its way to the server.")
+            return
+        if not request.HasField("data"):
+            raise UsageError("Only `data` and `end` may follow an upload's `start`.")
+        data = request.data
+        size += len(data)
+        hasher.update(data)
+        yield data
+    raise UnavailableError("The upload was broken off before its end.")
+
+
+def _bounded(ranges: Iterable[Range]) -> Iterator[list[Range]]:
+    """Regroup ranges so that no one read needs much memory."""
+    group: list[Range] = []
+    room = _READ_BYTES
+    for offset, size in ranges:
+        while size:
+            taken = min(size, room)
+            group.append((offset, taken))
+            offset, size, room = offset + taken, size - taken, room - taken
+            if not room:
+                yield group
+                group, room = [], _READ_BYTES
+    if group:
+        yield group

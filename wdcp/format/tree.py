@@ -1,0 +1,151 @@
+"""Plain Python values as a tree of nodes, with their types, and without pickle.
+
+A node is None, a bool, an int, a float, a str, bytes, or a list of a tag and more nodes. Tensors
+and whatever else is not plain Python are left to a callback.
+"""
+
+import builtins
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import PosixPath, PurePosixPath
+from typing import Any, TypeAlias
+
+from wdcp.errors import DamagedError, UnstorableError, VersionError
+from wdcp.format.limits import MAX_NESTING
+
+Node: TypeAlias = Any
+Path = tuple[object, ...]
+FlattenOther = Callable[[Any, Path], Node]
+BuildOther = Callable[[str, list[Any]], Any]
+
+TENSOR = "tensor"
+# A part's tree is a dict of these two.
+STATE, RANDOM = "state", "random"
+
+_SEQUENCES: dict[str, type] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
+_MAPPINGS: dict[str, type] = {"dict": dict, "ordered": OrderedDict, "counter": Counter}
+_TAGS = {kind: tag for tag, kind in (_SEQUENCES | _MAPPINGS).items()}
+_FACTORIES = {None: None} | {kind: kind.__name__ for kind in (dict, list, set, int, float, str)}
+_ATOMS = frozenset((type(None), bool, float, bytes))
+# Each of these is rebuilt from a few plain values.
+_SMALL: dict[type, tuple[str, Callable[[Any], tuple[Any, ...]]]] = {
+    complex: ("complex", lambda value: (value.real, value.imag)),
+    bytearray: ("bytearray", lambda value: (bytes(value),)),
+    range: ("range", lambda value: (value.start, value.stop, value.step)),
+    slice: ("slice", lambda value: (value.start, value.stop, value.step)),
+    PosixPath: ("path", lambda value: (str(value),)),
+    PurePosixPath: ("purepath", lambda value: (str(value),)),
+}
+_BUILDERS: dict[str, Callable[..., Any]] = {tag: kind for kind, (tag, _) in _SMALL.items()} | {
+    "bytearray": lambda data: bytearray(memoryview(data)),
+    "int": lambda digits: int(digits, 16),
+    "str": lambda data: data.decode(errors="surrogatepass"),
+    "deque": lambda most, *items: deque(items, most),
+    "defaultdict": lambda name, *items: defaultdict(_factory(name), _pairs(items)),
+}
+
+
+def dotted(path: Path) -> str:
+    """A path as text, such as `optimizer.state.0.exp_avg`."""
+    text = ".".join(map(str, path))
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
+
+
+def flatten(value: Any, path: Path, other: FlattenOther) -> Node:
+    kind = type(value)
+    if kind in _ATOMS:
+        return value
+    if kind is str:
+        if value.isascii() or not any("\ud800" <= letter <= "\udfff" for letter in value):
+            return value
+        return ["str", value.encode(errors="surrogatepass")]
+    if kind is int:
+        return value if value.bit_length() < 64 else ["int", f"{value:x}"]
+    if len(path) > MAX_NESTING:
+        raise UnstorableError(
+            f"Cannot store {dotted(path[:8])}...: it is nested over {MAX_NESTING} deep, or "
+            "contains itself. Flatten it, or leave it out of the state."
+        )
+    if tag := _TAGS.get(kind):
+        return [tag, *(_items if tag in _MAPPINGS else _elements)(value, path, other)]
+    if kind is deque:
+        return ["deque", value.maxlen, *_elements(value, path, other)]
+    if kind is defaultdict and value.default_factory in _FACTORIES:
+        return ["defaultdict", _FACTORIES[value.default_factory], *_items(value, path, other)]
+    if kind in _SMALL:
+        tag, take_apart = _SMALL[kind]
+        return [tag, *_elements(take_apart(value), path, other)]
+    return other(value, path)
+
+
+def _elements(values: Any, path: Path, other: FlattenOther) -> list[Node]:
+    return [flatten(value, (*path, at), other) for at, value in enumerate(values)]
+
+
+def _items(mapping: Any, path: Path, other: FlattenOther) -> list[Node]:
+    nodes: list[Node] = []
+    for key, value in mapping.items():
+        inner = (*path, key)
+        nodes += flatten(key, inner, other), flatten(value, inner, other)
+    return nodes
+
+
+def build(node: Node, other: BuildOther) -> Any:
+    """Undo `flatten` on a checked tree. `other` gets a tag and its children, already built."""
+    if type(node) is not list:
+        return node
+    tag, children = node[0], [build(child, other) for child in node[1:]]
+    try:
+        if tag in _SEQUENCES:
+            return _SEQUENCES[tag](children)
+        if tag in _MAPPINGS:
+            return _MAPPINGS[tag](_pairs(children))
+        return _BUILDERS[tag](*children) if tag in _BUILDERS else other(tag, children)
+    except (TypeError, ValueError, LookupError, AttributeError, OverflowError) as error:
+        raise DamagedError(f"The checkpoint holds a malformed {tag}: {error}") from error
+
+
+def unknown_tag(tag: str) -> VersionError:
+    return VersionError(f"The checkpoint holds a {tag!r}, which this wdcp lacks. Upgrade wdcp.")
+
+
+def _pairs(items: Sequence[Any]) -> dict[Any, Any]:
+    return dict(zip(items[::2], items[1::2], strict=True))
+
+
+def _factory(name: str | None) -> Any:
+    if name not in _FACTORIES.values():
+        raise ValueError(f"{name!r} is not a factory")
+    return name and getattr(builtins, name)
+
+
+def check(node: Node, depth: int = 0) -> None:
+    if type(node) is not list:
+        if type(node) not in (*_ATOMS, int, str):
+            raise DamagedError(f"its tree holds a {type(node).__name__}")
+        return
+    # A level of the state takes up to three of nodes.
+    if not node or type(node[0]) is not str or depth > 3 * MAX_NESTING:
+        raise DamagedError("its tree is malformed, or too deep")
+    if node[0] == TENSOR and not (len(node) in (2, 3) and all(type(one) is str for one in node)):
+        raise DamagedError("its tree holds a malformed tensor")
+    for child in node[1:]:
+        check(child, depth + 1)
+
+
+def entries(node: Node) -> dict[str, Node]:
+    """The children of a dict with names for keys, still as nodes."""
+    if type(node) is not list or node[0] != "dict" or len(node) % 2 == 0:
+        raise DamagedError("The checkpoint's tree is malformed.")
+    if any(type(key) is not str for key in node[1::2]):
+        raise DamagedError("The checkpoint's tree has a malformed name.")
+    return _pairs(node[1:])
+
+
+def tensors(node: Node) -> Iterator[tuple[str, str]]:
+    """The name of each tensor in a tree, and the name that it is stored under if it is tied."""
+    if type(node) is list:
+        if node[0] == TENSOR:
+            yield node[-1], node[1]
+        for child in node[1:]:
+            yield from tensors(child)

@@ -1,0 +1,167 @@
+"""The three things that a commit can do to a run.
+
+Each returns the very catalog it was given when that already shows the change. That makes a
+retry harmless, and is how a commit is known to count.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from msgspec import structs
+
+from wdcp.errors import BaseRequiredError, ConflictError, MissingStepError, UsageError
+from wdcp.format import limits
+from wdcp.format.catalog import Catalog, Checkpoint, PartEntry, Settings
+from wdcp.format.names import SaveId, parse_part
+from wdcp.history import plan
+from wdcp.history.retention import is_milestone, retain
+
+
+@dataclass(frozen=True)
+class Save:
+    id: SaveId
+    step: int
+    # One uploaded part for each rank, in rank order.
+    parts: tuple[str, ...]
+    # The checkpoint that the writer resumed from. Any later ones were damaged.
+    resumed: int
+    metrics: Mapping[str, float]
+    settings: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Rollback:
+    id: SaveId
+    step: int
+
+
+@dataclass(frozen=True)
+class Pin:
+    step: int
+    pinned: bool
+
+
+Change = Save | Rollback | Pin
+
+
+def may_commit(save: SaveId, catalog: Catalog) -> bool:
+    """The one-writer rule: nobody else has saved or rolled back since this writer resumed."""
+    if catalog.mover and catalog.mover.writer == save.writer:
+        return save.serial > catalog.mover.serial
+    return save.after == catalog.moved
+
+
+def has_committed(save: Save, catalog: Catalog) -> bool:
+    return catalog.mover == save.id or any(part in catalog.parts for part in save.parts)
+
+
+def with_overrides(settings: Settings, overrides: Mapping[str, Any]) -> Settings:
+    try:
+        return msgspec.convert({**structs.asdict(settings), **overrides}, Settings)
+    except msgspec.ValidationError as error:
+        problem, _, where = str(error).partition(" - at `$.")
+        name = where.partition("[")[0].rstrip("`")
+        hint = ' Give it as in ("val_loss", "min", 3).' if name == "keep_best" else ""
+        raise UsageError(f"{name}={overrides.get(name)!r} is wrong: {problem}.{hint}") from None
+
+
+def check_save(save: Save) -> None:
+    expected = [(save.id, rank) for rank in range(len(save.parts))]
+    if not save.parts or [parse_part(part) for part in save.parts] != expected:
+        raise UsageError("A save needs one part of its own for each rank, in rank order.")
+    if not 0 <= save.step <= limits.MAX_STEP or len(save.metrics) > limits.MAX_METRICS:
+        raise UsageError(f"A save needs a step from 0 up and at most {limits.MAX_METRICS} metrics.")
+
+
+def save(
+    catalog: Catalog, number: int, change: Save, entries: Sequence[PartEntry], time: float
+) -> Catalog:
+    if has_committed(change, catalog):
+        return catalog
+    if not may_commit(change.id, catalog):
+        raise ConflictError(
+            "Another writer has saved to this run, or rolled it back, since this one resumed. "
+            "Call resume() to go on from there, or give each job its own run."
+        )
+    catalog = structs.replace(catalog, settings=with_overrides(catalog.settings, change.settings))
+    if not catalog.mover or catalog.mover.writer != change.id.writer:
+        catalog = _abandon_after(catalog, change.resumed)
+    previous = catalog.timeline[-1] if catalog.timeline else None
+    if previous and change.step < previous.step:
+        raise UsageError(going_back(change.step, previous.step))
+    replaced = previous if previous and previous.step == change.step else None
+    previous_step = previous.step if previous else None
+    milestone = is_milestone(change.step, previous_step, catalog.settings.keep_every)
+    _check_lineage(catalog, previous, entries, 0 if milestone else catalog.settings.max_replay)
+
+    pinned = milestone or bool(replaced and replaced.pinned)
+    added = Checkpoint(number, change.step, time, change.parts, dict(change.metrics), pinned=pinned)
+    others = [
+        structs.replace(one, grace=one.grace - 1) if one.grace else one
+        for one in catalog.checkpoints
+        if one is not replaced
+    ]
+    parts = catalog.parts | dict(zip(change.parts, entries, strict=True))
+    return retain(Catalog(number, number, change.id, catalog.settings, (*others, added), parts))
+
+
+def rollback(catalog: Catalog, number: int, change: Rollback) -> Catalog:
+    if catalog.mover == change.id:
+        return catalog
+    target = plan.find(catalog, change.step)
+    if target.abandoned:
+        raise MissingStepError(
+            f"Step {change.step} was abandoned by an earlier rollback, and cannot become the "
+            "newest again. It can still be restored, or loaded to start a new run."
+        )
+    catalog = _abandon_after(catalog, target.id)
+    return retain(structs.replace(catalog, number=number, moved=number, mover=change.id))
+
+
+def pin(catalog: Catalog, number: int, change: Pin) -> Catalog:
+    if change.pinned:
+        found = plan.find(catalog, change.step)
+        targets = set() if found.pinned else {found.id}
+    else:
+        # Unpinning may drop the step, so finding it gone counts as done.
+        targets = {one.id for one in catalog.checkpoints if one.step == change.step and one.pinned}
+    if not targets:
+        return catalog
+    checkpoints = tuple(
+        structs.replace(one, pinned=change.pinned) if one.id in targets else one
+        for one in catalog.checkpoints
+    )
+    return retain(structs.replace(catalog, number=number, checkpoints=checkpoints))
+
+
+def going_back(step: int, newest: int) -> str:
+    return (
+        f"Cannot save step {step}, since the run is at step {newest}. Count on from the step "
+        "that resume() returned, or go back with `wdcp rollback` first."
+    )
+
+
+def _abandon_after(catalog: Catalog, checkpoint_id: int) -> Catalog:
+    checkpoints = tuple(
+        structs.replace(one, grace=catalog.settings.window)
+        if one.id > checkpoint_id and not one.abandoned
+        else one
+        for one in catalog.checkpoints
+    )
+    return structs.replace(catalog, checkpoints=checkpoints)
+
+
+def _check_lineage(
+    catalog: Catalog, previous: Checkpoint | None, entries: Sequence[PartEntry], max_replay: int
+) -> None:
+    parents = set(previous.parts if previous else ())
+    available = plan.needed_parts(catalog, [previous] if previous else [])
+    for entry in entries:
+        if not available.issuperset(entry.sources):
+            raise BaseRequiredError("A part points into one that the run may no longer hold.")
+        if entry.parent and entry.parent not in parents:
+            raise BaseRequiredError("A delta does not follow the run's newest checkpoint.")
+        if entry.parent and len(plan.chain(catalog, entry.parent)) > max_replay:
+            raise BaseRequiredError(f"This save may need at most {max_replay} deltas to restore.")

@@ -1,0 +1,85 @@
+"""Finding a checkpoint, and the parts that restoring it reads."""
+
+from collections.abc import Iterable, Sequence
+
+from wdcp.errors import MissingStepError
+from wdcp.format.catalog import Catalog, Checkpoint
+
+
+def find(catalog: Catalog, step: int | None = None) -> Checkpoint:
+    """The newest checkpoint, or that of `step`; an abandoned one only if there is no other."""
+    timeline = catalog.timeline
+    if step is None and timeline:
+        return timeline[-1]
+    for checkpoint in (*timeline, *reversed(catalog.checkpoints)):
+        if checkpoint.step == step:
+            return checkpoint
+    if step is None or not timeline:
+        raise MissingStepError("The run holds no checkpoint yet.")
+    why = "has not been saved" if step > timeline[-1].step else "has expired, or was never saved"
+    raise MissingStepError(
+        f"Step {step} {why}. The run holds {describe_steps([one.step for one in timeline])}; "
+        "`wdcp list` shows them."
+    )
+
+
+def find_id(catalog: Catalog, checkpoint_id: int) -> Checkpoint:
+    for checkpoint in catalog.checkpoints:
+        if checkpoint.id == checkpoint_id:
+            return checkpoint
+    raise MissingStepError(
+        f"No checkpoint has the id {checkpoint_id}. `wdcp list --all` shows those that remain."
+    )
+
+
+def chain(catalog: Catalog, part: str) -> list[str]:
+    """A part's base, then each delta up to the part itself."""
+    names = [part]
+    while parent := catalog.parts[names[-1]].parent:
+        names.append(parent)
+    return names[::-1]
+
+
+def replay(catalog: Catalog, checkpoint: Checkpoint) -> int:
+    """How many deltas restoring this checkpoint applies."""
+    return max(len(chain(catalog, part)) for part in checkpoint.parts) - 1
+
+
+def chained_parts(catalog: Catalog, checkpoints: Iterable[Checkpoint]) -> set[str]:
+    found: set[str] = set()
+    for checkpoint in checkpoints:
+        for part in checkpoint.parts:
+            name: str | None = part
+            while name and name not in found:
+                found.add(name)
+                name = catalog.parts[name].parent
+    return found
+
+
+def needed_parts(catalog: Catalog, checkpoints: Iterable[Checkpoint]) -> set[str]:
+    """The chains of these checkpoints, and the older parts that their bases point into."""
+    chained = chained_parts(catalog, checkpoints)
+    return chained.union(*(catalog.parts[name].sources for name in chained))
+
+
+def state_bytes(catalog: Catalog, checkpoint: Checkpoint) -> int:
+    return sum(catalog.parts[part].state_bytes for part in checkpoint.parts)
+
+
+def stored_bytes(catalog: Catalog, checkpoint: Checkpoint) -> int:
+    """Everything that this save added to the store."""
+    return checkpoint.commit_bytes + sum(catalog.parts[part].size for part in checkpoint.parts)
+
+
+def describe_steps(steps: Sequence[int], most: int = 12) -> str:
+    """For example "steps 1, 18, 30-45"."""
+    runs: list[list[int]] = []
+    for step in sorted(set(steps)):
+        if runs and runs[-1][-1] == step - 1:
+            runs[-1].append(step)
+        else:
+            runs.append([step])
+    shown = [str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs]
+    if len(shown) > most:
+        shown[1 : 2 - most] = ["..."]
+    return ("step " if len(set(steps)) == 1 else "steps ") + ", ".join(shown)

@@ -1,0 +1,1 @@
+"""Where a run lives: one interface, on a store and over gRPC."""

@@ -1,0 +1,59 @@
+"""What a folder, a bucket and a server all offer."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from wdcp.errors import DamagedError
+from wdcp.format.catalog import Catalog, Checkpoint
+from wdcp.history import plan
+from wdcp.history.changes import Change
+
+LEASE_SECONDS = 300
+# An offset and a size.
+Range = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Head:
+    """The newest readable commit, and what is wrong with any commits that were not readable."""
+
+    catalog: Catalog
+    damaged: Mapping[str, str] = field(default_factory=dict)
+
+    def select(self, step: int | None, checkpoint_id: int | None = None) -> Checkpoint:
+        """The checkpoint with this id, or of this step, or else the newest."""
+        if checkpoint_id is not None:
+            return plan.find_id(self.catalog, checkpoint_id)
+        if self.damaged and (step is None or step > self.catalog.timeline[-1].step):
+            raise DamagedError(
+                f"{next(iter(self.damaged))} is damaged, so the newest step is unknown. Name a "
+                f"step: the newest that can be found is {self.catalog.timeline[-1].step}."
+            )
+        return plan.find(self.catalog, step)
+
+
+class Repository(Protocol):
+    """One run. Every call can be repeated after an `UnavailableError`."""
+
+    def head(self, *, check_all: bool = False) -> Head:
+        """Read the newest commit; with `check_all`, its stand-ins too. A new run is empty."""
+
+    def upload(self, part: str, blocks: Iterable[bytes]) -> None:
+        """Store a part durably. Nothing refers to it until a commit does."""
+
+    def commit(self, change: Change) -> Catalog:
+        """Make a change durable, delete what it frees, and return the run as it then stands."""
+
+    def read(self, part: str, ranges: Sequence[Range]) -> bytes:
+        """The bytes of these ranges, joined."""
+
+    def lease(self, parts: Sequence[str]) -> str | None:
+        """Keep parts from deletion for `LEASE_SECONDS`. None if the store cannot be written."""
+
+    def release(self, lease: str) -> None: ...
+
+    def sweep(self, *, dry_run: bool) -> list[str]:
+        """Delete the files that nothing needs, and return their paths within the run."""
+
+    def close(self) -> None: ...

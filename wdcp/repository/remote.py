@@ -1,0 +1,126 @@
+"""A run behind a wdcp server."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+# gRPC's fork handlers hang or crash forked DataLoader workers, which never use it anyway.
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+
+import grpc
+
+from wdcp.errors import StorageError, UnavailableError, VersionError, WdcpError
+from wdcp.format.catalog import Catalog
+from wdcp.format.records import Hasher
+from wdcp.history.changes import Change
+from wdcp.repository import wire
+from wdcp.repository.interface import Head, Range
+from wdcp.repository.stubs import checkpoints_pb2 as pb
+from wdcp.repository.stubs.checkpoints_pb2_grpc import CheckpointsStub
+
+_OPTIONS = {
+    "grpc.enable_http_proxy": 0,
+    # Without pings, a frozen server looks like a slow one.
+    "grpc.keepalive_time_ms": wire.KEEPALIVE_MS,
+    "grpc.keepalive_timeout_ms": 2 * wire.KEEPALIVE_MS,
+    "grpc.http2.ping_timeout_ms": 2 * wire.KEEPALIVE_MS,
+    "grpc.http2.max_pings_without_data": 0,
+    # Notice a restarted server soon, whatever other channels have been through.
+    "grpc.initial_reconnect_backoff_ms": 100,
+    "grpc.max_reconnect_backoff_ms": 1000,
+    "grpc.use_local_subchannel_pool": 1,
+}
+_ERRORS = {kind.__name__: kind for kind in wire.STATUS_CODES}
+
+
+class RemoteRepository:
+    def __init__(self, address: str, run: str) -> None:
+        self._address, self._run = address, run
+        self._channel = grpc.insecure_channel(address, list(_OPTIONS.items()))
+        self._stub = CheckpointsStub(self._channel)
+
+    def head(self, *, check_all: bool = False) -> Head:
+        with self._explained():
+            request = pb.HeadRequest(run=self._run, check_all=check_all)
+            return wire.head_from_replies(self._stub.Head(request))
+
+    def upload(self, part: str, blocks: Iterable[bytes]) -> None:
+        failures: list[Exception] = []
+
+        def requests() -> Iterator[pb.UploadRequest]:
+            # gRPC would swallow an exception. Without an `end`, the server stores nothing.
+            try:
+                yield from _upload_requests(self._run, part, blocks)
+            except Exception as error:
+                failures.append(error)
+
+        try:
+            with self._explained():
+                self._stub.Upload(requests())
+        finally:
+            if failures:
+                raise failures[0]
+
+    def commit(self, change: Change) -> Catalog:
+        with self._explained():
+            replies = self._stub.Commit(wire.change_to_request(self._run, change))
+            return wire.head_from_replies(replies).catalog
+
+    def read(self, part: str, ranges: Sequence[Range]) -> bytes:
+        wanted = [pb.Range(offset=offset, size=size) for offset, size in ranges]
+        with self._explained():
+            replies = self._stub.Read(pb.ReadRequest(run=self._run, part=part, ranges=wanted))
+            return b"".join([reply.data for reply in replies])
+
+    def lease(self, parts: Sequence[str]) -> str | None:
+        requests = (
+            pb.LeaseRequest(run=self._run, parts=parts[at : at + wire.NAMES_PER_MESSAGE])
+            for at in range(0, max(len(parts), 1), wire.NAMES_PER_MESSAGE)
+        )
+        with self._explained():
+            return self._stub.Lease(requests).lease or None
+
+    def release(self, lease: str) -> None:
+        with self._explained():
+            self._stub.Release(pb.ReleaseRequest(run=self._run, lease=lease))
+
+    def sweep(self, *, dry_run: bool) -> list[str]:
+        with self._explained():
+            replies = self._stub.Sweep(pb.SweepRequest(run=self._run, dry_run=dry_run))
+            return [reply.path for reply in replies]
+
+    def close(self) -> None:
+        self._channel.close()
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except grpc.RpcError as error:
+            raise self._explain(error) from None
+
+    def _explain(self, error: grpc.RpcError) -> WdcpError:
+        code, details = error.code(), error.details()
+        if kind := _ERRORS.get(dict(error.trailing_metadata() or ()).get(wire.ERROR_KEY, "")):
+            return kind(details)
+        if code == grpc.StatusCode.UNIMPLEMENTED:
+            return VersionError(
+                f"{self._address} is not a wdcp server, or is too old for this client."
+            )
+        if code == grpc.StatusCode.UNKNOWN:
+            return StorageError(f"The server at {self._address} failed: {details}. See its log.")
+        return UnavailableError(
+            f"Cannot reach the wdcp server at {self._address} ({details}). "
+            "Check the address, and that `wdcp-server` is running."
+        )
+
+
+def _upload_requests(run: str, part: str, blocks: Iterable[bytes]) -> Iterator[pb.UploadRequest]:
+    yield pb.UploadRequest(start=pb.UploadStart(run=run, part=part))
+    size, hasher = 0, Hasher()
+    for block in blocks:
+        size += len(block)
+        hasher.update(block)
+        for data in wire.slices(block):
+            yield pb.UploadRequest(data=data)
+    yield pb.UploadRequest(end=pb.UploadEnd(size=size, digest=hasher.digest()))

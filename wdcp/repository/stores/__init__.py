@@ -1,0 +1,35 @@
+"""Files under one root, in a folder or on any fsspec file system."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import unquote
+
+from wdcp.errors import UsageError
+from wdcp.repository.stores.base import Store
+from wdcp.repository.stores.local import LocalStore
+from wdcp.repository.stores.objects import ObjectStore
+from wdcp.repository.stores.s3 import S3Store
+
+
+def open_store(location: str, storage_options: Mapping[str, Any] | None = None) -> Store:
+    scheme, is_url, rest = location.partition("://")
+    if not is_url:
+        return LocalStore(os.path.abspath(os.path.expanduser(location)))
+    if scheme in ("file", "local"):
+        return open_store(unquote(rest).removeprefix("localhost"))
+
+    import fsspec  # Slow to import, and a folder does without it.
+
+    is_s3 = scheme in ("s3", "s3a")
+    options = {**(storage_options or {}), "use_listings_cache": False}
+    if is_s3:
+        # We retry ourselves. botocore's retries draw on the training's own `random` state.
+        config = options.get("config_kwargs") or {}
+        options["config_kwargs"] = {"retries": {"total_max_attempts": 1}, **config}
+    try:
+        filesystem, prefix = fsspec.url_to_fs(location, **options)
+    except (ImportError, ValueError, TypeError) as error:
+        hint = " Install wdcp with its `s3` extra." if is_s3 else ""
+        raise UsageError(f"Cannot open {location}: {error}.{hint}") from error
+    return (S3Store if is_s3 else ObjectStore)(location.rstrip("/"), filesystem, prefix)

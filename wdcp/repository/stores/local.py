@@ -1,0 +1,134 @@
+"""A folder. fsspec's own local files are neither atomic nor synced, so this uses the OS."""
+
+import errno
+import fcntl
+import logging
+import os
+import secrets
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from functools import cache
+
+from wdcp.format.names import unfinished_name
+from wdcp.repository.interface import Range
+
+_NO_HARD_LINKS = {errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP}
+_NO_FOLDER_SYNC = {errno.EINVAL, errno.EROFS, errno.EACCES, errno.EOPNOTSUPP}
+
+logger = logging.getLogger("wdcp")
+
+
+class LocalStore:
+    def __init__(self, root: str) -> None:
+        self.root = root
+        self._durable_folders: set[str] = set()
+
+    def names(self, folder: str) -> list[str]:
+        try:
+            return os.listdir(self._path(folder))
+        except FileNotFoundError:
+            return []
+
+    def read(self, path: str, ranges: Sequence[Range] | None = None) -> bytes:
+        with open(self._path(path), "rb") as file:
+            if ranges is None:
+                return file.read()
+            end, blocks = os.fstat(file.fileno()).st_size, []
+            for offset, size in ranges:
+                file.seek(min(offset, end))
+                blocks.append(file.read(min(size, end)))
+        return b"".join(blocks)
+
+    def size(self, path: str) -> int:
+        return os.path.getsize(self._path(path))
+
+    def create(self, path: str, data: bytes, *, durable: bool = True) -> None:
+        self._write(self._path(path), [data], durable)
+
+    def stream(self, path: str, blocks: Iterable[bytes]) -> None:
+        self._write(self._path(path), blocks, durable=True)
+
+    def settle(self, folder: str) -> None:
+        _sync_folder(self._path(folder))
+
+    def delete(self, path: str) -> None:
+        with suppress(FileNotFoundError):
+            os.unlink(self._path(path))
+
+    def unfinished(self, folder: str) -> list[str]:
+        return []
+
+    def _path(self, path: str) -> str:
+        return os.path.join(self.root, path) if path else self.root
+
+    def _write(self, target: str, blocks: Iterable[bytes], durable: bool) -> None:
+        folder = os.path.dirname(target)
+        self._make_folder(folder, durable)
+        temporary = unfinished_name(target, secrets.token_hex(8))
+        try:
+            with open(temporary, "xb") as file:
+                for block in blocks:
+                    file.write(block)
+                file.flush()
+                if durable:
+                    _sync(file.fileno())
+            self._publish(temporary, target)
+        finally:
+            with suppress(OSError):
+                os.unlink(temporary)
+        if durable:
+            _sync_folder(folder)
+
+    def _make_folder(self, folder: str, durable: bool) -> None:
+        if not os.path.isdir(folder):
+            self._durable_folders.discard(folder)
+            os.makedirs(folder, exist_ok=True)
+        if durable and folder not in self._durable_folders:
+            # Any ancestor may be new, or left unsynced by a process that died.
+            child = folder
+            while (parent := os.path.dirname(child)) != child:
+                _sync_folder(parent)
+                child = parent
+            self._durable_folders.add(folder)
+
+    def _publish(self, temporary: str, target: str) -> None:
+        # Unlike a rename, a link fails if the name is taken.
+        try:
+            os.link(temporary, target)
+        except OSError as error:
+            if os.path.exists(target):
+                raise FileExistsError(errno.EEXIST, "The file exists", target) from error
+            if error.errno not in _NO_HARD_LINKS:
+                raise
+            _warn_of_no_links(self.root)
+            os.rename(temporary, target)
+
+
+@cache
+def _warn_of_no_links(root: str) -> None:
+    logger.warning(
+        "%s has no hard links, so two writers that commit at the same instant may not be "
+        "noticed. Make sure that only one job saves there.",
+        root,
+    )
+
+
+def _sync(descriptor: int) -> None:
+    # On macOS, fsync leaves the data in the drive's cache.
+    if full_sync := getattr(fcntl, "F_FULLFSYNC", None):
+        with suppress(OSError):
+            fcntl.fcntl(descriptor, full_sync)
+            return
+    os.fsync(descriptor)
+
+
+def _sync_folder(folder: str) -> None:
+    try:
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            _sync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        if error.errno not in _NO_FOLDER_SYNC:
+            raise

@@ -1,0 +1,72 @@
+"""S3, where fsspec's general calls say too little."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from wdcp.errors import StorageError
+from wdcp.format.names import finished_name, unfinished_name
+from wdcp.repository.stores.objects import ObjectStore, as_os_errors
+
+
+class S3Store(ObjectStore):
+    @as_os_errors()
+    def names(self, folder: str) -> list[str]:
+        found = []
+        for page in self._pages("list_objects_v2", folder, Delimiter="/"):
+            found += [entry["Key"] for entry in page.get("Contents", ())]
+            found += [entry["Prefix"] for entry in page.get("CommonPrefixes", ())]
+        start = len(self._key_prefix(folder))
+        return [name for key in found if (name := key[start:].rstrip("/"))]
+
+    @as_os_errors()
+    def unfinished(self, folder: str) -> list[str]:
+        return list(self._uploads(folder))
+
+    @as_os_errors()
+    def delete(self, path: str) -> None:
+        folder, _, name = path.rpartition("/")
+        if name == finished_name(name):
+            super().delete(path)
+        elif upload := self._uploads(folder).get(name):
+            with suppress(FileNotFoundError):
+                self._fs.call_s3("abort_multipart_upload", Bucket=self._bucket, **upload)
+
+    @property
+    def _bucket(self) -> str:
+        return self._prefix.partition("/")[0]
+
+    def _key_prefix(self, folder: str) -> str:
+        return f"{self._path(folder)}/".partition("/")[2]
+
+    def _make_parent(self, path: str) -> None:
+        """S3 has no folders, and `makedirs` would create a mistyped bucket."""
+
+    def _uploads(self, folder: str) -> dict[str, dict[str, str]]:
+        """Open multipart uploads, each under the name that an unfinished file would have."""
+        prefix = self._key_prefix(folder)
+        return {
+            unfinished_name(
+                one["Key"].removeprefix(prefix),
+                hashlib.sha256(one["UploadId"].encode()).hexdigest()[:16],
+            ): {"Key": one["Key"], "UploadId": one["UploadId"]}
+            for page in self._pages("list_multipart_uploads", folder)
+            for one in page.get("Uploads", ())
+        }
+
+    def _pages(self, call: str, folder: str, **arguments: str) -> Iterator[dict[str, Any]]:
+        arguments |= {"Bucket": self._bucket, "Prefix": self._key_prefix(folder)}
+        while True:
+            try:
+                page = self._fs.call_s3(call, **arguments)
+            except FileNotFoundError as error:
+                # `ls` would report this as an empty folder, and so as a new run.
+                raise StorageError(
+                    f"The bucket {self._bucket!r} does not exist. Create it, or correct the URL."
+                ) from error
+            yield page
+            if not page.get("IsTruncated"):
+                return
+            markers = ("ContinuationToken", "KeyMarker", "UploadIdMarker")
+            arguments |= {name: page[f"Next{name}"] for name in markers if f"Next{name}" in page}

@@ -1,0 +1,198 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class HeadRequest(_message.Message):
+    __slots__ = ("run", "check_all")
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    CHECK_ALL_FIELD_NUMBER: _ClassVar[int]
+    run: str
+    check_all: bool
+    def __init__(self, run: _Optional[str] = ..., check_all: bool = ...) -> None: ...
+
+class HeadReply(_message.Message):
+    __slots__ = ("commit", "damaged")
+    class DamagedEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    COMMIT_FIELD_NUMBER: _ClassVar[int]
+    DAMAGED_FIELD_NUMBER: _ClassVar[int]
+    commit: bytes
+    damaged: _containers.ScalarMap[str, str]
+    def __init__(self, commit: _Optional[bytes] = ..., damaged: _Optional[_Mapping[str, str]] = ...) -> None: ...
+
+class UploadRequest(_message.Message):
+    __slots__ = ("start", "data", "end")
+    START_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    END_FIELD_NUMBER: _ClassVar[int]
+    start: UploadStart
+    data: bytes
+    end: UploadEnd
+    def __init__(self, start: _Optional[_Union[UploadStart, _Mapping]] = ..., data: _Optional[bytes] = ..., end: _Optional[_Union[UploadEnd, _Mapping]] = ...) -> None: ...
+
+class UploadStart(_message.Message):
+    __slots__ = ("run", "part")
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    PART_FIELD_NUMBER: _ClassVar[int]
+    run: str
+    part: str
+    def __init__(self, run: _Optional[str] = ..., part: _Optional[str] = ...) -> None: ...
+
+class UploadEnd(_message.Message):
+    __slots__ = ("size", "digest")
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    size: int
+    digest: bytes
+    def __init__(self, size: _Optional[int] = ..., digest: _Optional[bytes] = ...) -> None: ...
+
+class UploadReply(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class CommitRequest(_message.Message):
+    __slots__ = ("run", "save", "rollback", "pin")
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    SAVE_FIELD_NUMBER: _ClassVar[int]
+    ROLLBACK_FIELD_NUMBER: _ClassVar[int]
+    PIN_FIELD_NUMBER: _ClassVar[int]
+    run: str
+    save: Save
+    rollback: Rollback
+    pin: Pin
+    def __init__(self, run: _Optional[str] = ..., save: _Optional[_Union[Save, _Mapping]] = ..., rollback: _Optional[_Union[Rollback, _Mapping]] = ..., pin: _Optional[_Union[Pin, _Mapping]] = ...) -> None: ...
+
+class Save(_message.Message):
+    __slots__ = ("id", "step", "parts", "resumed", "metrics", "settings")
+    class MetricsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    ID_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    PARTS_FIELD_NUMBER: _ClassVar[int]
+    RESUMED_FIELD_NUMBER: _ClassVar[int]
+    METRICS_FIELD_NUMBER: _ClassVar[int]
+    SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    step: int
+    parts: _containers.RepeatedScalarFieldContainer[str]
+    resumed: int
+    metrics: _containers.ScalarMap[str, float]
+    settings: Settings
+    def __init__(self, id: _Optional[str] = ..., step: _Optional[int] = ..., parts: _Optional[_Iterable[str]] = ..., resumed: _Optional[int] = ..., metrics: _Optional[_Mapping[str, float]] = ..., settings: _Optional[_Union[Settings, _Mapping]] = ...) -> None: ...
+
+class Settings(_message.Message):
+    __slots__ = ("window", "max_replay", "keep_older", "keep_every", "keep_best")
+    WINDOW_FIELD_NUMBER: _ClassVar[int]
+    MAX_REPLAY_FIELD_NUMBER: _ClassVar[int]
+    KEEP_OLDER_FIELD_NUMBER: _ClassVar[int]
+    KEEP_EVERY_FIELD_NUMBER: _ClassVar[int]
+    KEEP_BEST_FIELD_NUMBER: _ClassVar[int]
+    window: int
+    max_replay: int
+    keep_older: int
+    keep_every: int
+    keep_best: Best
+    def __init__(self, window: _Optional[int] = ..., max_replay: _Optional[int] = ..., keep_older: _Optional[int] = ..., keep_every: _Optional[int] = ..., keep_best: _Optional[_Union[Best, _Mapping]] = ...) -> None: ...
+
+class Best(_message.Message):
+    __slots__ = ("metric", "mode", "count")
+    METRIC_FIELD_NUMBER: _ClassVar[int]
+    MODE_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    metric: str
+    mode: str
+    count: int
+    def __init__(self, metric: _Optional[str] = ..., mode: _Optional[str] = ..., count: _Optional[int] = ...) -> None: ...
+
+class Rollback(_message.Message):
+    __slots__ = ("id", "step")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    step: int
+    def __init__(self, id: _Optional[str] = ..., step: _Optional[int] = ...) -> None: ...
+
+class Pin(_message.Message):
+    __slots__ = ("step", "pinned")
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    PINNED_FIELD_NUMBER: _ClassVar[int]
+    step: int
+    pinned: bool
+    def __init__(self, step: _Optional[int] = ..., pinned: bool = ...) -> None: ...
+
+class Range(_message.Message):
+    __slots__ = ("offset", "size")
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    offset: int
+    size: int
+    def __init__(self, offset: _Optional[int] = ..., size: _Optional[int] = ...) -> None: ...
+
+class ReadRequest(_message.Message):
+    __slots__ = ("run", "part", "ranges")
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    PART_FIELD_NUMBER: _ClassVar[int]
+    RANGES_FIELD_NUMBER: _ClassVar[int]
+    run: str
+    part: str
+    ranges: _containers.RepeatedCompositeFieldContainer[Range]
+    def __init__(self, run: _Optional[str] = ..., part: _Optional[str] = ..., ranges: _Optional[_Iterable[_Union[Range, _Mapping]]] = ...) -> None: ...
+
+class ReadReply(_message.Message):
+    __slots__ = ("data",)
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    def __init__(self, data: _Optional[bytes] = ...) -> None: ...
+
+class LeaseRequest(_message.Message):
+    __slots__ = ("run", "parts")
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    PARTS_FIELD_NUMBER: _ClassVar[int]
+    run: str
+    parts: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, run: _Optional[str] = ..., parts: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class LeaseReply(_message.Message):
+    __slots__ = ("lease",)
+    LEASE_FIELD_NUMBER: _ClassVar[int]
+    lease: str
+    def __init__(self, lease: _Optional[str] = ...) -> None: ...
+
+class ReleaseRequest(_message.Message):
+    __slots__ = ("run", "lease")
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    LEASE_FIELD_NUMBER: _ClassVar[int]
+    run: str
+    lease: str
+    def __init__(self, run: _Optional[str] = ..., lease: _Optional[str] = ...) -> None: ...
+
+class ReleaseReply(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class SweepRequest(_message.Message):
+    __slots__ = ("run", "dry_run")
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    DRY_RUN_FIELD_NUMBER: _ClassVar[int]
+    run: str
+    dry_run: bool
+    def __init__(self, run: _Optional[str] = ..., dry_run: bool = ...) -> None: ...
+
+class SweepReply(_message.Message):
+    __slots__ = ("path",)
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    path: str
+    def __init__(self, path: _Optional[str] = ...) -> None: ...
