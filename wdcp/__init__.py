@@ -1,0 +1,64 @@
+"""Windowed incremental checkpointing: save every training step, and resume bit for bit.
+
+The names in `__all__` are the public interface. Every submodule is private.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from wdcp.errors import (
+    ConflictError,
+    DamagedError,
+    ExpiredError,
+    MismatchError,
+    MissingStepError,
+    NotARunError,
+    StorageError,
+    UnavailableError,
+    UnstorableError,
+    UsageError,
+    VersionError,
+    WdcpError,
+)
+
+if TYPE_CHECKING:
+    from wdcp.training.batches import Batches
+    from wdcp.training.checkpointer import Checkpointer
+    from wdcp.training.restoring import load, rollback
+
+__all__ = [
+    "Batches",
+    "Checkpointer",
+    "ConflictError",
+    "DamagedError",
+    "ExpiredError",
+    "MismatchError",
+    "MissingStepError",
+    "NotARunError",
+    "StorageError",
+    "UnavailableError",
+    "UnstorableError",
+    "UsageError",
+    "VersionError",
+    "WdcpError",
+    "load",
+    "rollback",
+]
+
+# These bring in Numba, which `wdcp list` should not wait for.
+_LAZY = {
+    "Batches": "batches",
+    "Checkpointer": "checkpointer",
+    "load": "restoring",
+    "rollback": "restoring",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'wdcp' has no attribute {name!r}")
+    return getattr(import_module(f"wdcp.training.{_LAZY[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

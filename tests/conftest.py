@@ -1,0 +1,70 @@
+import os
+import uuid
+from dataclasses import dataclass
+
+# Before any SDK loads: tests talk to loopback only, and never ask a cloud who they are.
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+import hypothesis
+import pytest
+
+from benchmarks.servers import Server
+from tests import s3_server
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@dataclass(frozen=True)
+class Place:
+    """A new run: `url` is what a user gives, and `files` is where its files really are."""
+
+    url: str
+    files: str
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    with Server(tmp_path_factory.mktemp("store")) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def bucket(tmp_path_factory):
+    """The URL of a bucket on a real S3 server. Its address and keys are in the environment."""
+    if not s3_server.PROGRAM.exists():
+        reason = "no S3 server: `make test` installs one if micromamba, mamba or conda is there"
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+    with s3_server.running(tmp_path_factory.mktemp("s3")) as url:
+        yield url
+
+
+def _place(request, tmp_path):
+    name = f"run-{uuid.uuid4().hex}"
+    if request.param == "server":
+        server = request.getfixturevalue("server")
+        return Place(server.url(name), f"{server.store}/{name}")
+    root = request.getfixturevalue("bucket") if request.param == "s3" else tmp_path
+    return Place(f"{root}/{name}", f"{root}/{name}")
+
+
+@pytest.fixture(params=["folder", "server", "s3"])
+def anywhere(request, tmp_path):
+    return _place(request, tmp_path)
+
+
+@pytest.fixture(params=["folder", "server"])
+def on_disk(request, tmp_path):
+    return _place(request, tmp_path)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tmp_path / "run"

@@ -1,0 +1,94 @@
+import copy
+import struct
+import subprocess
+import sys
+from collections import deque
+from pathlib import Path
+
+import fsspec
+import numpy as np
+import torch
+
+from benchmarks.workloads import Training
+from wdcp.codec.workers import Workers
+from wdcp.history import plan
+from wdcp.replay.verify import verify
+from wdcp.repository.run import Run
+
+ROOT = Path(__file__).parents[1]
+
+
+def tiny(recipe="fp32", seed=0):
+    """A real GPT with dropout, AdamW and a scheduler, at a few milliseconds a step."""
+    return Training(recipe, width=32, layers=1, batch=2, seed=seed)
+
+
+def saved_form(state):
+    """A copy of a live state, as `wdcp.load` should return it."""
+    return copy.deepcopy(
+        {
+            name: one.state_dict() if hasattr(one, "state_dict") else one
+            for name, one in state.items()
+        }
+    )
+
+
+def raw_bytes(tensor):
+    dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous().reshape(-1)
+    return dense.clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy().tobytes()
+
+
+def assert_same(actual, expected, path="state"):
+    """Equal in type, shape and every bit."""
+    if isinstance(expected, torch.Tensor):
+        assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), path
+        assert not expected.numel() or raw_bytes(actual) == raw_bytes(expected), path
+        return
+    assert type(actual) is type(expected), path
+    if isinstance(expected, np.ndarray | np.generic):
+        assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), path
+        assert actual.tobytes() == expected.tobytes(), path
+    elif isinstance(expected, dict):
+        assert {(type(key), key) for key in actual} == {(type(key), key) for key in expected}, path
+        for key in expected:
+            assert_same(actual[key], expected[key], f"{path}.{key!r}")
+    elif isinstance(expected, list | tuple | deque):
+        assert len(actual) == len(expected), path
+        for at, pair in enumerate(zip(actual, expected, strict=True)):
+            assert_same(*pair, f"{path}.{at}")
+    elif isinstance(expected, float):
+        assert struct.pack("d", actual) == struct.pack("d", expected), path
+    else:
+        assert actual == expected, path
+
+
+def catalog(url):
+    with Run.open(url) as run:
+        return run.head().catalog
+
+
+def steps(url):
+    return [one.step for one in catalog(url).timeline]
+
+
+def replays(url):
+    held = catalog(url)
+    return {one.step: plan.replay(held, one) for one in held.timeline}
+
+
+def verified(url):
+    with Run.open(url) as run, Workers() as workers:
+        return verify(run, workers)
+
+
+def files(root):
+    """Every file of a run, by its path within the run, with its content."""
+    filesystem, prefix = fsspec.url_to_fs(str(root), use_listings_cache=False)
+    return {path[len(prefix) + 1 :]: filesystem.cat_file(path) for path in filesystem.find(prefix)}
+
+
+def cli(*arguments, **options):
+    command = [sys.executable, "-m", "wdcp", *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, text=True, **options)
+    assert "Traceback" not in result.stderr, result.stderr
+    return result

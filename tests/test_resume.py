@@ -1,0 +1,129 @@
+"""The main promise: a killed and resumed run equals the unbroken one."""
+
+import json
+import random
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+import wdcp
+from tests.helpers import ROOT, assert_same, replays, saved_form, tiny
+
+TRAINER = """
+import json, os, signal, sys
+import wdcp
+from tests.helpers import tiny
+
+url, total, die_in = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
+run = tiny("amp-clip", seed=die_in if sys.argv[4] == "resumes" else 0)
+with wdcp.Checkpointer(url, run.state, max_replay=3) as checkpoints:
+    for step in checkpoints.steps(total):
+        print(json.dumps([step, run.step(), checkpoints.durable_step]), flush=True)
+        if step == die_in:
+            os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+def unbroken(recipe, total):
+    run = tiny(recipe)
+    return [run.step() for _ in range(total)], saved_form(run.state)
+
+
+def test_a_trainer_killed_again_and_again_ends_equal_to_the_unbroken_run(on_disk):
+    losses, final = unbroken("amp-clip", 14)
+    durable = None
+    for die_in in (3, 6, 9, 99):
+        mode = "resumes" if durable else "starts"
+        command = [sys.executable, "-c", TRAINER, on_disk.url, "14", str(die_in), mode]
+        result = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True)
+        events = [json.loads(line) for line in result.stdout.splitlines()]
+
+        assert result.returncode == (0 if die_in == 99 else -signal.SIGKILL)
+        assert events[0][0] >= (durable or 0)
+        assert [loss for _, loss, _ in events] == losses[events[0][0] : die_in + 1]
+        durable = events[-1][2]
+    assert_same(wdcp.load(on_disk.url), final)
+
+
+@pytest.mark.parametrize("recipe", ["fp32", "fp32-clip", "amp-clip", "bf16", "frozen"])
+def test_a_run_resumed_at_any_step_continues_bit_for_bit(on_disk, recipe):
+    losses, final = unbroken(recipe, 8)
+    run = tiny(recipe)
+    with wdcp.Checkpointer(on_disk.url, run.state, max_replay=3) as checkpoints:
+        checkpoints.save(0)
+        assert [run.step() for _ in checkpoints.steps(8)] == losses
+    assert_same(saved_form(run.state), final)
+    assert max(replays(on_disk.url).values()) == 3
+
+    for step in reversed(range(9)):
+        wdcp.rollback(on_disk.url, step)
+        run = tiny(recipe, seed=1)
+        with wdcp.Checkpointer(on_disk.url, run.state) as checkpoints:
+            assert checkpoints.resume() == step
+        assert [run.step() for _ in range(step, 8)] == losses[step:]
+        assert_same(saved_form(run.state), final)
+
+
+def test_python_numpy_and_torch_each_continue_their_sequence(anywhere):
+    def draw():
+        return random.gauss(0, 1), np.random.randn(), torch.randn(1).item()
+
+    draw()  # Leaves half a pair of Gaussians cached.
+    with wdcp.Checkpointer(anywhere.url, {}) as checkpoints:
+        checkpoints.save(1)
+        expected = [draw() for _ in range(3)]
+    with wdcp.Checkpointer(anywhere.url, {}) as checkpoints:
+        checkpoints.resume()
+    assert [draw() for _ in range(3)] == expected
+
+
+def test_saving_and_loading_draw_on_no_global_generator(anywhere):
+    def states():
+        return random.getstate(), np.random.get_state(), torch.get_rng_state()
+
+    state = {"weights": torch.ones(1000)}
+    before = states()
+    with wdcp.Checkpointer(anywhere.url, state) as checkpoints:
+        for _ in checkpoints.steps(3):
+            state["weights"] += 1
+    after_saving = states()
+    torch.rand(1)
+    moved = states()
+    wdcp.load(anywhere.url, into=state)
+
+    assert_same(after_saving, before)
+    assert_same(states(), moved)
+
+
+def test_a_learning_rate_drop_due_after_the_resume_comes_at_the_same_step(folder):
+    def train(total):
+        optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1.0)
+        scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [4], gamma=0.5)
+        with wdcp.Checkpointer(folder, {"o": optimizer, "s": scheduler}) as checkpoints:
+            for _ in checkpoints.steps(total):
+                yield optimizer.param_groups[0]["lr"]
+                optimizer.step()
+                scheduler.step()
+
+    assert [*train(2), *train(6)] == [1, 1, 1, 1, 0.5, 0.5]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_cuda_training_resumes_bit_for_bit(folder):
+    def train(url, total, seed):
+        torch.manual_seed(seed)
+        model = torch.nn.Sequential(torch.nn.Linear(512, 512), torch.nn.Dropout()).cuda()
+        state = {"model": model, "optimizer": torch.optim.AdamW(model.parameters(), fused=True)}
+        with wdcp.Checkpointer(url, state) as checkpoints:
+            for _ in checkpoints.steps(total):
+                model.zero_grad()
+                model(torch.randn(8, 512, device="cuda")).square().mean().backward()
+                state["optimizer"].step()
+        return saved_form(state)
+
+    train(folder / "broken", 3, seed=0)
+    assert_same(train(folder / "broken", 6, seed=1), train(folder / "unbroken", 6, seed=0))

@@ -1,0 +1,3 @@
+from wdcp.cli import main
+
+main()

@@ -1,0 +1,61 @@
+"""Tables, progress bars and JSON. Whatever came from a user is printed as plain text."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from rich import box, progress
+from rich.console import Console
+from rich.filesize import decimal as size
+from rich.table import Column, Table
+from rich.text import Text
+
+__all__ = ["count", "print_json", "print_table", "printable", "progress_bar", "say", "size"]
+
+
+def printable(text: str) -> str:
+    """Escape what a terminal would act on."""
+    return "".join(one if one.isprintable() else ascii(one)[1:-1] for one in text)
+
+
+def say(text: str) -> None:
+    print(printable(text), flush=True)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2, allow_nan=False))
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """A heading that starts with `>` is of a right-aligned column."""
+    columns = [
+        Column(one.lstrip(">"), justify="right" if one[0] == ">" else "left", overflow="fold")
+        for one in headings
+    ]
+    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for row in rows:
+        table.add_row(*(Text(printable(str(cell))) for cell in row))
+    console = Console()
+    if not console.is_terminal:
+        console.width = 10_000  # A pipe wants one row to a line.
+    console.print(table)
+
+
+@contextmanager
+def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
+    """Yield a function of the work just done and the total. The bar shows only on a terminal."""
+    console = Console(stderr=True)
+    columns = (label, progress.BarColumn(), progress.TaskProgressColumn())
+    with progress.Progress(
+        *columns,
+        progress.TimeRemainingColumn(),
+        console=console,
+        transient=True,
+        disable=not console.is_terminal,
+    ) as bar:
+        task = bar.add_task(label, total=None)
+        yield lambda done, total: bar.update(task, advance=done, total=total)

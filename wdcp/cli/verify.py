@@ -1,0 +1,45 @@
+import typer
+
+from wdcp.cli.options import DEFAULT_TIMEOUT, Json, Timeout, Url
+from wdcp.cli.output import count, print_json, progress_bar, say
+from wdcp.history.plan import describe_steps
+from wdcp.repository.run import Run
+
+
+def verify(url: Url, as_json: Json = False, timeout: Timeout = DEFAULT_TIMEOUT) -> None:
+    """Decode every checkpoint. Exits 0 if all is intact, 1 on damage, 2 if it could not tell."""
+    from wdcp.codec.workers import Workers
+    from wdcp.replay.verify import verify as verify_run
+
+    with (
+        Run.open(url, timeout=timeout) as run,
+        Workers() as workers,
+        progress_bar("Verifying") as progress,
+    ):
+        report = verify_run(run, workers, progress)
+    damaged = [
+        (path, damage.problem, [one.step for one in damage.costs])
+        for path, damage in report.damaged.items()
+    ]
+    newest = report.newest_good_step
+    if as_json:
+        print_json(
+            {
+                "intact": not damaged,
+                "good_steps": [one.step for one in report.intact if not one.abandoned],
+                "newest_good_step": newest,
+                "damaged": [
+                    {"path": path, "problem": problem, "steps": steps}
+                    for path, problem, steps in damaged
+                ],
+            }
+        )
+    elif damaged:
+        for path, problem, steps in damaged:
+            costs = describe_steps(steps) if steps else "no listed step"
+            say(f"{path} is damaged: {problem}. It costs {costs}.")
+        say("No step is intact." if newest is None else f"The newest good step is {newest}.")
+    else:
+        say(f"Intact: {count(len(report.intact), 'checkpoint')}, up to step {newest}.")
+    if damaged:
+        raise typer.Exit(1)

@@ -1,0 +1,1 @@
+"""Plans into arrays: for loading, verifying and exporting."""

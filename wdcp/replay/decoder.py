@@ -1,0 +1,125 @@
+"""Taking one chunk through its base and all its deltas, while it is in the cache."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from wdcp.codec import chunks
+from wdcp.codec.workers import batches
+from wdcp.errors import DamagedError
+from wdcp.format.dtypes import Words, word_type, words_per_element
+from wdcp.format.part import Pieces, Stored, stands_alone
+from wdcp.replay.reader import DamagedPartError, Reader
+from wdcp.repository.interface import Range
+
+Read = Callable[[str, Sequence[Range]], bytes]
+Payloads = dict[Stored, memoryview]
+
+# Reading over a gap this small is cheaper than another request.
+_GAP_BYTES = 64 << 10
+
+
+class History(NamedTuple):
+    """The elements `start` to `stop` of a bundle, and the records that make them, oldest first."""
+
+    pieces: Pieces
+    start: int
+    stop: int
+    records: list[Stored]
+
+    def allocate(self) -> list[Words]:
+        count = self.stop - self.start
+        return [
+            np.empty(count * words_per_element(piece.dtype), word_type(piece.dtype))
+            for piece in self.pieces
+        ]
+
+
+def histories(reader: Reader, part: str, bundles: Iterable[Pieces]) -> Iterator[list[History]]:
+    """Plan these bundles of a part, in batches."""
+    size = reader.open(part).index.chunk_elements
+    for batch in batches(bundles, size):
+        yield [
+            History(pieces, number * size, min((number + 1) * size, pieces[0].elements), records)
+            for pieces, numbers in batch
+            for number, records in zip(numbers, _trace(reader, part, pieces, numbers), strict=True)
+        ]
+
+
+def _trace(reader: Reader, name: str, pieces: Pieces, numbers: range) -> list[list[Stored]]:
+    found: list[list[Stored]] = [[] for _ in numbers]
+    unfinished, part = list(range(len(numbers))), reader.open(name)
+    while True:
+        records, still = part.records(pieces, numbers), []
+        for at in unfinished:
+            if record := records[at]:
+                found[at].insert(0, record)
+            if not (record and stands_alone(record.recipe)):
+                still.append(at)
+        if not (unfinished := still):
+            return found
+        parent = reader.open(part.summary.parent) if part.summary.parent else None
+        if not (
+            parent
+            and pieces in parent.bundles
+            and parent.index.chunk_elements == part.index.chunk_elements
+        ):
+            raise DamagedPartError(part.summary.name, f"its parent lacks {pieces[0].name!r}")
+        part = parent
+
+
+def fetch(read: Read, records: Iterable[Stored]) -> Payloads:
+    """Read these records, with one request for each part."""
+    by_part: dict[str, list[Stored]] = defaultdict(list)
+    for record in records:
+        by_part[record.part].append(record)
+    payloads = {}
+    for part, wanted in by_part.items():
+        wanted.sort(key=lambda record: record.offset)
+        ranges, positions = _coalesce(wanted)
+        data = memoryview(read(part, ranges))
+        for record, at in zip(wanted, positions, strict=True):
+            payloads[record] = data[at : at + record.size]
+    return payloads
+
+
+def _coalesce(records: Sequence[Stored]) -> tuple[list[Range], list[int]]:
+    """Ranges that cover these sorted records, and where each record lies once they are joined."""
+    ranges: list[Range] = []
+    positions, before = [], 0
+    for record in records:
+        if not ranges or record.offset > sum(ranges[-1]) + _GAP_BYTES:
+            before += ranges[-1][1] if ranges else 0
+            ranges.append((record.offset, 0))
+        start, size = ranges[-1]
+        ranges[-1] = start, max(size, record.offset + record.size - start)
+        positions.append(before + record.offset - start)
+    return ranges, positions
+
+
+def decode(history: History, payloads: Payloads, state: Sequence[Words]) -> None:
+    """Leave the chunk's saved bits in `state`, or raise with the name of the damaged part."""
+    for record in history.records:
+        _apply(record, payloads, state)
+    if chunks.digest(state) != history.records[-1].digest:
+        # Only now is it worth checking every step, to find the first that is wrong.
+        for record in history.records:
+            apply_checked(history, record, payloads, state)
+
+
+def apply_checked(
+    history: History, record: Stored, payloads: Payloads, state: Sequence[Words]
+) -> None:
+    _apply(record, payloads, state)
+    if chunks.digest(state) != record.digest:
+        name = history.pieces[0].name
+        raise DamagedPartError(record.part, f"a chunk of {name!r} decodes to the wrong bits")
+
+
+def _apply(record: Stored, payloads: Payloads, state: Sequence[Words]) -> None:
+    try:
+        chunks.decode(record.recipe, payloads[record], state)
+    except DamagedError as error:
+        raise DamagedPartError(record.part, str(error)) from error

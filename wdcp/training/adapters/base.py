@@ -1,0 +1,107 @@
+"""What wdcp needs to know about an array library."""
+
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+from wdcp.codec.snapshot import AdamUpdate
+from wdcp.errors import UnstorableError
+from wdcp.format.dtypes import Words
+from wdcp.format.part import Piece
+from wdcp.format.tree import Node, Path, dotted
+
+
+class Buffer(NamedTuple):
+    """Memory that holds a copy of one tensor: as words, and as the library's own kind of array."""
+
+    words: Words
+    native: Any
+
+
+class Source(NamedTuple):
+    """A live tensor that a save will copy. A frozen one is not expected to change."""
+
+    piece: Piece
+    value: Any
+    adapter: "Adapter"
+    frozen: bool = False
+
+
+class Stepped(NamedTuple):
+    """A weight and its moments, by name. `update` is given the value of the `counter` tensor."""
+
+    names: tuple[str, ...]
+    counter: str
+    update: Callable[[float], AdamUpdate]
+
+
+class SavedObject(NamedTuple):
+    """What an object's `state_dict` returned, and the name of its class."""
+
+    kind: str
+    state: Any
+
+
+class Walk(Protocol):
+    """The walk over a live state, as adapters see it."""
+
+    def flatten(self, value: Any, path: Path) -> Node: ...
+
+    def add(
+        self, adapter: "Adapter", value: Any, path: Path, dtype: str, *, frozen: bool = False
+    ) -> Node:
+        """Store a tensor, or refer to the one that it is tied to."""
+
+    def name_of(self, value: object) -> str | None:
+        """The name under which this very tensor, or one tied to it, is being stored."""
+
+
+@dataclass
+class Loading:
+    """A load in two halves: first find every problem, and only if there is none, act."""
+
+    problems: list[str] = field(default_factory=list)
+    actions: list[Callable[[], object]] = field(default_factory=list)
+
+    def reject(self, path: Path, problem: str) -> None:
+        self.problems.append(f"{dotted(path)}: {problem}")
+
+    def compare(self, path: Path, saved: str, live: str) -> None:
+        if saved != live:
+            self.reject(path, f"saved as {saved}, but is now {live}")
+
+
+class Adapter(Protocol):
+    """Each method that is offered a value returns None or False if that is not its library's."""
+
+    def flatten(self, value: Any, path: Path, walk: Walk) -> Node | None: ...
+
+    def build(self, tag: str, children: list[Any]) -> Any:
+        """Undo `flatten`, for a tag that begins with this adapter's name."""
+
+    def identity(self, value: Any) -> Hashable | None:
+        """Equal for tied tensors: the same view of the same memory."""
+
+    def state_of(self, value: Any) -> Any | None:
+        """An object's state, where `state_dict()` alone will not do."""
+
+    def stepped(self, value: Any, walk: Walk) -> Sequence[Stepped]:
+        """If this is an optimizer that the codec can predict: what it steps, and how."""
+
+    def allocate(self, source: Source) -> Buffer: ...
+
+    def copying(self) -> AbstractContextManager[Callable[[Any, Buffer], None]]:
+        """A function that copies a tensor to its buffer. All copies are complete on leaving."""
+
+    def loads_in_place(self, live: Any) -> bool: ...
+
+    def plan_load(self, live: Any, saved: Any, path: Path, loading: Loading) -> bool: ...
+
+    def random_state(self) -> Any: ...
+
+    def set_random_state(self, state: Any) -> None: ...
+
+
+def refuse(path: Path, what: str, way_out: str) -> UnstorableError:
+    return UnstorableError(f"Cannot store {dotted(path)}: it is {what}. {way_out}")

@@ -1,0 +1,94 @@
+"""Modules, saved under the names they would have without DDP or `torch.compile` around them."""
+
+from collections import OrderedDict
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from wdcp.format.tree import Path
+from wdcp.training.adapters.base import Loading
+from wdcp.training.adapters.torch import tensors
+
+_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+
+
+def _wrapped_child(module: object) -> str | None:
+    if isinstance(module, _PARALLEL):
+        return "module"
+    return "_orig_mod" if type(module).__name__ == "OptimizedModule" else None
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    while child := _wrapped_child(module):
+        module = getattr(module, child)
+    return module
+
+
+def _plain_name(root: nn.Module, key: str) -> str:
+    if "module" not in key and "_orig_mod" not in key:
+        return key
+    kept = []
+    module: Any = root
+    for segment in key.split("."):
+        if segment != _wrapped_child(module):
+            kept.append(segment)
+        module = getattr(module, "_modules", {}).get(segment)
+    return ".".join(kept)
+
+
+def _live_state(module: nn.Module) -> Any:
+    # Parameters themselves say whether they are frozen, and detaching each takes time.
+    if type(module).state_dict is nn.Module.state_dict:
+        return module.state_dict(keep_vars=True)
+    return module.state_dict()
+
+
+def state_of(module: nn.Module) -> Any:
+    module = unwrapped(module)
+    live = _live_state(module)
+    state: Any = OrderedDict((_plain_name(module, key), value) for key, value in live.items())
+    if metadata := getattr(live, "_metadata", None):
+        # A wrapper comes before its child, whose entry then takes the name over.
+        state._metadata = {_plain_name(module, key): value for key, value in metadata.items()}
+    return state
+
+
+def plan_load(module: nn.Module, saved: Any, path: Path, loading: Loading) -> None:
+    module = unwrapped(module)
+    live = _live_state(module)
+    if not isinstance(saved, Mapping):
+        loading.reject(path, f"saved as a {type(saved).__name__}, but is now a module")
+        return
+    keys = {_plain_name(module, key): key for key in live}
+    for name in saved.keys() - keys.keys():
+        loading.reject((*path, name), "saved, but not in the model")
+    tied: dict[object, str] = {}
+    for name, key in keys.items():
+        if name not in saved:
+            loading.reject((*path, name), "in the model, but was not saved")
+        elif isinstance(live[key], torch.Tensor) and not _takes_any_shape(module, key, live[key]):
+            tensors.check_fit(live[key], saved[name], (*path, name), loading)
+            first = tied.setdefault(tensors.identity(live[key]) or name, name)
+            if not loading.problems and not (
+                saved[first] is saved[name] or tensors.same_bits(saved[first], saved[name])
+            ):
+                loading.reject((*path, name), f"tied to {first}, but saved with other values")
+
+    state: Any = OrderedDict((key, saved.get(name)) for name, key in keys.items())
+    versions = getattr(saved, "_metadata", {})
+    state._metadata = {
+        key: versions.get(_plain_name(module, key), {}) for key in getattr(live, "_metadata", ())
+    }
+    loading.actions.append(partial(module.load_state_dict, state))
+
+
+def _takes_any_shape(module: nn.Module, key: str, tensor: torch.Tensor) -> bool:
+    """Lazy modules and quantization observers resize themselves to what they load."""
+    owner: Any = module
+    for segment in key.split(".")[:-1]:
+        owner = getattr(owner, "_modules", {}).get(segment)
+    is_observer = type(owner).__module__.startswith("torch.ao.quantization")
+    return is_observer or torch.nn.parameter.is_lazy(tensor)

@@ -1,0 +1,166 @@
+"""torch tensors: which can be stored, and copying their bits out and back."""
+
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from wdcp.format.dtypes import ITEM_BYTES, Words, word_type
+from wdcp.format.part import Piece
+from wdcp.format.tree import Path
+from wdcp.training.adapters.base import Buffer, Loading, Source, refuse
+from wdcp.training.adapters.numpy import empty_words
+
+DTYPES = {name: getattr(torch, name) for name in ITEM_BYTES if hasattr(torch, name)}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_PLAIN = (Tensor, torch.nn.Parameter)
+# torch cannot copy every dtype, and may round some on the way. It can copy integers.
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+_COPIED_AS = {
+    dtype: _INTEGERS[dtype.itemsize]
+    for dtype in DTYPES.values()
+    if dtype.itemsize < 4 and dtype not in (torch.bool, torch.bfloat16, torch.float16)
+}
+_COMPRESSED = {
+    "sparse_csr": ("crow_indices", "col_indices"),
+    "sparse_bsr": ("crow_indices", "col_indices"),
+    "sparse_csc": ("ccol_indices", "row_indices"),
+    "sparse_bsc": ("ccol_indices", "row_indices"),
+}
+
+
+def check(tensor: Tensor, path: Path) -> None:
+    if type(tensor) not in _PLAIN:
+        if torch.nn.parameter.is_lazy(tensor):
+            raise refuse(path, "not initialised yet", "Run one forward pass before saving.")
+        what = f"a {type(tensor).__name__}, a tensor subclass"
+        raise refuse(path, what, "Save plain tensors from which you can rebuild it.")
+    if tensor.is_meta:
+        raise refuse(path, "on the meta device, and has no values", "Materialise it first.")
+    if tensor.is_nested or tensor.is_mkldnn:
+        raise refuse(path, "a nested or MKL-DNN tensor", "Save .unbind() or .to_dense() instead.")
+    if tensor.dtype not in DTYPE_NAMES:
+        way_out = "If it is quantized, save its int_repr() with its scale and zero point."
+        raise refuse(path, f"a tensor of type {tensor.dtype}", way_out)
+
+
+def identity(tensor: Any) -> Hashable | None:
+    if (
+        type(tensor) not in _PLAIN
+        or tensor.layout is not torch.strided
+        or not (address := tensor.data_ptr())
+    ):
+        return None
+    view = tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
+    return address, tensor.device, view
+
+
+def describe(value: Any) -> str:
+    if not isinstance(value, Tensor):
+        return f"a {type(value).__name__}"
+    layout = "" if value.layout is torch.strided else f" {_short(value.layout)}"
+    return f"a {_short(value.dtype)}{layout} tensor of shape {list(value.shape)}"
+
+
+def _short(constant: object) -> str:
+    return str(constant).removeprefix("torch.")
+
+
+def take_apart(sparse: Tensor) -> tuple[tuple[Any, ...], dict[str, Tensor]]:
+    sparse, layout = sparse.detach(), _short(sparse.layout)
+    if sparse.layout is torch.sparse_coo:
+        parts = {"indices": sparse._indices(), "values": sparse._values()}
+        return (layout, tuple(sparse.shape), sparse.is_coalesced()), parts
+    parts = {name: getattr(sparse, name)() for name in (*_COMPRESSED[layout], "values")}
+    return (layout, tuple(sparse.shape), None), parts
+
+
+def put_together(form: tuple[Any, ...], parts: dict[str, Tensor]) -> Tensor:
+    layout, shape, coalesced = form
+    options: dict[str, Any] = {"size": shape, "device": "cpu", "check_invariants": True}
+    if layout == "sparse_coo":
+        options["is_coalesced"] = coalesced
+        return torch.sparse_coo_tensor(parts["indices"], parts["values"], **options)
+    indices = [parts[name] for name in _COMPRESSED[layout]]
+    options["layout"] = getattr(torch, layout)
+    return torch.sparse_compressed_tensor(indices[0], indices[1], parts["values"], **options)
+
+
+def from_words(piece: Piece, words: Words) -> Tensor:
+    if not words.size:
+        return torch.empty(piece.shape, dtype=DTYPES[piece.dtype], device="cpu")
+    return torch.from_numpy(words.view(np.uint8)).view(DTYPES[piece.dtype]).view(piece.shape)
+
+
+def allocate(source: Source) -> Buffer:
+    piece = source.piece
+    if source.value.is_cuda and piece.nbytes:
+        pinned = torch.empty(piece.nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
+        native = pinned.view(DTYPES[piece.dtype]).view(piece.shape)
+        return Buffer(pinned.numpy().view(word_type(piece.dtype)), native)
+    words = empty_words(piece)
+    return Buffer(words, from_words(piece, words))
+
+
+def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> None:
+    if integers := _COPIED_AS.get(source.dtype):
+        target, source = target.view(integers), source.resolve_neg().view(integers)
+    target.copy_(source, non_blocking)
+
+
+@contextmanager
+def copying() -> Iterator[Callable[[Tensor, Buffer], None]]:
+    devices = set()
+
+    def copy_out(tensor: Tensor, buffer: Buffer) -> None:
+        if tensor.is_cuda:
+            devices.add(tensor.device)
+        _copy(buffer.native, tensor, tensor.is_cuda)
+
+    try:
+        # This mode may write to buffers that were made under any mode.
+        with torch.inference_mode():
+            yield copy_out
+    finally:
+        for device in devices:
+            torch.cuda.current_stream(device).synchronize()
+
+
+def copy_in(live: Tensor, saved: Tensor) -> None:
+    with torch.inference_mode(live.is_inference()), torch.no_grad():
+        if live.layout is not torch.strided:
+            if not live.is_sparse:  # Only COO takes on a new number of values by itself.
+                live.resize_as_sparse_(saved.to(live.device))
+            live.copy_(saved)
+            return
+        # An expanded view repeats its memory, and torch writes only to one that does not.
+        for axis, stride in enumerate(live.stride()):
+            if stride == 0 and live.shape[axis]:
+                live, saved = live.narrow(axis, 0, 1), saved.narrow(axis, 0, 1)
+        _copy(live, saved)
+
+
+def same_bits(first: Tensor, second: Tensor) -> bool:
+    first, second = (one.contiguous().reshape(-1).view(torch.uint8) for one in (first, second))
+    return torch.equal(first, second)
+
+
+def _fits_expanded(live: Tensor, saved: Tensor) -> bool:
+    """Whether `saved` repeats itself wherever `live` repeats its memory."""
+    return live.layout is not torch.strided or all(
+        same_bits(saved, saved.narrow(axis, 0, 1).expand_as(saved))
+        for axis, stride in enumerate(live.stride())
+        if stride == 0 and live.shape[axis] > 1 and live.numel()
+    )
+
+
+def check_fit(live: Tensor, saved: Any, path: Path, loading: Loading) -> None:
+    if live.is_meta:
+        loading.reject(path, "on the meta device, where it can hold no values")
+    elif describe(saved) != describe(live):
+        loading.compare(path, describe(saved), describe(live))
+    elif not _fits_expanded(live, saved):
+        loading.reject(path, "an expanded view, but saved with values that do not repeat")

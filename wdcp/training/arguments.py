@@ -1,0 +1,55 @@
+"""Checking what callers pass, before anything is done with it."""
+
+import operator
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from wdcp.errors import UsageError
+from wdcp.format import limits, tree
+from wdcp.format.catalog import Settings
+from wdcp.history.changes import with_overrides
+
+
+def as_step(value: Any, name: str = "A step", least: int = 0) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        number = -1
+    if isinstance(value, bool) or not least <= number <= limits.MAX_STEP:
+        raise UsageError(f"{name} must be a whole number from {least} up, not {value!r}.")
+    return number
+
+
+def as_names(names: str | Iterable[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
+
+
+def as_settings(**options: Any) -> dict[str, Any]:
+    """The settings that were given, checked."""
+    given = {name: value for name, value in options.items() if value is not None}
+    checked = with_overrides(Settings(), given)
+    return {name: getattr(checked, name) for name in given}
+
+
+def as_metrics(metrics: Mapping[str, Any] | None) -> dict[str, float]:
+    if metrics is None:
+        return {}
+    if not isinstance(metrics, Mapping) or len(metrics) > limits.MAX_METRICS:
+        raise UsageError(f"Metrics must be a dict of up to {limits.MAX_METRICS} named numbers.")
+    return {_metric_name(name): _number(name, value) for name, value in metrics.items()}
+
+
+def _metric_name(name: Any) -> str:
+    if type(name) is not str or len(name) > limits.MAX_NAME_LENGTH or tree.dotted((name,)) != name:
+        raise UsageError(f"A metric's name must be short, plain text, and not {name!r:.80}.")
+    return name
+
+
+def _number(name: str, value: Any) -> float:
+    try:
+        number = value.item() if hasattr(value, "item") else value
+        if not isinstance(number, str | bytes):
+            return float(number)
+    except (TypeError, ValueError, RuntimeError, OverflowError):
+        pass
+    raise UsageError(f"The metric {name!r} must be one number, not {value!r:.80}.")

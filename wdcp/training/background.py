@@ -1,0 +1,104 @@
+"""The one save in flight, and how its failure reaches the caller."""
+
+import logging
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+
+from wdcp.errors import StorageError, UnavailableError, WdcpError
+from wdcp.repository.patience import Patience, in_thread
+
+_POLL_SECONDS = 0.05
+_GRACE_SECONDS = 3.0
+# The first saves compile kernels and fault in buffers, which says nothing of the later ones.
+_WARM_UP_SAVES = 3
+_SLOWING_SHARE, _SLOWING_SECONDS = 0.1, 1.0
+
+logger = logging.getLogger("wdcp")
+
+
+class Background:
+    """If `lenient`, an outage costs saves and not the job, until someone asks for durability."""
+
+    def __init__(self, patience: Patience, *, lenient: bool) -> None:
+        self._patience, self._lenient = patience, lenient
+        self._pending: Future[int] | None = None
+        # Why the newest save that was asked for is not durable, if nobody has been told yet.
+        self._owed: StorageError | None = None
+        self._pace = _Pace()
+
+    def start(self, step: int, write: Callable[[], None]) -> Future[int]:
+        def run() -> int:
+            try:
+                write()
+            except WdcpError as error:
+                raise type(error)(f"Step {step} was not saved. {error}") from error
+            return step
+
+        self._pace.note_save()
+        self._pending, self._owed = in_thread(run, "wdcp-save"), None
+        return self._pending
+
+    def skip(self, step: int) -> Future[int]:
+        self._owed = UnavailableError(f"Step {step} was not saved: the repository is failing.")
+        logger.warning("%s", self._owed)
+        skipped: Future[int] = Future()
+        skipped.set_exception(self._owed)
+        return skipped
+
+    def settle(self, *, may_skip: bool) -> bool:
+        """Wait for the save in flight. Return False instead if it is better not to."""
+        if not (pending := self._pending):
+            return True
+        started = time.monotonic()
+        while not pending.done():
+            if may_skip and self._lenient and self._patience.in_trouble:
+                return False
+            wait([pending], _POLL_SECONDS)
+        self._pace.note_wait(time.monotonic() - started)
+        self._pending, error = None, pending.exception()
+        if self._lenient and isinstance(error, StorageError):
+            logger.warning("%s", error)
+            self._owed = self._owed or error
+        elif error:
+            raise error
+        return True
+
+    def finish(self) -> None:
+        self.settle(may_skip=False)
+        owed, self._owed = self._owed, None
+        if owed:
+            raise owed
+
+    def hurry(self) -> None:
+        """After Ctrl-C, give the save in flight a moment, and then give it up."""
+        if self._pending:
+            wait([self._pending], _GRACE_SECONDS)
+        self._patience.cancel()
+
+
+class _Pace:
+    """Warns, once, if training spends much of its time waiting for earlier saves."""
+
+    def __init__(self) -> None:
+        self._saves, self._since, self._waited, self._warned = 0, 0.0, 0.0, False
+        self._last_wait = 0.0
+
+    def note_wait(self, seconds: float) -> None:
+        self._last_wait = seconds
+
+    def note_save(self) -> None:
+        self._saves += 1
+        waited, self._last_wait = self._last_wait, 0.0
+        if self._saves <= _WARM_UP_SAVES:
+            self._since = time.monotonic()
+            return
+        self._waited += waited
+        share = self._waited / (time.monotonic() - self._since)
+        if not self._warned and self._waited > _SLOWING_SECONDS and share > _SLOWING_SHARE:
+            self._warned = True
+            logger.warning(
+                "Training spends %.0f%% of its time waiting for earlier saves to be stored. "
+                "Save less often, or give wdcp more cores or a faster store.",
+                100 * share,
+            )

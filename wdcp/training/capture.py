@@ -1,0 +1,127 @@
+"""Walking a live state into a tree, and the list of tensors to copy. Nothing is copied here."""
+
+import pickle
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import numpy as np
+
+from wdcp.errors import UnstorableError, UsageError
+from wdcp.format import limits, tree
+from wdcp.format.part import Piece
+from wdcp.format.tree import Node, Path
+from wdcp.training.adapters import active_adapters
+from wdcp.training.adapters.base import Adapter, Source, refuse
+from wdcp.training.adapters.numpy import NUMPY
+
+OBJECT, PICKLE = "object", "pickle"
+RANDOM_NAME = "wdcp.random"
+
+
+def is_stateful(value: object) -> bool:
+    return not isinstance(value, type) and all(
+        callable(getattr(value, method, None)) for method in ("state_dict", "load_state_dict")
+    )
+
+
+def check_state(state: object) -> None:
+    if not isinstance(state, Mapping):
+        raise UsageError(
+            f"The state must be a dict such as {{'model': model}}, not a {type(state).__name__}."
+        )
+    for name in state:
+        if type(name) is not str or name == RANDOM_NAME or tree.dotted((name,)) != name:
+            raise UsageError(f"The state's names must be plain text, and not {name!r}.")
+
+
+class Capture:
+    def __init__(self, state: Mapping[str, Any], *, allow_pickle: bool) -> None:
+        check_state(state)
+        self.sources: dict[str, Source] = {}
+        self._allow_pickle = allow_pickle
+        self._adapters = active_adapters()
+        self._taken: set[str] = set()
+        self._by_identity: dict[Hashable, str] = {}
+        self._by_id: dict[int, str] = {}
+        self._objects: list[Any] = []
+
+        random = {name: adapter.random_state() for name, adapter in self._adapters.items()}
+        self.tree: Node = [
+            "dict",
+            *(tree.STATE, tree.flatten(dict(state), (), self._flatten_outermost)),
+            *(tree.RANDOM, self.flatten(random, (RANDOM_NAME,))),
+        ]
+        self.stepped = [
+            stepped
+            for value in self._objects
+            for adapter in self._adapters.values()
+            for stepped in adapter.stepped(value, self)
+        ]
+
+    def flatten(self, value: Any, path: Path) -> Node:
+        return tree.flatten(value, path, self._flatten_other)
+
+    def add(
+        self, adapter: Adapter, value: Any, path: Path, dtype: str, *, frozen: bool = False
+    ) -> Node:
+        name, identity = self._new_name(path), adapter.identity(value)
+        if identity and (first := self._by_identity.setdefault(identity, name)) != name:
+            return [tree.TENSOR, first, name]
+        if value.ndim > limits.MAX_DIMENSIONS:
+            raise refuse(path, f"of over {limits.MAX_DIMENSIONS} dimensions", "Reshape it.")
+        # Holding the value also keeps its address and id from being reused.
+        self.sources[name] = Source(Piece(name, dtype, tuple(value.shape)), value, adapter, frozen)
+        self._by_id[id(value)] = name
+        return [tree.TENSOR, name]
+
+    def name_of(self, value: object) -> str | None:
+        if name := self._by_id.get(id(value)):
+            return name
+        identities = (adapter.identity(value) for adapter in self._adapters.values())
+        return self._by_identity.get(next(filter(None, identities), None))
+
+    def _new_name(self, path: Path) -> str:
+        name = tree.dotted(path)
+        if name in self._taken or not name:  # The keys 1 and "1" read alike.
+            name = f"{name}#{len(self._taken)}"
+            while name in self._taken:
+                name += "#"
+        if len(name) > limits.MAX_NAME_LENGTH:
+            raise UnstorableError(
+                f"Cannot store {name[:80]}...: its name is over {limits.MAX_NAME_LENGTH} "
+                "characters long. Use shorter keys."
+            )
+        if len(self._taken) == limits.MAX_TENSORS:
+            raise refuse(path, f"past the limit of {limits.MAX_TENSORS:,} tensors", "Stack some.")
+        self._taken.add(name)
+        return name
+
+    def _flatten_outermost(self, value: Any, path: Path) -> Node:
+        """Only an object that is in no other's `state_dict` is there to be loaded on resuming."""
+        if not is_stateful(value):
+            return self._flatten_other(value, path)
+        self._objects.append(value)
+        offers = (adapter.state_of(value) for adapter in self._adapters.values())
+        state = next((offer for offer in offers if offer is not None), None)
+        state = value.state_dict() if state is None else state
+        versions = self.flatten(getattr(state, "_metadata", None), path)
+        return [OBJECT, type(value).__name__, self.flatten(state, path), versions]
+
+    def _flatten_other(self, value: Any, path: Path) -> Node:
+        for adapter in self._adapters.values():
+            if node := adapter.flatten(value, path, self):
+                return node
+        what = f"a {type(value).__module__}.{type(value).__qualname__}"
+        if not self._allow_pickle:
+            raise refuse(
+                path,
+                what,
+                "Use tensors, arrays, numbers, text, lists and dicts, or an entry with "
+                "state_dict() and load_state_dict(), or pass allow_pickle=True.",
+            )
+        try:
+            pickled = pickle.dumps(value, protocol=5)
+            pickle.loads(pickled)  # Better to fail now than on the day it is needed.
+        except Exception as error:
+            raise refuse(path, f"{what} that pickle fails on ({error})", "Leave it out.") from error
+        return [PICKLE, self.add(NUMPY, np.frombuffer(pickled, np.uint8), path, "uint8")]

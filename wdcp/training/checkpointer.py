@@ -1,0 +1,227 @@
+"""The training-loop hook."""
+
+import logging
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Literal, Self
+
+from wdcp.codec.snapshot import Snapshot
+from wdcp.codec.workers import Workers
+from wdcp.errors import ConflictError, UsageError
+from wdcp.history import plan
+from wdcp.history.changes import going_back
+from wdcp.repository.location import Location, StorageOptions
+from wdcp.repository.run import DEFAULT_TIMEOUT, Run
+from wdcp.training import arguments, restoring
+from wdcp.training.background import Background
+from wdcp.training.buffers import Buffers
+from wdcp.training.capture import Capture, check_state
+from wdcp.training.exit_hook import close_at_exit, forget
+from wdcp.training.writer import Writer
+
+logger = logging.getLogger("wdcp")
+
+
+@dataclass
+class _Pass:
+    """What the body of the loop has asked for."""
+
+    metrics: dict[str, float] = field(default_factory=dict)
+    wanted: bool = False
+    last: bool = False
+
+
+class Checkpointer:
+    """Saves a live `state` to the run at `url`, and resumes it from there.
+
+    `state` maps names to objects with `state_dict` and `load_state_dict`, tensors, arrays or
+    plain values. The options from `window` to `keep_best` are stored with the run, and one that
+    is left out keeps its stored value. `docs/api.md` describes them all.
+    """
+
+    def __init__(
+        self,
+        url: Location,
+        state: Mapping[str, Any],
+        *,
+        window: int | None = None,
+        max_replay: int | None = None,
+        keep_older: int | None = None,
+        keep_every: int | None = None,
+        keep_best: tuple[str, Literal["min", "max"], int] | None = None,
+        timeout: float = DEFAULT_TIMEOUT,
+        on_error: Literal["raise", "warn"] = "raise",
+        storage_options: StorageOptions = None,
+        allow_pickle: bool = False,
+    ) -> None:
+        check_state(state)
+        self._overrides = arguments.as_settings(
+            window=window,
+            max_replay=max_replay,
+            keep_older=keep_older,
+            keep_every=keep_every,
+            keep_best=keep_best,
+        )
+        if on_error not in ("raise", "warn"):
+            raise UsageError(f"on_error must be 'raise' or 'warn', not {on_error!r}.")
+        self._state, self._allow_pickle = state, allow_pickle
+        self._workers, self._buffers = Workers(), Buffers()
+        self._run = Run.open(url, storage_options, timeout)
+        self._background = Background(self._run.patience, lenient=on_error == "warn")
+        self._writer: Writer | None = None
+        self._durable_step: int | None = None
+        self._position = 0
+        self._pass: _Pass | None = None
+        self._closed = False
+        close_at_exit(self)
+
+    @property
+    def durable_step(self) -> int | None:
+        """The newest step that is known to be durable, or None."""
+        return self._durable_step
+
+    def resume(self, skip: str | Iterable[str] = ()) -> int:
+        """Load the newest intact checkpoint and return its step, or 0 for a new run.
+
+        The entries named in `skip` are left as they are.
+        """
+        self.wait()
+        names = arguments.as_names(skip)
+        resumed = restoring.resume(
+            self._run, self._workers, self._state, names, allow_pickle=self._allow_pickle
+        )
+        self._writer = Writer(self._run, self._workers, self._overrides)
+        self._durable_step = resumed.checkpoint.step if resumed else None
+        self._position = self._durable_step or 0
+        if resumed:
+            self._writer.continue_from(resumed.catalog, resumed.checkpoint, resumed.chunks)
+            deltas = plan.replay(resumed.catalog, resumed.checkpoint)
+            logger.info(
+                "Resumed %s at step %d, replaying %d deltas.",
+                self._run.name,
+                self._position,
+                deltas,
+            )
+        else:
+            logger.info("%s is a new run.", self._run.name)
+        return self._position
+
+    def save(self, step: int, metrics: Mapping[str, float] | None = None) -> Future[int]:
+        """Copy the state as it is after `step` finished steps, and store it in the background.
+
+        This first waits for the previous save, and raises if that failed.
+        """
+        return self._save(arguments.as_step(step), arguments.as_metrics(metrics), may_skip=True)
+
+    def steps(self, total: int | None = None, every: int = 1) -> Iterator[int]:
+        """Resume unless that was done, and count from there up to `total - 1`.
+
+        After the pass that yields `n`, this saves step `n + 1` if that is a multiple of `every`
+        or the last. A pass that is left by an exception or `break` is not saved.
+        """
+        total = None if total is None else arguments.as_step(total, "total")
+        every = arguments.as_step(every, "every", least=1)
+        self._check_open()
+        if not self._writer:
+            self.resume()
+        return self._steps(total, every)
+
+    def report(self, /, **metrics: float) -> None:
+        """Inside `steps()`: save this pass, with these metrics."""
+        current = self._current_pass("report")
+        current.metrics = arguments.as_metrics(current.metrics | metrics)
+        current.wanted = True
+
+    def stop(self) -> None:
+        """Inside `steps()`: save this pass, and end the loop after it."""
+        self._current_pass("stop").last = True
+
+    def wait(self) -> None:
+        """Block until the last save is durable, and raise if it is not."""
+        self._check_open()
+        self._background.finish()
+
+    def close(self) -> None:
+        """Wait, then release the threads, buffers and connection."""
+        if self._closed:
+            return
+        try:
+            self.wait()
+        finally:
+            self._closed = True
+            forget(self)
+            self._run.close()
+            self._workers.close(wait=False)
+            self._writer, self._buffers = None, Buffers()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is KeyboardInterrupt:
+            self._background.hurry()
+        try:
+            self.close()
+        except Exception as error:
+            if kind is None:
+                raise
+            # The exception on its way out is the one that the user needs to see.
+            logger.error("The last save failed: %s", error)
+
+    def _steps(self, total: int | None, every: int) -> Iterator[int]:
+        while total is None or self._position < total:
+            step = self._position + 1
+            current = self._pass = _Pass(last=step == total)
+            try:
+                yield step - 1
+            finally:
+                self._pass = None
+            if current.last or current.wanted or step % every == 0:
+                self._save(step, current.metrics, may_skip=not current.last)
+            self._position = step
+            if current.last:
+                break
+        self._background.settle(may_skip=False)
+
+    def _save(self, step: int, metrics: dict[str, float], *, may_skip: bool) -> Future[int]:
+        self._check_open()
+        if not self._background.settle(may_skip=may_skip):
+            return self._background.skip(step)
+        writer = self._writer = self._writer or self._writer_for_new_run()
+        if self._durable_step is not None and step < self._durable_step:
+            raise UsageError(going_back(step, self._durable_step))
+        capture = Capture(self._state, allow_pickle=self._allow_pickle)
+        try:
+            snapshot = self._buffers.snapshot(capture)
+            self._position = step
+            return self._background.start(
+                step, partial(self._write, writer, snapshot, step, metrics)
+            )
+        except BaseException:
+            writer.doubt_parent()  # The buffers may no longer hold what it takes them to.
+            raise
+
+    def _write(
+        self, writer: Writer, snapshot: Snapshot, step: int, metrics: dict[str, float]
+    ) -> None:
+        self._buffers.note_moved(writer.write(snapshot, step, metrics))
+        self._durable_step = step
+
+    def _writer_for_new_run(self) -> Writer:
+        if timeline := self._run.head().catalog.timeline:
+            raise ConflictError(
+                f"{self._run.name} already holds checkpoints, up to step {timeline[-1].step}. "
+                "Call resume() before saving, or give this job a new run."
+            )
+        return Writer(self._run, self._workers, self._overrides)
+
+    def _current_pass(self, method: str) -> _Pass:
+        if not self._pass:
+            raise UsageError(f"{method}() works inside a steps() loop. Elsewhere, call save().")
+        return self._pass
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise UsageError("This Checkpointer is closed. Make a new one.")
