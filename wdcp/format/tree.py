@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import PosixPath, PurePosixPath
 from typing import Any, TypeAlias
 
-from wdcp.errors import DamagedError, UnstorableError, VersionError
+from wdcp.errors import DamagedError, UnstorableError, VersionError, WdcpError
 from wdcp.format.limits import MAX_NESTING
 
 Node: TypeAlias = Any
@@ -18,7 +18,7 @@ Path = tuple[object, ...]
 FlattenOther = Callable[[Any, Path], Node]
 BuildOther = Callable[[str, list[Any]], Any]
 
-TENSOR = "tensor"
+TENSOR, OBJECT, PICKLE = "tensor", "object", "pickle"
 # A part's tree is a dict of these two.
 STATE, RANDOM = "state", "random"
 
@@ -67,7 +67,10 @@ def flatten(value: Any, path: Path, other: FlattenOther) -> Node:
             "contains itself. Flatten it, or leave it out of the state."
         )
     if tag := _TAGS.get(kind):
-        return [tag, *(_items if tag in _MAPPINGS else _elements)(value, path, other)]
+        nodes = (_items if tag in _MAPPINGS else _elements)(value, path, other)
+        if kind is set or kind is frozenset:
+            _check_keys(nodes, path)
+        return [tag, *nodes]
     if kind is deque:
         return ["deque", value.maxlen, *_elements(value, path, other)]
     if kind is defaultdict and value.default_factory in _FACTORIES:
@@ -86,8 +89,22 @@ def _items(mapping: Any, path: Path, other: FlattenOther) -> list[Node]:
     nodes: list[Node] = []
     for key, value in mapping.items():
         inner = (*path, key)
-        nodes += flatten(key, inner, other), flatten(value, inner, other)
+        if type(node := flatten(key, inner, other)) is list:
+            _check_keys([node], path)
+        nodes += node, flatten(value, inner, other)
     return nodes
+
+
+def _check_keys(nodes: list[Node], path: Path) -> None:
+    """What is hashed by its address could not be looked up again after loading."""
+    for node in nodes:
+        if type(node) is list and node[0] != PICKLE:
+            if node[0] in (TENSOR, OBJECT):
+                raise UnstorableError(
+                    f"Cannot store {dotted(path)}: it has a tensor or an object as a key or in a "
+                    "set. Use names as keys, or a list."
+                )
+            _check_keys(node[1:], path)
 
 
 def build(node: Node, other: BuildOther) -> Any:
@@ -101,6 +118,8 @@ def build(node: Node, other: BuildOther) -> Any:
         if tag in _MAPPINGS:
             return _MAPPINGS[tag](_pairs(children))
         return _BUILDERS[tag](*children) if tag in _BUILDERS else other(tag, children)
+    except WdcpError:  # Some of ours are ValueErrors too, and are no sign of damage.
+        raise
     except (TypeError, ValueError, LookupError, AttributeError, OverflowError) as error:
         raise DamagedError(f"The checkpoint holds a malformed {tag}: {error}") from error
 

@@ -65,9 +65,12 @@ class Batches(Generic[T]):
 
     def _start(self) -> Iterator[T]:
         self._random_at_start = self._random()
+        return self._iterate(self._epoch)
+
+    def _iterate(self, epoch: int) -> Iterator[T]:
         for part in self._parts():
             if callable(set_epoch := getattr(part, "set_epoch", None)):
-                set_epoch(self._epoch)
+                set_epoch(epoch)
         return iter(self._loader)
 
     def _catch_up(self) -> Iterator[T]:
@@ -75,7 +78,7 @@ class Batches(Generic[T]):
         try:
             if self._epoch and getattr(self._loader, "persistent_workers", False):
                 # Starting the workers draws a seed, which only the first epoch did.
-                iter(self._loader)
+                self._iterate(0)
             self._set_random(self._random_at_start or now)
             iterator = self._start()
             found = sum(1 for _ in islice(iterator, self._used))

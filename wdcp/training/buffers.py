@@ -39,7 +39,10 @@ class Buffers:
         # A frozen tensor needs no old value to be coded against, so it has just one buffer.
         single = source.frozen and source.piece not in self._moving
         reusable = self._last if single else self._spare
-        return reusable.get(source.piece) or source.adapter.allocate(source)
+        buffer = reusable.get(source.piece)
+        if buffer and buffer.adapter is source.adapter:
+            return buffer
+        return source.adapter.allocate(source)
 
 
 def _bundle(capture: Capture, buffers: dict[Piece, Buffer]) -> dict[Pieces, Arrays]:

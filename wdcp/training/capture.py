@@ -1,5 +1,6 @@
 """Walking a live state into a tree, and the list of tensors to copy. Nothing is copied here."""
 
+import math
 import pickle
 from collections.abc import Hashable, Mapping
 from typing import Any
@@ -9,12 +10,11 @@ import numpy as np
 from wdcp.errors import UnstorableError, UsageError
 from wdcp.format import limits, tree
 from wdcp.format.part import Piece
-from wdcp.format.tree import Node, Path
+from wdcp.format.tree import OBJECT, PICKLE, Node, Path
 from wdcp.training.adapters import active_adapters
 from wdcp.training.adapters.base import Adapter, Source, refuse
 from wdcp.training.adapters.numpy import NUMPY
 
-OBJECT, PICKLE = "object", "pickle"
 RANDOM_NAME = "wdcp.random"
 
 
@@ -45,10 +45,12 @@ class Capture:
         self._by_id: dict[int, str] = {}
         self._objects: list[Any] = []
 
+        values = tree.flatten(dict(state), (), self._flatten_outermost)
+        # Only now: a `state_dict` may draw numbers, and the run goes on from after that.
         random = {name: adapter.random_state() for name, adapter in self._adapters.items()}
         self.tree: Node = [
             "dict",
-            *(tree.STATE, tree.flatten(dict(state), (), self._flatten_outermost)),
+            *(tree.STATE, values),
             *(tree.RANDOM, self.flatten(random, (RANDOM_NAME,))),
         ]
         self.stepped = [
@@ -65,7 +67,10 @@ class Capture:
         self, adapter: Adapter, value: Any, path: Path, dtype: str, *, frozen: bool = False
     ) -> Node:
         name, identity = self._new_name(path), adapter.identity(value)
-        if identity and (first := self._by_identity.setdefault(identity, name)) != name:
+        if not identity:
+            if math.prod(filter(None, value.shape)) >> 56:  # Readers take this for damage.
+                raise refuse(path, "empty, but with sides too long to store", "Reshape it.")
+        elif (first := self._by_identity.setdefault(identity, name)) != name:
             return [tree.TENSOR, first, name]
         if value.ndim > limits.MAX_DIMENSIONS:
             raise refuse(path, f"of over {limits.MAX_DIMENSIONS} dimensions", "Reshape it.")

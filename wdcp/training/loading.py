@@ -1,6 +1,6 @@
 """Putting saved values into a live state, after checking that all of them fit."""
 
-from collections import deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Mapping, MutableMapping
 from functools import partial
 from typing import Any
@@ -13,6 +13,9 @@ from wdcp.training.capture import is_stateful
 
 _PROBLEMS_SHOWN = 12
 _SEQUENCES = (list, tuple, deque)
+# Any other subclass of these was pickled, and is assigned whole.
+_CONTAINERS = (*_SEQUENCES, set, dict, OrderedDict, Counter, defaultdict)
+_IN_PLACE = object()
 
 
 def load_into(live: Mapping[str, Any], saved: dict[str, Any], names: list[str], hint: str) -> None:
@@ -37,18 +40,18 @@ def _plan_entries(live: Any, saved: Any, keys: Any, path: Path, loading: Loading
             loading.reject(inner, "in the state, but was not saved")
             continue
         current = live.get(key) if isinstance(live, Mapping) else live[key]
-        if _plan(current, saved[key], inner, loading):
+        if (value := _plan(current, saved[key], inner, loading)) is _IN_PLACE:
             continue
         if isinstance(live, MutableMapping | list | deque):
-            loading.actions.append(partial(live.__setitem__, key, saved[key]))
-        elif type(current) is not type(saved[key]) or current != saved[key]:
-            loading.reject(inner, f"differs, and a {type(live).__name__} cannot be assigned to")
+            loading.actions.append(partial(live.__setitem__, key, value))
+        else:
+            loading.reject(inner, f"a plain value, and a {type(live).__name__} cannot take one")
 
 
-def _plan(live: Any, saved: Any, path: Path, loading: Loading) -> bool:
-    """Plan to load `saved` in place. If that cannot be, return False, and it is assigned."""
+def _plan(live: Any, saved: Any, path: Path, loading: Loading) -> Any:
+    """Plan to load `saved` in place. If that cannot be, return what to put in `live`'s stead."""
     if any(adapter.plan_load(live, saved, path, loading) for adapter in active_adapters().values()):
-        return True
+        return _IN_PLACE
     if is_stateful(live) and isinstance(saved, SavedObject):
         loading.actions.append(partial(live.load_state_dict, saved.state))
     elif isinstance(saved, SavedObject) or is_stateful(live):
@@ -56,22 +59,28 @@ def _plan(live: Any, saved: Any, path: Path, loading: Loading) -> bool:
         now = "missing" if live is None else f"a {type(live).__name__}"
         loading.reject(path, f"saved as a {was}, but is now {now}")
     elif _holds(live, _is_live) or _holds(saved, lambda value: isinstance(value, SavedObject)):
-        _plan_container(live, saved, path, loading)
+        return _plan_container(live, saved, path, loading)
     elif _can_refill(live, saved):
         # The script may well hold this list or dict under another name too.
         loading.actions.append(partial(_refill, live, saved))
     else:
-        return False
-    return True
+        return saved
+    return _IN_PLACE
 
 
-def _plan_container(live: Any, saved: Any, path: Path, loading: Loading) -> None:
+def _plan_container(live: Any, saved: Any, path: Path, loading: Loading) -> Any:
     if isinstance(live, dict) and isinstance(saved, dict):
-        _plan_entries(live, saved, live | saved, path, loading)
-    elif isinstance(live, _SEQUENCES) and isinstance(saved, _SEQUENCES) and len(live) == len(saved):
-        _plan_entries(live, saved, range(len(live)), path, loading)
-    else:
+        _plan_entries(live, saved, {**live, **saved}, path, loading)
+    elif type(live) not in _SEQUENCES or type(saved) not in _SEQUENCES or len(live) != len(saved):
         loading.reject(path, f"saved as {_describe(saved)}, but is now {_describe(live)}")
+    elif type(live) is tuple:
+        # A new tuple, of the same live objects and the saved plain values.
+        new = [_plan(one, saved[at], (*path, at), loading) for at, one in enumerate(live)]
+        if any(one is not _IN_PLACE for one in new):
+            return tuple(a if b is _IN_PLACE else b for a, b in zip(live, new, strict=True))
+    else:
+        _plan_entries(live, saved, range(len(live)), path, loading)
+    return _IN_PLACE
 
 
 def _describe(value: Any) -> str:
@@ -86,7 +95,7 @@ def _is_live(value: Any) -> bool:
 
 
 def _holds(value: Any, wanted: Any) -> bool:
-    if not isinstance(value, (dict, *_SEQUENCES)):
+    if type(value) not in _CONTAINERS or type(value) is set:
         return False
     children = value.values() if isinstance(value, dict) else value
     return any(wanted(child) or _holds(child, wanted) for child in children)
@@ -95,7 +104,8 @@ def _holds(value: Any, wanted: Any) -> bool:
 def _can_refill(live: Any, saved: Any) -> bool:
     return (
         type(live) is type(saved)
-        and isinstance(live, list | dict | set | deque)
+        and type(live) in _CONTAINERS
+        and type(live) is not tuple
         and getattr(live, "maxlen", None) == getattr(saved, "maxlen", None)
     )
 

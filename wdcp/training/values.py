@@ -11,7 +11,6 @@ from wdcp.format.dtypes import Words
 from wdcp.format.part import Piece
 from wdcp.training.adapters import adapter
 from wdcp.training.adapters.base import SavedObject
-from wdcp.training.capture import OBJECT, PICKLE
 
 
 class Builder:
@@ -35,12 +34,12 @@ class Builder:
     def _build_other(self, tag: str, children: list[Any]) -> Any:
         if tag == tree.TENSOR:
             return self._tensors[children[0]], self._arrays[children[0]]
-        if tag == OBJECT:
+        if tag == tree.OBJECT:
             kind, state, versions = children
             if versions is not None and isinstance(state, OrderedDict):
                 state._metadata = versions  # type: ignore[attr-defined]
             return SavedObject(kind, state) if self._mark_objects else state
-        if tag == PICKLE:
+        if tag == tree.PICKLE:
             return self._unpickle(*children[0])
         library = tag.partition(".")[0]
         if library not in ("torch", "numpy"):

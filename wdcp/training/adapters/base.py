@@ -17,6 +17,7 @@ class Buffer(NamedTuple):
 
     words: Words
     native: Any
+    adapter: "Adapter"
 
 
 class Source(NamedTuple):
@@ -63,6 +64,7 @@ class Loading:
 
     problems: list[str] = field(default_factory=list)
     actions: list[Callable[[], object]] = field(default_factory=list)
+    _claims: dict[Hashable, tuple[Path, Any]] = field(default_factory=dict)
 
     def reject(self, path: Path, problem: str) -> None:
         self.problems.append(f"{dotted(path)}: {problem}")
@@ -70,6 +72,15 @@ class Loading:
     def compare(self, path: Path, saved: str, live: str) -> None:
         if saved != live:
             self.reject(path, f"saved as {saved}, but is now {live}")
+
+    def claim(
+        self, path: Path, memory: Hashable | None, saved: Any, same: Callable[[Any, Any], bool]
+    ) -> None:
+        """Tied tensors have one memory, which can take only one saved value."""
+        if memory:
+            first_path, first = self._claims.setdefault(memory, (path, saved))
+            if first is not saved and not same(first, saved):
+                self.reject(path, f"tied to {dotted(first_path)}, but saved with other values")
 
 
 class Adapter(Protocol):

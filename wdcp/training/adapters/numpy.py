@@ -38,6 +38,9 @@ class _NumPy:
                 raw,
                 walk.flatten((dtype_to_descr(value.dtype), value.shape), path),
             ]
+        if kind is np.str_ or kind is np.bytes_:  # An array would drop their trailing zeros.
+            plain = str.__str__(value) if kind is np.str_ else bytes(memoryview(value))
+            return ["numpy.text", walk.flatten(plain, path)]
         if isinstance(value, np.generic) and _is_plain((held := np.array(value)).dtype):
             return ["numpy.scalar", walk.flatten(dtype_to_descr(held.dtype), path), held.tobytes()]
         if isinstance(value, np.dtype) and _is_plain(value):
@@ -54,6 +57,8 @@ class _NumPy:
                 return np.frombuffer(words, _plain_dtype(descr)).reshape(shape)
             case "numpy.scalar", [descr, data]:
                 return np.frombuffer(data, _plain_dtype(descr)).copy()[0]
+            case "numpy.text", [text]:
+                return np.str_(text) if type(text) is str else np.bytes_(text + b"")
             case "numpy.dtype", [descr]:
                 return _plain_dtype(descr)
             case "numpy.generator", [kind, state]:
@@ -75,7 +80,7 @@ class _NumPy:
 
     def allocate(self, source: Source) -> Buffer:
         words = empty_words(source.piece)
-        return Buffer(words, words.view(source.piece.dtype).reshape(source.piece.shape))
+        return Buffer(words, words.view(source.piece.dtype).reshape(source.piece.shape), self)
 
     @contextmanager
     def copying(self) -> Iterator[Callable[[Any, Buffer], None]]:
@@ -89,8 +94,10 @@ class _NumPy:
     def plan_load(self, live: Any, saved: Any, path: Path, loading: Loading) -> bool:
         if not self.loads_in_place(live):
             return False
-        loading.compare(path, _describe(saved), _describe(live))
-        if isinstance(live, np.ndarray):
+        if _describe(saved) != _describe(live):
+            loading.compare(path, _describe(saved), _describe(live))
+        elif isinstance(live, np.ndarray):
+            loading.claim(path, self.identity(live), saved, lambda a, b: a.tobytes() == b.tobytes())
             loading.actions.append(partial(np.copyto, live, saved))
         else:
             loading.actions.append(partial(_set_generator_state, live, _generator_state(saved)))
@@ -110,7 +117,10 @@ def _is_plain(dtype: np.dtype[Any]) -> bool:
         return True
     if dtype.hasobject or not dtype.itemsize or dtype.isbuiltin == 2:
         return False
-    return bool(descr_to_dtype(dtype_to_descr(dtype)) == dtype)
+    try:
+        return bool(descr_to_dtype(dtype_to_descr(dtype)) == dtype)
+    except ValueError:  # Fields that overlap or are out of order have no description.
+        return False
 
 
 def _plain_dtype(descr: Any) -> np.dtype[Any]:
@@ -143,6 +153,8 @@ def _generator_state(value: Any) -> Any | None:
         state = value.bit_generator.state
     elif type(value) is np.random.RandomState:
         state = value.get_state(legacy=False)
+    elif isinstance(value, np.random.BitGenerator):
+        state = value.state
     else:
         return None
     return state if state["bit_generator"] in _BIT_GENERATORS else None
@@ -150,6 +162,8 @@ def _generator_state(value: Any) -> Any | None:
 
 def _new_generator(kind: str, state: Any) -> Any:
     engine = _BIT_GENERATORS[state["bit_generator"]]()
+    if kind == state["bit_generator"]:
+        return engine
     return {"Generator": np.random.Generator, "RandomState": np.random.RandomState}[kind](engine)
 
 
@@ -158,6 +172,8 @@ def _set_generator_state(generator: Any, state: Any) -> None:
         generator.setstate(_unpacked(state))
     elif isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
+    elif isinstance(generator, np.random.BitGenerator):
+        generator.state = state
     else:
         generator.set_state(state)
 

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.optim import lr_scheduler
 
 from wdcp.format.tree import Node, Path, unknown_tag
 from wdcp.training.adapters.base import Loading, SavedObject, Stepped, Walk
@@ -20,7 +21,7 @@ class _Torch:
         if isinstance(value, torch.Tensor):
             tensors.check(value, path)
             if value.layout is not torch.strided:
-                form, parts = tensors.take_apart(value)
+                form, parts = tensors.take_apart(value, path)
                 return ["torch.sparse", walk.flatten(form, path), walk.flatten(parts, path)]
             frozen = type(value) is torch.nn.Parameter and not value.requires_grad
             dtype = tensors.DTYPE_NAMES[value.dtype]
@@ -35,6 +36,7 @@ class _Torch:
             return ["torch.generator", str(value.device), walk.flatten(value.get_state(), path)]
         return None
 
+    @torch.inference_mode(False)  # Training could not update what was made in that mode.
     def build(self, tag: str, children: list[Any]) -> Any:
         try:
             match tag, children:
@@ -66,8 +68,7 @@ class _Torch:
 
     def plan_load(self, live: Any, saved: Any, path: Path, loading: Loading) -> bool:
         if isinstance(live, torch.Tensor):
-            tensors.check_fit(live, saved, path, loading)
-            loading.actions.append(partial(tensors.copy_in, live, saved))
+            tensors.plan_load(live, saved, path, loading)
         elif isinstance(live, torch.Generator):
             loading.compare(path, *map(_describe_generator, (saved, live)))
             loading.actions.append(lambda: live.set_state(saved.get_state()))
@@ -75,6 +76,13 @@ class _Torch:
             modules.plan_load(live, saved.state, path, loading)
         elif isinstance(live, torch.optim.Optimizer) and isinstance(saved, SavedObject):
             optimizers.plan_load(live, saved, path, loading)
+        elif isinstance(live, lr_scheduler.LRScheduler) and isinstance(saved, SavedObject):
+            # A scheduler would take any other's state without a word.
+            if hasattr(lr_scheduler, saved.kind) and hasattr(lr_scheduler, type(live).__name__):
+                loading.compare(path, saved.kind, type(live).__name__)
+            loading.actions.append(partial(live.load_state_dict, saved.state))
+        elif _is_stateful_loader(live) and isinstance(saved, SavedObject):
+            loading.actions.append(partial(_load_loader, live, saved.state))
         else:
             return False
         return True
@@ -90,6 +98,17 @@ class _Torch:
             # Left for later, this would lose to a pending `manual_seed`.
             torch.cuda.init()
             torch.cuda.set_rng_state_all(state["cuda"][: torch.cuda.device_count()])
+
+
+def _is_stateful_loader(value: Any) -> bool:
+    return isinstance(value, torch.utils.data.DataLoader) and hasattr(value, "load_state_dict")
+
+
+def _load_loader(loader: Any, state: Any) -> None:
+    """torchdata's loader draws a seed when it restarts, which the unbroken run does not."""
+    with torch.random.fork_rng(devices=[]):
+        loader.load_state_dict(state)
+        loader.state_dict()  # This makes it restart now.
 
 
 def _describe_generator(value: Any) -> str:

@@ -65,28 +65,38 @@ def plan_load(module: nn.Module, saved: Any, path: Path, loading: Loading) -> No
     keys = {_plain_name(module, key): key for key in live}
     for name in saved.keys() - keys.keys():
         loading.reject((*path, name), "saved, but not in the model")
-    tied: dict[object, str] = {}
+    state: Any = OrderedDict((key, saved.get(name)) for name, key in keys.items())
     for name, key in keys.items():
         if name not in saved:
             loading.reject((*path, name), "in the model, but was not saved")
         elif isinstance(live[key], torch.Tensor) and not _takes_any_shape(module, key, live[key]):
-            tensors.check_fit(live[key], saved[name], (*path, name), loading)
-            first = tied.setdefault(tensors.identity(live[key]) or name, name)
-            if not loading.problems and not (
-                saved[first] is saved[name] or tensors.same_bits(saved[first], saved[name])
-            ):
-                loading.reject((*path, name), f"tied to {first}, but saved with other values")
+            # torch's own copy fails on expanded views and some dtypes. Given the tensor that it
+            # already has, it copies nothing, and still runs the module's hooks.
+            tensors.plan_load(live[key], saved[name], (*path, name), loading)
+            state[key] = live[key]
 
-    state: Any = OrderedDict((key, saved.get(name)) for name, key in keys.items())
     versions = getattr(saved, "_metadata", {})
     state._metadata = {
         key: versions.get(_plain_name(module, key), {}) for key in getattr(live, "_metadata", ())
     }
-    loading.actions.append(partial(module.load_state_dict, state))
+    loading.actions.append(partial(_load, module, state))
+
+
+def _load(module: nn.Module, state: Any) -> None:
+    # A module that was built in inference mode can be written to only in that mode.
+    with torch.inference_mode(any(one.is_inference() for one in _initialised(module))):
+        module.load_state_dict(state)
+
+
+def _initialised(module: nn.Module) -> list[torch.Tensor]:
+    held = (*module.parameters(), *module.buffers())
+    return [one for one in held if not torch.nn.parameter.is_lazy(one)]
 
 
 def _takes_any_shape(module: nn.Module, key: str, tensor: torch.Tensor) -> bool:
-    """Lazy modules and quantization observers resize themselves to what they load."""
+    """Lazy modules and quantization observers resize themselves, and extra state is free-form."""
+    if key.endswith("_extra_state"):
+        return True
     owner: Any = module
     for segment in key.split(".")[:-1]:
         owner = getattr(owner, "_modules", {}).get(segment)

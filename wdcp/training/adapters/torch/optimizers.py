@@ -1,9 +1,12 @@
 """Optimizers: telling the codec what they do, and loading them without a change of dtype."""
 
+import copy
+from collections import deque
 from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
@@ -15,7 +18,13 @@ from wdcp.training.adapters.torch import tensors
 
 _ADAM_STATE = ("exp_avg", "exp_avg_sq", "step")
 # State under these names has its parameter's shape in all of torch's own optimizers.
-_PER_ELEMENT = {"exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum", "exp_inf", "ax"}
+_PER_ELEMENT = {"exp_avg", "momentum_buffer", "square_avg", "sum", "ax", "prev", "variance"}
+_PER_ELEMENT |= {"exp_avg_sq", "exp_inf"}
+# Adafactor's state has that shape too, but for one axis.
+_AVERAGED_AXIS = {"row_var": -1, "col_var": -2}
+_SEQUENCES = (list, tuple, deque)
+# torch rebuilds whatever it can iterate, item by item, which garbles these or fails on them.
+_MANGLED = (str, range, np.ndarray)
 
 
 def stepped(optimizer: Optimizer, walk: Walk) -> Iterator[Stepped]:
@@ -66,23 +75,30 @@ def plan_load(optimizer: Optimizer, saved: SavedObject, path: Path, loading: Loa
     }
     for key, weight in weights.items() if own else ():
         for name, value in state["state"][key].items():
-            if (
-                name in _PER_ELEMENT
-                and value is not None
-                and not torch.nn.parameter.is_lazy(weight)
-            ):
-                shapes = [f"shape {list(one.shape)}" for one in (value, weight)]
+            if isinstance(value, Tensor) and (shape := _shape_of_state(name, weight)) is not None:
+                shapes = f"shape {list(value.shape)}", f"shape {shape}"
                 loading.compare((*path, "state", key, name), *shapes)
     loading.actions.append(partial(_load, optimizer, state, weights))
 
 
+def _shape_of_state(name: str, weight: Tensor) -> list[int] | None:
+    if torch.nn.parameter.is_lazy(weight) or not (name in _PER_ELEMENT or name in _AVERAGED_AXIS):
+        return None
+    shape = list(weight.shape)
+    if name in _AVERAGED_AXIS and len(shape) > 1:
+        shape[_AVERAGED_AXIS[name]] = 1
+    return shape
+
+
+@torch.inference_mode(False)  # Training could not update state that was made in that mode.
 def _load(optimizer: Optimizer, state: Any, weights: dict[Any, Tensor]) -> None:
+    held = {key: state["state"][key] for key in weights if isinstance(state["state"][key], dict)}
+    if type(optimizer).load_state_dict is Optimizer.load_state_dict:
+        state = {**state, "state": {**state["state"], **_without_mangled(held)}}
     optimizer.load_state_dict(state)
-    for key, weight in weights.items():
-        if isinstance(state["state"][key], dict):
-            optimizer.state[weight] = _as_saved(
-                optimizer.state[weight], state["state"][key], weight
-            )
+    for key, saved in held.items():
+        weight = weights[key]
+        optimizer.state[weight] = _as_saved(optimizer.state[weight], saved, weight)
 
 
 def _as_saved(loaded: Any, saved: Any, weight: Tensor) -> Any:
@@ -96,10 +112,20 @@ def _as_saved(loaded: Any, saved: Any, weight: Tensor) -> Any:
             return laid_out
         return loaded if loaded.dtype == saved.dtype else saved.to(loaded.device)
     if isinstance(saved, dict) and isinstance(loaded, dict):
-        for key in saved.keys() & loaded.keys():
-            loaded[key] = _as_saved(loaded[key], saved[key], weight)
-    elif type(saved) in (list, tuple) and type(loaded) is type(saved) and len(loaded) == len(saved):
-        return type(saved)(_as_saved(*pair, weight) for pair in zip(loaded, saved, strict=True))
-    elif isinstance(saved, str):  # torch takes text for a sequence, and mangles it.
-        return saved
-    return loaded
+        restored = copy.copy(saved)
+        restored.clear()
+        for key, value in loaded.items():
+            restored[key] = _as_saved(value, saved[key], weight) if key in saved else value
+        return restored
+    if type(saved) in _SEQUENCES and type(loaded) is type(saved) and len(loaded) == len(saved):
+        items = [_as_saved(*pair, weight) for pair in zip(loaded, saved, strict=True)]
+        return deque(items, saved.maxlen) if type(saved) is deque else type(saved)(items)
+    return saved if isinstance(saved, _MANGLED) else loaded
+
+
+def _without_mangled(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_mangled(one) for key, one in value.items()}
+    if type(value) in _SEQUENCES:
+        return type(value)(map(_without_mangled, value))
+    return None if isinstance(value, _MANGLED) else value

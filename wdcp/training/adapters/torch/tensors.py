@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 _COPIED_AS = {
     dtype: _INTEGERS[dtype.itemsize]
     for dtype in DTYPES.values()
-    if dtype.itemsize < 4 and dtype not in (torch.bool, torch.bfloat16, torch.float16)
+    if dtype.itemsize < 4 and dtype not in (torch.bfloat16, torch.float16)
 }
 _COMPRESSED = {
     "sparse_csr": ("crow_indices", "col_indices"),
@@ -61,15 +62,33 @@ def identity(tensor: Any) -> Hashable | None:
 def describe(value: Any) -> str:
     if not isinstance(value, Tensor):
         return f"a {type(value).__name__}"
-    layout = "" if value.layout is torch.strided else f" {_short(value.layout)}"
-    return f"a {_short(value.dtype)}{layout} tensor of shape {list(value.shape)}"
+    if value.layout is torch.strided:
+        return f"a {_short(value.dtype)} tensor of shape {list(value.shape)}"
+    (layout, shape, _), parts = _parts(value)
+    indices, *_, values = parts.values()
+    each = list(values.shape[1 if value.is_sparse else indices.ndim :])
+    return (
+        f"a {_short(value.dtype)} {layout} tensor of shape {list(shape)} "
+        f"with {_short(indices.dtype)} indices to values of shape {each}"
+    )
 
 
 def _short(constant: object) -> str:
     return str(constant).removeprefix("torch.")
 
 
-def take_apart(sparse: Tensor) -> tuple[tuple[Any, ...], dict[str, Tensor]]:
+def take_apart(sparse: Tensor, path: Path) -> tuple[tuple[Any, ...], dict[str, Tensor]]:
+    form, parts = _parts(sparse)
+    try:
+        # torch makes invalid sparse tensors on request, and loading would not.
+        put_together(form, parts)
+    except RuntimeError as error:
+        what = f"an invalid sparse tensor ({error})"
+        raise refuse(path, what, "Sort its indices, or save .to_dense().") from error
+    return form, parts
+
+
+def _parts(sparse: Tensor) -> tuple[tuple[Any, ...], dict[str, Tensor]]:
     sparse, layout = sparse.detach(), _short(sparse.layout)
     if sparse.layout is torch.sparse_coo:
         parts = {"indices": sparse._indices(), "values": sparse._values()}
@@ -100,9 +119,9 @@ def allocate(source: Source) -> Buffer:
     if source.value.is_cuda and piece.nbytes:
         pinned = torch.empty(piece.nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
         native = pinned.view(DTYPES[piece.dtype]).view(piece.shape)
-        return Buffer(pinned.numpy().view(word_type(piece.dtype)), native)
+        return Buffer(pinned.numpy().view(word_type(piece.dtype)), native, source.adapter)
     words = empty_words(piece)
-    return Buffer(words, from_words(piece, words))
+    return Buffer(words, from_words(piece, words), source.adapter)
 
 
 def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> None:
@@ -144,8 +163,13 @@ def copy_in(live: Tensor, saved: Tensor) -> None:
 
 
 def same_bits(first: Tensor, second: Tensor) -> bool:
-    first, second = (one.contiguous().reshape(-1).view(torch.uint8) for one in (first, second))
-    return torch.equal(first, second)
+    return torch.equal(_bytes(first), _bytes(second))
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    dense = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+    _copy(dense, tensor)
+    return dense.view(-1).view(torch.uint8)
 
 
 def _fits_expanded(live: Tensor, saved: Tensor) -> bool:
@@ -157,10 +181,13 @@ def _fits_expanded(live: Tensor, saved: Tensor) -> bool:
     )
 
 
-def check_fit(live: Tensor, saved: Any, path: Path, loading: Loading) -> None:
+def plan_load(live: Tensor, saved: Any, path: Path, loading: Loading) -> None:
     if live.is_meta:
         loading.reject(path, "on the meta device, where it can hold no values")
     elif describe(saved) != describe(live):
         loading.compare(path, describe(saved), describe(live))
     elif not _fits_expanded(live, saved):
         loading.reject(path, "an expanded view, but saved with values that do not repeat")
+    else:
+        loading.claim(path, identity(live), saved, same_bits)
+        loading.actions.append(partial(copy_in, live, saved))
