@@ -1,8 +1,11 @@
 """A real `wdcp-server` process on loopback, for the benchmarks and the tests."""
 
 import os
+import signal
 import subprocess
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Self
 
 
@@ -26,6 +29,16 @@ class Server:
 
     def url(self, run: str) -> str:
         return f"wdcp://{self.address}/{run}"
+
+    @contextmanager
+    def frozen(self) -> Iterator[None]:
+        """Meanwhile the kernel still accepts connections, and nothing answers them."""
+        self.process.send_signal(signal.SIGSTOP)
+        os.waitpid(self.process.pid, os.WUNTRACED)
+        try:
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
 
     def kill(self) -> None:
         with self.process:

@@ -6,7 +6,7 @@ import secrets
 import signal
 import socket
 import sys
-import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated
 
@@ -52,13 +52,14 @@ def serve(
     add_CheckpointsServicer_to_server(Service(_writable_root(store)), server)
     port = server.add_insecure_port(f"{host}:{port}")
 
-    stopping = threading.Event()
+    # A handler that took a lock could find it held by the code that it interrupted.
+    received: list[int] = []
     for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: stopping.set())
+        signal.signal(number, lambda number, _: received.append(number))
     server.start()
     print(f"listening on {host}:{port}", flush=True)
-    while not stopping.wait(0.2):
-        pass
+    while not received:
+        time.sleep(0.2)
     server.stop(_DRAIN_SECONDS).wait()
 
 

@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 
+from grpc import RpcError
 from grpc import ServicerContext as Context
 
-from wdcp.errors import UnavailableError, UsageError, WdcpError
+from wdcp.errors import StorageError, UnavailableError, UsageError, WdcpError
 from wdcp.format.records import Hasher
 from wdcp.repository import wire
 from wdcp.repository.interface import Head, Range, Repository
@@ -79,11 +80,20 @@ def _reported(context: Context) -> Iterator[None]:
     try:
         yield
     except WdcpError as error:
-        kind = next((one for one in type(error).__mro__ if one in wire.STATUS_CODES), UsageError)
         logger.info("Refused a call from %s: %r", context.peer(), error)
-        context.set_trailing_metadata([(wire.ERROR_KEY, kind.__name__)])
-        # Details travel in a header, and may quote what the client sent.
-        context.abort(wire.STATUS_CODES[kind], str(error)[:2000])
+        _abort(context, error)
+    except RpcError:
+        raise  # The client has gone.
+    except Exception as error:
+        logger.exception("Failed a call from %s.", context.peer())
+        _abort(context, StorageError(f"The server failed: {error!r}. See its log."))
+
+
+def _abort(context: Context, error: WdcpError) -> None:
+    kind = next((one for one in type(error).__mro__ if one in wire.STATUS_CODES), UsageError)
+    context.set_trailing_metadata([(wire.ERROR_KEY, kind.__name__)])
+    # Details travel in a header, and may quote what the client sent.
+    context.abort(wire.STATUS_CODES[kind], str(error)[:2000])
 
 
 def _checked_data(requests: Iterator[pb.UploadRequest]) -> Iterator[bytes]:

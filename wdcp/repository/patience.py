@@ -1,6 +1,7 @@
 """Bounded waits: retry what may pass, and walk away from a call that never returns."""
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -13,6 +14,7 @@ T = TypeVar("T")
 
 _POLL_SECONDS = 0.1
 _LONGEST_PAUSE = 2.0
+_WORRYING_SECONDS = 10.0
 
 logger = logging.getLogger("wdcp")
 
@@ -21,41 +23,49 @@ class Attempt:
     """One try at a call. It is given up once it has made no progress for a whole timeout."""
 
     def __init__(self, last_progress: float) -> None:
-        self.last_progress = last_progress
         self.abandoned = False
+        self._last_progress = last_progress
+
+    @property
+    def last_progress(self) -> float:
+        return min(self._last_progress, time.monotonic())
 
     def watch(self, blocks: Iterable[bytes]) -> Iterator[bytes]:
+        # The clock stands still while we make a block: compiling a kernel is not an outage.
+        self._last_progress = math.inf
         for block in blocks:
             # The caller has moved on, and may be overwriting what these blocks are made from.
             if self.abandoned:
                 raise StorageError("The upload was given up.")
-            self.last_progress = time.monotonic()
+            self._last_progress = time.monotonic()
             yield block
+            self._last_progress = math.inf
+        self._last_progress = time.monotonic()
 
 
 class Patience:
     def __init__(self, subject: str, timeout: float) -> None:
         self.timeout = timeout
-        # Set from a call's first failure until any call succeeds.
+        # Set from a call's first failure, or long silence, until any call succeeds.
         self.in_trouble = False
         self._subject = subject
         self._cancelled = threading.Event()
 
     def call(self, function: Callable[[Attempt], T], *, retry_for: float | None = None) -> T:
         retry_for = self.timeout if retry_for is None else min(retry_for, self.timeout)
-        failing_since, pause = None, 0.05
+        failing_since, pause, cancelled = None, 0.05, self._cancelled
         while True:
             # The clock is not wound back for a retry, or the wait could double.
             attempt = Attempt(failing_since or time.monotonic())
             try:
-                result = self._attempt(function, attempt)
+                result = self._attempt(function, attempt, cancelled)
             except UnavailableError as error:
                 failing_since = failing_since or attempt.last_progress
                 left = failing_since + retry_for - time.monotonic()
-                if not self.in_trouble and left > 0:
-                    logger.warning("%s Trying again for up to %g s.", error, retry_for)
+                if left > 0 and not cancelled.is_set():
+                    self._worry(f"{error} Trying again for up to {retry_for:g} s.")
                 self.in_trouble = True
-                if left <= 0 or self._cancelled.wait(min(pause, left)):
+                if left <= 0 or cancelled.wait(min(pause, left)):
                     raise
                 pause = min(2 * pause, _LONGEST_PAUSE)
             else:
@@ -63,21 +73,39 @@ class Patience:
                 return result
 
     def cancel(self) -> None:
-        """End every wait, now and from now on."""
+        """End every wait, now and until `renew`."""
         self._cancelled.set()
 
-    def _attempt(self, function: Callable[[Attempt], T], attempt: Attempt) -> T:
+    def renew(self) -> None:
+        """Let new calls wait again. Those that were cancelled stay so."""
+        if self._cancelled.is_set():
+            self._cancelled = threading.Event()
+
+    def _worry(self, message: str) -> None:
+        if not self.in_trouble:
+            logger.warning("%s", message)
+        self.in_trouble = True
+
+    def _attempt(
+        self, function: Callable[[Attempt], T], attempt: Attempt, cancelled: threading.Event
+    ) -> T:
         # A thread stuck in the kernel cannot be interrupted, only left behind.
         outcome = in_thread(lambda: function(attempt), "wdcp-call")
         least = time.monotonic() + min(self.timeout, _LONGEST_PAUSE)
         try:
             while not wait([outcome], _POLL_SECONDS).done:
-                if self._cancelled.is_set():
+                if cancelled.is_set():
                     raise StorageError(f"The wait for {self._subject} was cancelled.")
-                if time.monotonic() > max(attempt.last_progress + self.timeout, least):
+                now = time.monotonic()
+                silence = now - attempt.last_progress
+                if silence > self.timeout and now > least:
                     raise UnavailableError(
                         f"{self._subject} has not answered for {self.timeout:g} s. Check that "
                         "it is up, or allow a longer timeout."
+                    )
+                if silence > _WORRYING_SECONDS:
+                    self._worry(
+                        f"{self._subject} is not answering. Waiting up to {self.timeout:g} s."
                     )
             return outcome.result()
         finally:

@@ -9,7 +9,7 @@ os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
 import grpc
 
-from wdcp.errors import StorageError, UnavailableError, VersionError, WdcpError
+from wdcp.errors import UnavailableError, VersionError, WdcpError
 from wdcp.format.catalog import Catalog
 from wdcp.format.records import Hasher
 from wdcp.history.changes import Change
@@ -107,8 +107,7 @@ class RemoteRepository:
             return VersionError(
                 f"{self._address} is not a wdcp server, or is too old for this client."
             )
-        if code == grpc.StatusCode.UNKNOWN:
-            return StorageError(f"The server at {self._address} failed: {details}. See its log.")
+        # The server names all of its own errors. A broken connection can have any status.
         return UnavailableError(
             f"Cannot reach the wdcp server at {self._address} ({details}). "
             "Check the address, and that `wdcp-server` is running."

@@ -80,7 +80,9 @@ class Run:
         return self.patience.call(lambda _: self._repository.lease(parts))
 
     def release(self, lease: str) -> None:
-        self.patience.call(lambda _: self._repository.release(lease), retry_for=0)
+        # It expires anyway, which is better than sitting out an outage a second time.
+        if not self.patience.in_trouble:
+            self.patience.call(lambda _: self._repository.release(lease), retry_for=0)
 
     def sweep(self, *, dry_run: bool = False) -> list[str]:
         self.existing_head()
