@@ -1,6 +1,7 @@
 """The one save in flight, and how its failure reaches the caller."""
 
 import logging
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
@@ -28,16 +29,26 @@ class Background:
         self._pace = _Pace()
 
     def start(self, step: int, write: Callable[[], None]) -> Future[int]:
+        pending, recorded = None, threading.Event()
+
         def run() -> int:
+            # Ctrl-C can land while this thread starts. A save that nobody knows of must not
+            # run, because the next one would overwrite its buffers.
+            recorded.wait()
             try:
-                write()
+                if pending:
+                    write()
             except WdcpError as error:
                 raise type(error)(f"Step {step} was not saved. {error}") from error
             return step
 
         self._pace.note_save()
-        self._pending, self._owed = in_thread(run, "wdcp-save"), None
-        return self._pending
+        try:
+            pending = self._pending = in_thread(run, "wdcp-save")
+        finally:
+            recorded.set()
+        self._owed = None
+        return pending
 
     def skip(self, step: int) -> Future[int]:
         self._owed = UnavailableError(f"Step {step} was not saved: the repository is failing.")

@@ -1,6 +1,7 @@
 """The training-loop hook."""
 
 import logging
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -74,7 +75,7 @@ class Checkpointer:
         self._durable_step: int | None = None
         self._position = 0
         self._pass: _Pass | None = None
-        self._closed = False
+        self._closed, self._process = False, os.getpid()
         close_at_exit(self)
 
     @property
@@ -89,9 +90,13 @@ class Checkpointer:
         """
         self.wait()
         names = arguments.as_names(skip)
-        resumed = restoring.resume(
-            self._run, self._workers, self._state, names, allow_pickle=self._allow_pickle
-        )
+        try:
+            resumed = restoring.resume(
+                self._run, self._workers, self._state, names, allow_pickle=self._allow_pickle
+            )
+        finally:
+            # Ctrl-C cancels a reader's waits, but someone in a notebook may go on afterwards.
+            self._run.patience.renew()
         self._writer = Writer(self._run, self._workers, self._overrides)
         self._durable_step = resumed.checkpoint.step if resumed else None
         self._position = self._durable_step or 0
@@ -145,7 +150,7 @@ class Checkpointer:
 
     def close(self) -> None:
         """Wait, then release the threads, buffers and connection."""
-        if self._closed:
+        if self._closed or self._is_forked():
             return
         try:
             self.wait()
@@ -160,7 +165,7 @@ class Checkpointer:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is KeyboardInterrupt:
+        if kind is KeyboardInterrupt and not self._is_forked():
             self._background.hurry()
         try:
             self.close()
@@ -225,3 +230,9 @@ class Checkpointer:
     def _check_open(self) -> None:
         if self._closed:
             raise UsageError("This Checkpointer is closed. Make a new one.")
+        if self._is_forked():
+            raise UsageError("This Checkpointer was made before a fork. Make one in this process.")
+
+    def _is_forked(self) -> bool:
+        """A forked worker inherits the object, but not the threads that it would wait for."""
+        return os.getpid() != self._process

@@ -1,0 +1,133 @@
+"""Ctrl-C ends every wait. Left alone, each of these would last five minutes."""
+
+import signal
+import threading
+import time
+
+import numpy as np
+import pytest
+
+import wdcp
+from tests.helpers import assert_same, steps
+from wdcp.repository import patience
+from wdcp.repository.stored import StoredRepository
+
+PREAMBLE = """
+import threading
+from wdcp.repository import patience, remote
+
+def freeze():
+    input("freeze now\\n")
+    patience._WORRYING_SECONDS = 0.3
+
+def freeze_while_decoding():
+    read, once = remote.RemoteRepository.read, threading.Lock()
+
+    def reading(*arguments):
+        decoding = any(one.name.startswith("wdcp-codec") for one in threading.enumerate())
+        if decoding and once.acquire(blocking=False):
+            freeze()
+        return read(*arguments)
+
+    remote.RemoteRepository.read = reading
+
+def resumed():
+    checkpoints = wdcp.Checkpointer(url, state)
+    checkpoints.resume()
+    freeze()
+    return checkpoints
+"""
+WAITS = {
+    "resume": "freeze(); wdcp.Checkpointer(url, state).resume()",
+    "resume-halfway": "freeze_while_decoding(); wdcp.Checkpointer(url, state).resume()",
+    "save": "with resumed() as checkpoints: checkpoints.save(2); checkpoints.save(3)",
+    "wait": "checkpoints = resumed(); checkpoints.save(2); checkpoints.wait()",
+    "close": "with resumed() as checkpoints: checkpoints.save(2)",
+    "end-of-steps": "with resumed() as checkpoints: list(checkpoints.steps(2))",
+    "load": "freeze(); wdcp.load(url)",
+    "load-halfway": "freeze_while_decoding(); wdcp.load(url)",
+    "exit": "resumed().save(2)",
+    "command": "from wdcp import cli; sys.argv[1:] = 'verify', url, '--timeout=300'\n"
+    "freeze_while_decoding(); cli.main()",
+}
+
+
+def save_one(url):
+    state = {"weights": np.arange(1 << 20, dtype=np.float32)}
+    with wdcp.Checkpointer(url, state) as checkpoints:
+        checkpoints.save(1)
+    return state
+
+
+@pytest.mark.parametrize("wait", WAITS)
+def test_ctrl_c_ends_a_wait_for_a_frozen_server(script, own_server, wait):
+    save_one(own_server.url("run"))
+    running = script(PREAMBLE + WAITS[wait], own_server.url("run"))
+    running.expect("freeze now")
+    with own_server.frozen():
+        running.proceed()
+        running.expect("is not answering")
+        running.process.send_signal(signal.SIGINT)
+        status = running.finish(within=25)
+
+    if wait == "exit":  # By then, Python has settled on its exit status.
+        assert "the last save may not have been stored" in running.output
+    else:
+        assert status in (-signal.SIGINT, 128 + signal.SIGINT), running.output
+    assert steps(own_server.url("run")) == [1]
+
+
+def test_ctrl_c_in_the_loop_lets_a_healthy_save_finish(script, folder):
+    save_one(folder)
+    source = """
+        with wdcp.Checkpointer(url, {}) as checkpoints:
+            checkpoints.resume(skip="weights")
+            checkpoints.save(2).result()
+            checkpoints.save(3)
+            signal.raise_signal(signal.SIGINT)
+    """
+
+    assert script(source, folder).finish() == -signal.SIGINT
+    assert steps(folder) == [1, 2, 3]
+
+
+def test_a_checkpointer_still_works_after_ctrl_c_in_resume(folder, monkeypatch):
+    saved, state = save_one(folder), {"weights": np.zeros(1 << 20, np.float32)}
+    read = StoredRepository.read
+
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    def slow(*arguments):
+        time.sleep(2 * patience._POLL_SECONDS)  # Long enough for a cancellation to be noticed.
+        return read(*arguments)
+
+    with wdcp.Checkpointer(folder, state) as checkpoints:
+        monkeypatch.setattr(StoredRepository, "read", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            checkpoints.resume()
+        monkeypatch.setattr(StoredRepository, "read", slow)
+        assert checkpoints.resume() == 1
+    assert_same(state, saved)
+
+
+def test_a_save_interrupted_as_its_thread_starts_does_not_run_unseen(folder, monkeypatch):
+    state, start, orphans = save_one(folder), threading.Thread.start, []
+
+    def interrupted(thread):
+        start(thread)
+        if thread.name == "wdcp-save" and not orphans:
+            orphans.append(thread)
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(threading.Thread, "start", interrupted)
+    with wdcp.Checkpointer(folder, state) as checkpoints:
+        checkpoints.resume()
+        with pytest.raises(KeyboardInterrupt):
+            checkpoints.save(2)
+        orphans[0].join()
+        state["weights"] += 1
+        checkpoints.save(3)
+
+    assert steps(folder) == [1, 3]
+    assert_same(wdcp.load(folder), state)
