@@ -1,5 +1,6 @@
 """The content of a commit: everything that the run holds from that commit on."""
 
+from itertools import pairwise
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, structs
@@ -56,6 +57,8 @@ class Catalog(Struct, frozen=True):
     settings: Settings = Settings()
     checkpoints: tuple[Checkpoint, ...] = ()
     parts: dict[PartName, PartEntry] = {}
+    # The last rollback, so that a late repeat of it does not abandon what was saved since.
+    rollback: SaveId | None = None
 
     @property
     def timeline(self) -> list[Checkpoint]:
@@ -79,6 +82,10 @@ def read_catalog(sealed: bytes) -> Catalog:
         raise DamagedError("it lists a checkpoint without its parts")
     if catalog.number and not catalog.timeline:
         raise DamagedError("it lists no checkpoint")
+    if any(a.id >= b.id for a, b in pairwise(catalog.checkpoints)) or any(
+        a.step >= b.step for a, b in pairwise(catalog.timeline)
+    ):
+        raise DamagedError("its checkpoints are out of order")
     # A commit cannot state its own size, so its readers fill that in.
     checkpoints = tuple(
         structs.replace(one, commit_bytes=one.commit_bytes or len(sealed))

@@ -104,11 +104,12 @@ def save(
         if one is not replaced
     ]
     parts = catalog.parts | dict(zip(change.parts, entries, strict=True))
-    return retain(Catalog(number, number, change.id, catalog.settings, (*others, added), parts))
+    catalog = structs.replace(catalog, checkpoints=(*others, added), parts=parts)
+    return _moved(catalog, number, change.id)
 
 
 def rollback(catalog: Catalog, number: int, change: Rollback) -> Catalog:
-    if catalog.mover == change.id:
+    if catalog.rollback == change.id:
         return catalog
     target = plan.find(catalog, change.step)
     if target.abandoned:
@@ -116,8 +117,8 @@ def rollback(catalog: Catalog, number: int, change: Rollback) -> Catalog:
             f"Step {change.step} was abandoned by an earlier rollback, and cannot become the "
             "newest again. It can still be restored, or loaded to start a new run."
         )
-    catalog = _abandon_after(catalog, target.id)
-    return retain(structs.replace(catalog, number=number, moved=number, mover=change.id))
+    catalog = structs.replace(_abandon_after(catalog, target.id), rollback=change.id)
+    return _moved(catalog, number, change.id)
 
 
 def pin(catalog: Catalog, number: int, change: Pin) -> Catalog:
@@ -141,6 +142,10 @@ def going_back(step: int, newest: int) -> str:
         f"Cannot save step {step}, since the run is at step {newest}. Count on from the step "
         "that resume() returned, or go back with `wdcp rollback` first."
     )
+
+
+def _moved(catalog: Catalog, number: int, mover: SaveId) -> Catalog:
+    return retain(structs.replace(catalog, number=number, moved=number, mover=mover))
 
 
 def _abandon_after(catalog: Catalog, checkpoint_id: int) -> Catalog:
