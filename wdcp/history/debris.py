@@ -22,6 +22,10 @@ def commit_is_debris(file: str, catalog: Catalog) -> bool:
     return number is not None and number <= catalog.number - COMMITS_KEPT * (file == finished)
 
 
+def marker_is_debris(file: str) -> bool:
+    return names.finished_name(file) == names.MARKER != file
+
+
 def lease_is_debris(file: str, now: float) -> bool:
     expiry = names.lease_expiry(names.finished_name(file))
     return expiry is not None and expiry < now

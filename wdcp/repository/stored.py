@@ -13,8 +13,9 @@ from wdcp.errors import (
     StorageError,
     UnavailableError,
     UsageError,
+    VersionError,
 )
-from wdcp.format import names
+from wdcp.format import limits, names
 from wdcp.format.catalog import Catalog, Lease, PartEntry, read_catalog
 from wdcp.format.names import COMMITS, LEASES, MARKER, PARTS
 from wdcp.format.part import read_summary
@@ -49,6 +50,8 @@ class StoredRepository:
     def commit(self, change: Change) -> Catalog:
         with self._explained():
             head = self._commit(change)
+        if not head.catalog.number:
+            return head.catalog
         try:
             with self._explained():
                 self._mark()
@@ -92,6 +95,7 @@ class StoredRepository:
                     "have needed any file. Save or roll back first."
                 )
             paths = self._debris(head, unfinished=self._store.unfinished(PARTS))
+            paths += filter(debris.marker_is_debris, self._store.names(""))
             if not dry_run:
                 self._delete(paths)
         return paths
@@ -154,7 +158,7 @@ class StoredRepository:
                 break
             path = f"{COMMITS}/{names.commit_name(number)}"
             try:
-                catalog = read_catalog(self._store.read(path))
+                catalog = read_catalog(self._read_record(path))
                 if catalog.number != number:
                     raise DamagedError("it is another commit's content")
                 readable.append(catalog)
@@ -235,13 +239,17 @@ class StoredRepository:
 
     def _not_leased(self, parts: list[str], lease: str) -> list[str]:
         try:
-            held = set(unseal(self._store.read(f"{LEASES}/{lease}"), Lease).parts)
+            held = set(unseal(self._read_record(f"{LEASES}/{lease}"), Lease).parts)
         except FileNotFoundError:
             # Released, or just renewed under a name that our listing missed.
             return []
-        except DamagedError:
+        except (DamagedError, VersionError):
             return []
         return [part for part in parts if part not in held]
+
+    def _read_record(self, path: str) -> bytes:
+        """A file too long to be a record is not read to its end, and so fails its digest."""
+        return self._store.read(path, [(0, limits.MAX_RECORD_BYTES)])
 
     def _delete(self, paths: Iterable[str]) -> None:
         for path in paths:

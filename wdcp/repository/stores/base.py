@@ -16,8 +16,8 @@ class Store(Protocol):
     def names(self, folder: str) -> list[str]:
         """What a folder holds, which is nothing if it does not exist."""
 
-    def read(self, path: str, ranges: Sequence[Range] | None = None) -> bytes:
-        """The whole file, or its ranges joined; fewer bytes if the file is shorter."""
+    def read(self, path: str, ranges: Sequence[Range]) -> bytes:
+        """These ranges of a file, joined; fewer bytes if the file is shorter."""
 
     def size(self, path: str) -> int: ...
 

@@ -29,10 +29,8 @@ class LocalStore:
         except FileNotFoundError:
             return []
 
-    def read(self, path: str, ranges: Sequence[Range] | None = None) -> bytes:
+    def read(self, path: str, ranges: Sequence[Range]) -> bytes:
         with open(self._path(path), "rb") as file:
-            if ranges is None:
-                return file.read()
             end, blocks = os.fstat(file.fileno()).st_size, []
             for offset, size in ranges:
                 file.seek(min(offset, end))
@@ -97,6 +95,10 @@ class LocalStore:
             os.link(temporary, target)
         except OSError as error:
             if os.path.exists(target):
+                # On NFS a link can be made, and still fail because its reply was lost.
+                with suppress(FileNotFoundError):
+                    if os.path.samefile(temporary, target):
+                        return
                 raise FileExistsError(errno.EEXIST, "The file exists", target) from error
             if error.errno not in _NO_HARD_LINKS:
                 raise

@@ -41,17 +41,15 @@ class ObjectStore:
         return [path.rpartition("/")[2] for path in paths if path != self._path(folder)]
 
     @as_os_errors()
-    def read(self, path: str, ranges: Sequence[Range] | None = None) -> bytes:
+    def read(self, path: str, ranges: Sequence[Range]) -> bytes:
         path = self._path(path)
-        if ranges is None:
-            return bytes(self._fs.cat_file(path))
         try:
             return b"".join(
                 self._fs.cat_file(path, start=at, end=at + size) for at, size in ranges if size
             )
         except OSError:
-            # A range past the end is an error here, and must not pass for an outage.
-            if self._fs.size(path) < max(at + size for at, size in ranges):
+            # A range that starts past the end is an error here, and must not pass for an outage.
+            if self._fs.size(path) <= max(at for at, _ in ranges):
                 return b""
             raise
 
