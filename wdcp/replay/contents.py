@@ -9,9 +9,10 @@ from contextlib import contextmanager
 import numpy as np
 
 from wdcp.codec.workers import Workers
+from wdcp.errors import WdcpError
 from wdcp.format import tree
 from wdcp.format.catalog import Checkpoint
-from wdcp.format.dtypes import Words, word_type, words_per_element
+from wdcp.format.dtypes import Words, words_per_element
 from wdcp.format.part import Piece, Pieces, Stored
 from wdcp.replay import decoder
 from wdcp.replay.decoder import History
@@ -47,10 +48,13 @@ class Contents:
     ) -> dict[str, Words]:
         """Decode the tensors under these nodes into memory."""
         wanted = [self.tensors[name] for name in {n for one in nodes for _, n in tree.tensors(one)}]
-        arrays = {
-            one.name: np.empty(one.elements * words_per_element(one.dtype), word_type(one.dtype))
-            for one in wanted
-        }
+        try:
+            arrays = {one.name: decoder.allocate(one, one.elements) for one in wanted}
+        except MemoryError:
+            raise WdcpError(
+                f"Step {self.checkpoint.step} needs {sum(one.nbytes for one in wanted):,} bytes, "
+                "which do not fit in memory. Load only some entries, or restore to .safetensors."
+            ) from None
 
         def fill(name: str, at: int, words: Words) -> None:
             arrays[name][at : at + words.size] = words
@@ -131,6 +135,8 @@ def opened(
     """Open exactly the checkpoint asked for, or the newest. This never falls back."""
     with reading(run, lambda head: [head.select(step, checkpoint_id)]) as reader:
         checkpoint = reader.checkpoints[0]
+        for path in reader.head.damaged:
+            logger.warning("%s is damaged. Reading the run as it was before that.", path)
         if checkpoint.abandoned:
             logger.warning("Step %d was abandoned by a rollback.", checkpoint.step)
         yield Contents(reader, checkpoint)

@@ -10,7 +10,7 @@ from wdcp.codec import chunks
 from wdcp.codec.workers import batches
 from wdcp.errors import DamagedError
 from wdcp.format.dtypes import Words, word_type, words_per_element
-from wdcp.format.part import Pieces, Stored, stands_alone
+from wdcp.format.part import Piece, Pieces, Stored, stands_alone
 from wdcp.replay.reader import DamagedPartError, Reader
 from wdcp.repository.interface import Range
 
@@ -30,11 +30,11 @@ class History(NamedTuple):
     records: list[Stored]
 
     def allocate(self) -> list[Words]:
-        count = self.stop - self.start
-        return [
-            np.empty(count * words_per_element(piece.dtype), word_type(piece.dtype))
-            for piece in self.pieces
-        ]
+        return [allocate(piece, self.stop - self.start) for piece in self.pieces]
+
+
+def allocate(piece: Piece, elements: int) -> Words:
+    return np.empty(elements * words_per_element(piece.dtype), word_type(piece.dtype))
 
 
 def histories(reader: Reader, part: str, bundles: Iterable[Pieces]) -> Iterator[list[History]]:

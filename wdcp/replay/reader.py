@@ -103,9 +103,10 @@ class Reader:
         with self._lock:
             if time.monotonic() >= self._renew_at:
                 self._renew_at = time.monotonic() + LEASE_SECONDS / 3
-                renewed = self._run.lease(self.needed)
-                self.release()
-                self._lease = renewed
+                # If that fails, the old lease is still good for a while.
+                if renewed := self._run.lease(self.needed):
+                    self.release()
+                    self._lease = renewed
 
     def release(self) -> None:
         if self._lease:
