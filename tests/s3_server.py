@@ -70,7 +70,9 @@ def _make_bucket(process, log):
     while True:
         try:
             filesystem.makedirs(BUCKET, exist_ok=True)
-            filesystem.pipe_file(f"{BUCKET}/ready", b"ready" * 1000)
+            # The second write stalls while a new master waits for volume servers. Get that over.
+            for _ in range(3):
+                filesystem.pipe_file(f"{BUCKET}/ready", b"ready" * 1000)
             return
         except Exception:
             if process.poll() is not None or time.monotonic() > deadline:
