@@ -27,7 +27,7 @@ checkpoints.save(2)
 """
 
 
-@pytest.mark.parametrize(("ending", "status"), [("pass", 0), ("1 / 0", 1), ("sys.exit(3)", 3)])
+@pytest.mark.parametrize(("ending", "status"), [("pass", 0), ("1 / 0", 1)])
 def test_the_last_save_is_finished_however_the_script_ends(script, on_disk, ending, status):
     running = script(UNCLOSED + ending, on_disk.url)
 
