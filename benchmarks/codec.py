@@ -36,7 +36,10 @@ def time_encoding(part: PartEncoder) -> float:
 
 
 def time_decoding(part: PartEncoder, data: bytes, old: Snapshot, workers: Workers) -> float:
-    state = {pieces: [one.copy() for one in arrays.words] for pieces, arrays in old.bundles.items()}
+    state = {
+        pieces: [one.copy() for one in old.bundles.get(pieces, arrays).words]
+        for pieces, arrays in part.snapshot.bundles.items()
+    }
     started = time.perf_counter()
     task = partial(_decode, part, memoryview(data), state)
     for _ in workers.map(task, batches(state, CHUNK_ELEMENTS)):
@@ -62,13 +65,13 @@ def measure(recipe: str, warm_up: int = 40, steps: int = 8) -> dict[str, float]:
     for _ in range(warm_up):
         run.step()
     pools = {threads: Workers(threads) for threads in THREADS}
-    old = buffers.snapshot(Capture(run.state, allow_pickle=False))
+    old = buffers.snapshot(Capture(run.state, allow_pickle=False))[0]
     part = encoder_for(0, old, Past(), pools[1])
     time_encoding(part)
-    seconds, stored = defaultdict(list), 0
+    seconds, ratios = defaultdict(list), []
     for step in range(1, steps + 1):
         run.step()
-        new = buffers.snapshot(Capture(run.state, allow_pickle=False))
+        new = buffers.snapshot(Capture(run.state, allow_pickle=False))[0]
         past = Past(part.chunks, {}, part.name, old.bundles)
         for threads, workers in pools.items():
             seconds[f"encode x{threads}"].append(
@@ -78,9 +81,11 @@ def measure(recipe: str, warm_up: int = 40, steps: int = 8) -> dict[str, float]:
         data = b"".join(part)
         for threads, workers in pools.items():
             seconds[f"decode x{threads}"].append(time_decoding(part, data, old, workers))
-        old, stored = new, stored + len(data)
+        buffers.note_moved(part.changed())
+        old = new
+        ratios.append(new.nbytes / len(data))
     rates = {name: old.nbytes / statistics.median(times) / 1e9 for name, times in seconds.items()}
-    return {"ratio": steps * old.nbytes / stored, **rates}
+    return {"ratio": statistics.median(ratios), **rates}
 
 
 if __name__ == "__main__":

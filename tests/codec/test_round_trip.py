@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import wdcp
 from tests.helpers import assert_same, saved_form
 from wdcp.codec import chunks
+from wdcp.codec.choice import written_by
 from wdcp.codec.predictors import PREDICTORS
 from wdcp.codec.predictors.adam import Constants
 from wdcp.codec.workers import Workers
@@ -72,7 +73,8 @@ def words(rng, count, dtype, common, rare):
 
 def round_trip(recipe, old, new, encoding, decoding):
     data = encoding.run(lambda _: chunks.encode(recipe, old, new), None)
-    state = [array.copy() for array in old]
+    written = written_by(recipe[0])
+    state = [(old if at in written else new)[at].copy() for at in range(len(old))]
     decoding.run(lambda _: chunks.decode(recipe, data, state), None)
     assert_same(state, new)
     return data

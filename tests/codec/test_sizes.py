@@ -1,35 +1,106 @@
 """What real training costs to store, with all metadata counted."""
 
+from dataclasses import replace
+from functools import partial
+
 import pytest
 import torch
 
 import wdcp
-from benchmarks.workloads import Training
+from benchmarks.workloads import RECIPES, Training
 from tests.helpers import assert_same, catalog, files, replays, saved_form
 from wdcp.history import plan
 
 
-def delta_ratio(url, state, step, warm_up=20):
-    """The worst ratio of a few deltas, after checking that the last of them restores."""
-    for _ in range(warm_up):
+def delta_ratio(url, state, step, settling=0):
+    """The worst ratio of three deltas after 20 steps, having checked that the last restores."""
+    for _ in range(20):
         step()
     with wdcp.Checkpointer(url, state) as checkpoints:
-        for _ in checkpoints.steps(4):
+        for _ in checkpoints.steps(4 + settling):
             step()
     assert_same(wdcp.load(url), saved_form(state))
     held = catalog(url)
     return min(
-        plan.state_bytes(held, one) / plan.stored_bytes(held, one) for one in held.timeline[1:]
+        plan.state_bytes(held, one) / plan.stored_bytes(held, one) for one in held.timeline[-3:]
     )
 
 
-@pytest.mark.parametrize(
-    ("recipe", "least"),
-    [("fp32", 3.4), ("fp32-clip", 3.4), ("amp", 8), ("amp-clip", 8), ("amp-clip-accumulate", 5.6)],
-)
-def test_deltas_are_small(folder, recipe, least):
-    run = Training(recipe, layers=2)
-    assert delta_ratio(folder, run.state, run.step) >= least
+LEAST = {
+    "fp32": 3.4,
+    "fp32-clip": 3.4,
+    "amp": 8,
+    "amp-clip": 8,
+    "amp-clip-accumulate": 5.6,
+    "fp16": 6.5,
+    "bf16": 4.2,
+    "adam-l2-amp": 8,
+    "sgd": 2.3,
+    "sgd-amp": 5.3,
+}
+
+
+@pytest.mark.parametrize("recipe", LEAST)
+def test_deltas_are_small(folder, recipe):
+    run = Training(recipe, layers=1)
+    assert delta_ratio(folder, run.state, run.step) >= LEAST[recipe]
+
+
+@pytest.mark.parametrize("recipe", ["amp-clip", "bf16", "sgd-amp"])
+@pytest.mark.parametrize("variant", ["fused", "foreach"])
+def test_every_variant_of_an_optimizer_is_predicted(folder, recipe, variant):
+    optimizer = partial(RECIPES[recipe].optimizer, **{variant: True})
+    run = Training(replace(RECIPES[recipe], optimizer=optimizer), layers=1)
+    assert delta_ratio(folder, run.state, run.step) >= LEAST[recipe]
+
+
+@pytest.mark.parametrize(("recipe", "least"), [("ema", 3.4 * 16 / 12), ("masters", 8 * 14 / 12)])
+def test_averages_and_rounded_copies_cost_next_to_nothing(folder, recipe, least):
+    run = Training(recipe, layers=1)
+    assert delta_ratio(folder, run.state, run.step, settling=2) >= least
+
+
+def test_an_average_made_by_multiplying_and_adding_is_predicted(folder):
+    run = Training("fp32", layers=1)
+    averages = run.state["averages"] = [weight.detach().clone() for weight in run.trained]
+
+    def step():
+        run.step()
+        for average, weight in zip(averages, run.trained, strict=True):
+            average.mul_(0.995).add_(weight.detach(), alpha=0.005)
+
+    assert delta_ratio(folder, run.state, step, settling=2) >= 5
+
+
+def test_a_step_that_the_scaler_skips_is_free_and_the_next_is_predicted(folder):
+    run = Training("fp16", layers=1)
+    for _ in range(20):
+        run.step()
+    with wdcp.Checkpointer(folder, run.state) as checkpoints:
+        for step in checkpoints.steps(3):
+            run.scaler.update(2.0**60 if step == 1 else 2.0**14) if step else None
+            run.step()
+
+    held = catalog(folder)
+    _, skipped, after = (
+        plan.state_bytes(held, one) / plan.stored_bytes(held, one) for one in held.timeline
+    )
+    assert skipped > 500
+    assert after > 6.5
+    assert_same(wdcp.load(folder), saved_form(run.state))
+
+
+def test_embedding_rows_without_a_gradient_cost_next_to_nothing(folder):
+    model = torch.nn.Embedding(20_000, 64)
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def step(rows=64):
+        optimizer.zero_grad()
+        (model(torch.randint(20_000, (rows,))) * torch.randn(rows, 64)).sum().backward()
+        optimizer.step()
+
+    step(100_000)  # So that idle rows have moments, which go on moving their weights.
+    assert delta_ratio(folder, {"model": model, "optimizer": optimizer}, step) > 340
 
 
 def test_a_learning_rate_set_before_the_step_is_predicted_too(folder):

@@ -1,76 +1,89 @@
 """Working out, once per optimizer and save, the constants of the step that was taken."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
 from wdcp.codec.choice import Sample
-from wdcp.codec.predictors.adam import ADAM, ADAM_SHORT, Constants
+from wdcp.codec.predictors import PREDICTORS, followers
+from wdcp.codec.predictors.base import Shortness, Update
 from wdcp.codec.predictors.gradient import find_scale
-from wdcp.codec.snapshot import AdamUpdate, Arrays
-from wdcp.format.part import Pieces, Recipe, Term
+from wdcp.codec.snapshot import Arrays
+from wdcp.format.part import Pieces, Term
 
 _MANTISSA_BITS = (7, 10, 15)
 _SAMPLED_BUNDLES = 8
 _CLEAREST = 32
 
 
-@dataclass(frozen=True)
-class _Reading:
-    """What a save does not tell us of a step. With no scale, the gradients are not short."""
+class _Step(NamedTuple):
+    before: Update
+    after: Update
+    dtypes: tuple[str, ...]
+
+
+class _Reading(NamedTuple):
+    """What two saves do not tell us of the step between them."""
 
     # A scheduler stepped after the optimizer leaves the step's settings in the earlier save.
     settings_from_old: bool
-    scale: float = 0.0
-    mantissa_bits: int = _MANTISSA_BITS[1]
+    short: Shortness | None = None
 
 
-def predicted_recipes(
-    old: dict[Pieces, Arrays], new: dict[Pieces, Arrays]
-) -> dict[Pieces, list[Recipe]]:
-    """Candidate recipes, likeliest first, for each bundle that is one optimizer step on."""
-    steps: dict[int, dict[Pieces, tuple[AdamUpdate, AdamUpdate]]] = defaultdict(dict)
-    for pieces, arrays in new.items():
-        before, after = old[pieces].update if pieces in old else None, arrays.update
-        fits = tuple(piece.dtype for piece in pieces) == ADAM.dtypes and pieces[0].elements
-        if fits and before and after and after.step == before.step + 1:
-            steps[after.optimizer][pieces] = before, after
-    recipes: dict[Pieces, list[Recipe]] = {}
-    for updates in steps.values():
-        by_size = sorted(updates, key=lambda pieces: -pieces[0].elements)
-        alike = [pieces for pieces in by_size if updates[pieces] == updates[by_size[0]]]
+def predictions(old: dict[Pieces, Arrays], new: dict[Pieces, Arrays]) -> dict[Pieces, list[Term]]:
+    """Candidate terms, likeliest first, for each bundle that may be one optimizer step on."""
+    by_optimizer: dict[int, dict[Pieces, _Step]] = defaultdict(dict)
+    for pieces, arrays in old.items():
+        before, after = arrays.update, new[pieces].update
+        if before and after and type(before) is type(after) and after.may_follow(before):
+            step = _Step(before, after, tuple(piece.dtype for piece in pieces))
+            if pieces[0].elements and _terms(step, _Reading(True)):
+                by_optimizer[after.optimizer][pieces] = step
+    found: dict[Pieces, list[Term]] = {}
+    for steps in by_optimizer.values():
+        by_size = sorted(steps, key=lambda pieces: -pieces[0].elements)
+        alike = [pieces for pieces in by_size if steps[pieces] == steps[by_size[0]]]
         sample = Sample.pool(
             [Sample.take(old[one].words, new[one].words, 64) for one in alike[:_SAMPLED_BUNDLES]]
         )
-        reading = _calibrate(sample, *updates[by_size[0]])
-        recipes |= {pieces: _recipes(*pair, reading) for pieces, pair in updates.items()}
-    return recipes
+        reading = _calibrate(sample, steps[by_size[0]])
+        for pieces, step in steps.items():
+            terms = _terms(step, reading)
+            found[pieces] = terms + [
+                term
+                for member in range(len(terms[0].members), len(pieces))
+                for term in followers.terms(
+                    member, step.dtypes, old[pieces].words, new[pieces].words
+                )
+            ]
+    return found
 
 
-def _calibrate(sample: Sample, before: AdamUpdate, after: AdamUpdate) -> _Reading:
+def _calibrate(sample: Sample, step: _Step) -> _Reading:
     def cost(reading: _Reading) -> float:
-        return sample.cost(_recipes(before, after, reading)[0])
+        return sample.cost((_terms(step, reading)[0],))
 
     full = min(_Reading(True), _Reading(False), key=cost)
-    scale = find_scale(_clearest_gradients(sample, _constants(before, after, full)))
-    if not scale:
+    used = step.before if full.settings_from_old else step.after
+    if step.dtypes[0] != "float32" or not (scale := find_scale(_clearest_gradients(sample, used))):
         return full
-    short = min((replace(full, scale=near) for near in _neighbours(scale)), key=cost)
-    return min(*(replace(short, mantissa_bits=bits) for bits in _MANTISSA_BITS), full, key=cost)
+    # Rounding to more bits than there are would hide a scale that is slightly wrong.
+    near = (full._replace(short=Shortness(one, _MANTISSA_BITS[1])) for one in _neighbours(scale))
+    scale = (min(near, key=cost).short or Shortness()).scale
+    return min(*(full._replace(short=Shortness(scale, n)) for n in _MANTISSA_BITS), full, key=cost)
 
 
-def _clearest_gradients(sample: Sample, k: Constants) -> np.ndarray:
+def _clearest_gradients(sample: Sample, used: Update) -> np.ndarray:
     """The gradients that are largest beside their moments, and so lose least to rounding."""
     with np.errstate(all="ignore"):
         p0, m0, m1 = (
             words.view(np.float32).astype(np.float64)
             for words in (sample.old[0], sample.old[1], sample.new[1])
         )
-        gradients = m0 + (m1 - m0) / np.float32(k.rate1) - k.l2 * p0
+        gradients = used.gradients(p0, m0, m1)
         clarity = np.nan_to_num(np.abs(gradients) / (np.abs(m0) + np.abs(m1)))
         clearest: np.ndarray = gradients[np.argsort(-clarity)[:_CLEAREST]].astype(np.float32)
     return clearest
@@ -83,29 +96,12 @@ def _neighbours(scale: float) -> Iterator[float]:
 
 
 @lru_cache(maxsize=256)
-def _recipes(before: AdamUpdate, after: AdamUpdate, reading: _Reading) -> list[Recipe]:
-    with np.errstate(all="ignore"):
-        constants = np.array(_constants(before, after, reading), np.float32).tobytes()
-    predictors = (ADAM_SHORT, ADAM) if reading.scale else (ADAM,)
-    return [(Term(predictor.name, (0, 1, 2), constants),) for predictor in predictors]
-
-
-def _constants(before: AdamUpdate, after: AdamUpdate, reading: _Reading) -> Constants:
-    used = before if reading.settings_from_old else after
-    # As NumPy floats, absurd settings give infinities and NaN, not exceptions.
-    with np.errstate(all="ignore"):
-        beta1, beta2, lr = np.array([used.beta1, used.beta2, used.lr], np.float64)
-        root_bias = np.sqrt(1 - beta2**after.step)
-        return Constants(
-            rate1=1 - beta1,
-            beta2=beta2,
-            rate2=1 - beta2,
-            shrink=1 - lr * used.weight_decay if used.decoupled else 1,
-            step_size=-lr / (1 - beta1**after.step),
-            root_bias=root_bias,
-            eps=used.eps,
-            headroom=4 - round(math.log2(root_bias)) if 0 < root_bias <= 1 else 4,
-            l2=0 if used.decoupled else used.weight_decay,
-            scale=reading.scale or 1,
-            mantissa_bits=reading.mantissa_bits,
-        )
+def _terms(step: _Step, reading: _Reading) -> list[Term]:
+    used = step.before if reading.settings_from_old else step.after
+    shorts = dict.fromkeys((reading.short, None))
+    offered = filter(None, (step.after.term(used, step.dtypes[0], short) for short in shorts))
+    return [
+        term
+        for term in offered
+        if PREDICTORS[term.predictor].dtypes == step.dtypes[: len(term.members)]
+    ]

@@ -1,6 +1,5 @@
 """Choosing a recipe, by trying the candidates on a sample."""
 
-import struct
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -9,7 +8,7 @@ from typing import Self
 import numpy as np
 
 from wdcp.codec.chunks import estimate
-from wdcp.codec.predictors import plain
+from wdcp.codec.predictors import PREDICTORS, plain
 from wdcp.format.dtypes import Words
 from wdcp.format.part import RAW, Recipe, Term
 
@@ -17,7 +16,7 @@ from wdcp.format.part import RAW, Recipe, Term
 _TINY_BYTES = 128
 # A delta that saves under a tenth would only slow the restore.
 _WORTHWHILE = 0.9
-# No later candidate will beat this share of the raw size by much.
+# A prediction that leaves no more than this share of the raw size will not be beaten.
 _GOOD_ENOUGH = 1 / 3
 
 
@@ -41,33 +40,49 @@ class Sample:
         return estimate(recipe, self.old, self.new)
 
 
-def whole(words: Sequence[Words]) -> Recipe:
-    return tuple(
-        Term(plain.WHOLE.name, (member,), struct.pack("<f", plain.ceiling(array)))
-        for member, array in enumerate(words)
-    )
+def whole(words: Sequence[Words], members: Iterable[int]) -> Recipe:
+    return tuple(_whole(member, plain.ceiling(words[member])) for member in members)
 
 
 @cache
-def difference(pieces: int) -> Recipe:
-    return tuple(Term(plain.DIFFERENCE.name, (member,)) for member in range(pieces))
+def _whole(member: int, ceiling: int) -> Term:
+    return plain.WHOLE.term([ceiling], [member])
 
 
-def choose(
-    predicted: Iterable[Recipe], old: Sequence[Words] | None, new: Sequence[Words]
-) -> Recipe:
-    """The recipe for these words: a predicted one, a plain difference, or whole."""
+@cache
+def _difference(members: tuple[int, ...]) -> Recipe:
+    return tuple(plain.DIFFERENCE.term((), [member]) for member in members)
+
+
+def written_by(term: Term) -> tuple[int, ...]:
+    return term.members[: len(term.members) - PREDICTORS[term.predictor].reads]
+
+
+def choose(predicted: Sequence[Term], old: Sequence[Words] | None, new: Sequence[Words]) -> Recipe:
+    """The recipe for these words. Each piece is predicted, a plain difference, or whole."""
     if sum(array.nbytes for array in new) <= _TINY_BYTES:
         return RAW
     if old is None:
-        return whole(new)
-    sample = Sample.take(old, new, min(max(new[0].size >> 9, 128), 1024))
-    good_enough = _GOOD_ENOUGH * sum(array.nbytes for array in sample.new)
-    costs: dict[Recipe, float] = {}
-    for recipe in (*predicted, difference(len(new))):
-        costs[recipe] = sample.cost(recipe)
-        if costs[recipe] < good_enough:
-            return recipe
-    alone = whole(new)
+        return whole(new, range(len(new)))
+    sample = Sample.take(old, new, min(max(new[0].size >> 10, 96), 512))
+    recipe: Recipe = ()
+    first = 0
+    while first < len(new):
+        candidates = [term for term in predicted if term.members[0] == first]
+        members = written_by(candidates[0]) if candidates else (first,)
+        recipe += _cheapest(sample, members, candidates, new)
+        first += len(members)
+    return recipe
+
+
+def _cheapest(
+    sample: Sample, members: tuple[int, ...], predicted: Sequence[Term], new: Sequence[Words]
+) -> Recipe:
+    costs: dict[Recipe, float] = {(term,): sample.cost((term,)) for term in predicted}
+    raw = sum(sample.new[member].nbytes for member in members)
+    if min(costs.values(), default=raw) < _GOOD_ENOUGH * raw:
+        return min(costs, key=costs.__getitem__)
+    costs[_difference(members)] = sample.cost(_difference(members))
+    alone = whole(new, members)
     costs[alone] = _WORTHWHILE * sample.cost(alone)
     return min(costs, key=costs.__getitem__)

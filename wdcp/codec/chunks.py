@@ -16,17 +16,16 @@ from wdcp.format.dtypes import Words, words_per_element
 from wdcp.format.part import RAW, Pieces, Recipe, Term
 from wdcp.format.records import Buffer, Hasher
 
-CHUNK_ELEMENTS = 1 << 16
+# Each chunk's Python runs from a cold cache, so smaller ones are slower though they fit better.
+CHUNK_ELEMENTS = 1 << 18
 
 _thread = threading.local()
 
 
 def cut(pieces: Pieces, words: Sequence[Words], start: int, stop: int) -> list[Words]:
     """Views of the elements from `start` to `stop` of each piece."""
-    return [
-        array[start * (width := words_per_element(piece.dtype)) : stop * width]
-        for piece, array in zip(pieces, words, strict=True)
-    ]
+    widths = [words_per_element(piece.dtype) for piece in pieces]
+    return [array[start * n : stop * n] for array, n in zip(words, widths, strict=True)]
 
 
 def digest(words: Sequence[Words]) -> bytes:

@@ -1,12 +1,12 @@
 """A snapshot into the bytes of a part, streamed."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from wdcp.codec import chunks
-from wdcp.codec.calibration import predicted_recipes
+from wdcp.codec.calibration import predictions
 from wdcp.codec.choice import choose
 from wdcp.codec.chunks import CHUNK_ELEMENTS
 from wdcp.codec.snapshot import Arrays, Snapshot
@@ -16,10 +16,12 @@ from wdcp.format.part import (
     Bundle,
     Chunk,
     Index,
+    Piece,
     Pieces,
     Recipe,
     Stored,
     Summary,
+    Term,
     chunk_count,
     stands_alone,
 )
@@ -55,7 +57,11 @@ class PartEncoder:
     def __init__(self, name: str, snapshot: Snapshot, past: Past, workers: Workers) -> None:
         self.name = name
         self.chunks: dict[Pieces, list[Stored]] = {}
-        self._snapshot, self._past, self._workers = snapshot, past, workers
+        # What the optimizer's step allowed, and what was then stored, by chunk number.
+        self.predictions: dict[Pieces, list[Term]] = {}
+        self.written: dict[Pieces, dict[int, Stored]] = defaultdict(dict)
+        self.size, self.digest = 0, b""
+        self.snapshot, self.past, self._workers = snapshot, past, workers
         # A buffer that both saves share has been overwritten, and no longer holds the old value.
         self._old = {
             pieces: old
@@ -63,65 +69,87 @@ class PartEncoder:
             if (old := past.arrays.get(pieces))
             and not any(a is b for a, b in zip(old.words, new.words, strict=True))
         }
-        self._predicted: dict[Pieces, list[Recipe]] = {}
-        self._written: dict[tuple[Pieces, int], Stored] = {}
-        self._size = 0
         self._hasher = Hasher()
 
     def __iter__(self) -> Iterator[bytes]:
-        bundles = self._snapshot.bundles
-        self._predicted = self._workers.run(lambda old: predicted_recipes(old, bundles), self._old)
-        for batch in self._workers.map(self._encode_changed, batches(bundles, CHUNK_ELEMENTS)):
+        bundles, past = self.snapshot.bundles, self.past
+        self.predictions = self._workers.run(lambda old: predictions(old, bundles), self._old)
+        to_read = [
+            pieces
+            for pieces, arrays in bundles.items()
+            if not (arrays.unchanged and past.parent and pieces in past.chunks)
+        ]
+        for batch in self._workers.map(self._encode_changed, batches(to_read, CHUNK_ELEMENTS)):
             yield self._append(batch)
-        if self._past.parent is None:
+        if past.parent is None:
             for batch in self._workers.map(self._encode_all, self._not_worth_pointing_at()):
                 yield self._append(batch)
-        self.chunks = {
-            pieces: [
-                self._written.get((pieces, number)) or self._past.chunks[pieces][number]
-                for number in range(chunk_count(pieces, CHUNK_ELEMENTS))
-            ]
-            for pieces in bundles
+        self.chunks = {pieces: self._records(pieces) for pieces in bundles}
+        tail = self._tail()
+        self.size += len(tail)
+        yield tail
+
+    def changed(self) -> set[Piece]:
+        """The pieces that are known to differ from the last save's."""
+        return {
+            piece
+            for pieces, written in self.written.items()
+            if (before := self.past.chunks.get(pieces))
+            and any(before[number].digest != record.digest for number, record in written.items())
+            for piece in pieces
         }
-        yield self._tail()
+
+    def _records(self, pieces: Pieces) -> list[Stored]:
+        before = self.past.chunks.get(pieces, [])
+        if not (written := self.written.get(pieces)):
+            return before
+        return [written.get(n) or before[n] for n in range(chunk_count(pieces, CHUNK_ELEMENTS))]
 
     def _encode_changed(self, batch: list[Span]) -> list[_Encoded]:
-        return [one for span in batch for one in self._encode(span, self._past.chunks)]
+        return [one for span in batch for one in self._encode(span, self.past.chunks)]
 
     def _encode_all(self, batch: list[Span]) -> list[_Encoded]:
         return [one for span in batch for one in self._encode(span, {})]
 
     def _encode(self, span: Span, known: dict[Pieces, list[Stored]]) -> Iterator[_Encoded]:
         pieces, recipe = span.pieces, None
-        new, old = self._snapshot.bundles[pieces].words, self._old.get(pieces)
-        before = known.get(pieces)
+        new, old = self.snapshot.bundles[pieces].words, self._old.get(pieces)
+        before, changing = known.get(pieces), False
         for number in span.chunks:
             start, stop = number * CHUNK_ELEMENTS, (number + 1) * CHUNK_ELEMENTS
             words = chunks.cut(pieces, new, start, stop)
+            old_words = chunks.cut(pieces, old.words, start, stop) if old else words
+            # Encoding can compute while it waits for memory, which hashing cannot, so it goes
+            # first where it is likely to be needed.
+            data = chunks.encode(recipe, old_words, words) if recipe and changing else None
             digest = chunks.digest(words)
-            if before and before[number].digest == digest and self._can_reuse(before[number]):
+            changing = not (
+                before and before[number].digest == digest and self._can_reuse(before[number])
+            )
+            if not changing:
                 continue
             if recipe is None:
                 rest = start, span.chunks.stop * CHUNK_ELEMENTS
                 recipe = choose(
-                    self._predicted.get(pieces, ()),
+                    self.predictions.get(pieces, ()),
                     chunks.cut(pieces, old.words, *rest) if old else None,
                     chunks.cut(pieces, new, *rest),
                 )
-            old_words = chunks.cut(pieces, old.words, start, stop) if old else words
-            yield _Encoded(pieces, number, recipe, digest, chunks.encode(recipe, old_words, words))
+            yield _Encoded(
+                pieces, number, recipe, digest, data or chunks.encode(recipe, old_words, words)
+            )
 
     def _can_reuse(self, stored: Stored) -> bool:
-        if self._past.parent:
+        if self.past.parent:
             return True
-        return stored.part in self._past.sources and stands_alone(stored.recipe)
+        return stored.part in self.past.sources and stands_alone(stored.recipe)
 
     def _not_worth_pointing_at(self) -> Iterator[list[Span]]:
         reused = [
             (pieces, number, stored)
-            for pieces in self._snapshot.bundles
-            for number, stored in enumerate(self._past.chunks.get(pieces, ()))
-            if (pieces, number) not in self._written
+            for pieces in self.snapshot.bundles
+            for number, stored in enumerate(self.past.chunks.get(pieces, ()))
+            if number not in self.written.get(pieces, ())
         ]
         used: Counter[str] = Counter()
         for *_, stored in reused:
@@ -129,14 +157,14 @@ class PartEncoder:
         spans = [
             Span(pieces, range(number, number + 1))
             for pieces, number, stored in reused
-            if used[stored.part] < _WORTH_POINTING_AT * self._past.sources[stored.part]
+            if used[stored.part] < _WORTH_POINTING_AT * self.past.sources[stored.part]
         ]
-        return (spans[first : first + 16] for first in range(0, len(spans), 16))
+        return (spans[first : first + 4] for first in range(0, len(spans), 4))
 
     def _append(self, batch: list[_Encoded]) -> bytes:
         for pieces, number, recipe, digest, data in batch:
-            self._written[pieces, number] = Stored(self.name, recipe, self._size, len(data), digest)
-            self._size += len(data)
+            self.written[pieces][number] = Stored(self.name, recipe, self.size, len(data), digest)
+            self.size += len(data)
         block = b"".join([one.data for one in batch])
         self._hasher.update(block)
         return block
@@ -146,27 +174,28 @@ class PartEncoder:
         sources = {self.name: 0}
 
         def record(stored: Stored) -> Chunk | None:
-            if stored.part != self.name and self._past.parent:
+            if stored.part != self.name and self.past.parent:
                 return None
             recipe = recipes.setdefault(stored.recipe, len(recipes))
             source = sources.setdefault(stored.part, len(sources))
             return Chunk(recipe, source, stored.offset, stored.size, stored.digest)
 
         bundles = [Bundle(pieces, [*map(record, all_)]) for pieces, all_ in self.chunks.items()]
-        index = seal(Index(self._snapshot.tree, CHUNK_ELEMENTS, list(recipes), bundles))
+        index = seal(Index(self.snapshot.tree, CHUNK_ELEMENTS, list(recipes), bundles))
         needs_parent = any(None in one.chunks for one in bundles) or not all(
             map(stands_alone, recipes)
         )
         summary = seal(
             Summary(
                 name=self.name,
-                parent=self._past.parent if needs_parent else None,
+                parent=self.past.parent if needs_parent else None,
                 sources=tuple(sources)[1:],
-                state_bytes=self._snapshot.nbytes,
-                body_size=self._size,
+                state_bytes=self.snapshot.nbytes,
+                body_size=self.size,
                 body_digest=self._hasher.digest(),
                 index_size=len(index),
                 index_digest=digest_of(index),
             )
         )
+        self.digest = digest_of(summary)
         return index + summary + LENGTH.pack(len(summary))

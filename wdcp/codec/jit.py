@@ -33,8 +33,8 @@ def kernel(function: Function) -> Function:
 
 
 def scalar(function: Function) -> Function:
-    """A helper for kernels, which LLVM folds into their loops."""
-    return cast(Function, numba.njit(error_model="numpy", forceinline=True)(function))
+    """A helper for kernels, which LLVM folds into their loops. It counts no references."""
+    return cast(Function, numba.njit(error_model="numpy", forceinline=True, _nrt=False)(function))
 
 
 def _bitcast(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -87,6 +87,19 @@ def as_byte(constant: Float) -> Word:
 def guess(value: Float) -> Word:
     """The bits of a prediction. CPUs disagree on the payload of a NaN, so it counts as zero."""
     return bits(value) if value == value else u32(0)
+
+
+@scalar
+def widened(half: Word) -> Float:
+    """The float32 that a bfloat16's bits stand for."""
+    return real(u32(u32(half) << 16))
+
+
+@scalar
+def guess_bfloat16(value: Float) -> Word:
+    """The bits of a prediction rounded to bfloat16, ties to even."""
+    word = guess(value)
+    return u32(u32(word + u32(0x7FFF + u32(u32(word >> 16) & 1))) >> 16)
 
 
 @scalar

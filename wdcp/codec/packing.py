@@ -13,8 +13,9 @@ from wdcp.errors import DamagedError
 from wdcp.format.records import Buffer, inflate
 
 MAX_STREAMS = 4
-_LONGEST_VARINT = 5
-_WORTH_COMPRESSING = 64
+# A word's varint, and one for the gap before it.
+_MOST_ESCAPE_BYTES = 6
+_WORTH_COMPRESSING = 512
 _FORM = struct.Struct("<BB")
 _SIZE = struct.Struct("<I")
 # With so small a match table zstd finds runs, and otherwise does little but Huffman coding.
@@ -31,7 +32,7 @@ class Packer:
         # The odd number of cache lines keeps the rows from competing for the same cache sets.
         self._stride = (capacity + PADDING + 127) // 128 * 128 + 64
         self.streams: NDArray[np.uint32] = np.zeros((MAX_STREAMS, self._stride), np.uint32)
-        self._rows = ESCAPES + _LONGEST_VARINT
+        self._rows = ESCAPES + _MOST_ESCAPE_BYTES
         self._slots = np.zeros((MAX_STREAMS, self._rows, self._stride), np.uint8)
         self._bytes = self._slots.data.cast("B")
         self._sizes = np.zeros((MAX_STREAMS, SLOTS), np.int64)
@@ -71,7 +72,7 @@ class Packer:
             for stream in range(number):
                 self._forms[stream], present = _FORM.unpack_from(data, at)
                 at += _FORM.size
-                for slot in range(SLOTS):
+                for slot in range(min(present.bit_length(), SLOTS)):
                     if present >> slot & 1:
                         at = self._fill_slot(data, at, stream, slot)
         except struct.error as error:
@@ -83,7 +84,7 @@ class Packer:
     def _fill_slot(self, data: memoryview, at: int, stream: int, slot: int) -> int:
         size, compressed = divmod(_SIZE.unpack_from(data, at)[0], 2)
         at += _SIZE.size
-        most = self._stride * (_LONGEST_VARINT if slot == ESCAPES else 1)
+        most = self._stride * (_MOST_ESCAPE_BYTES if slot == ESCAPES else 1)
         block: Buffer = data[at : at + size]
         if compressed:
             block = inflate(block, most, self._decompressor)

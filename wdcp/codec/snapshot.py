@@ -3,30 +3,22 @@
 from dataclasses import dataclass
 from typing import Any
 
+from wdcp.codec.predictors.base import Update
 from wdcp.format.dtypes import Words
 from wdcp.format.part import Pieces
 
 
 @dataclass(frozen=True, slots=True)
-class AdamUpdate:
-    """An optimizer's settings for one parameter, as they stood when it was saved."""
-
-    optimizer: int
-    step: float
-    lr: float
-    beta1: float
-    beta2: float
-    eps: float
-    weight_decay: float
-    decoupled: bool
-
-
-@dataclass(frozen=True, slots=True)
 class Arrays:
-    """The words of a bundle's pieces. With an update, they are a weight and its two moments."""
+    """The words of a bundle's pieces.
+
+    With an update, they are a weight, its moments, and then any tensors that follow the weight.
+    """
 
     words: list[Words]
-    update: AdamUpdate | None = None
+    update: Update | None = None
+    # Vouched for as being what the last save held, so that they need not be read.
+    unchanged: bool = False
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from wdcp.format.part import Pieces, chunk_count
 T = TypeVar("T")
 R = TypeVar("R")
 
-_BATCH_BYTES = 4 << 20
+_BATCH_BYTES = 6 << 20
 _MOST_THREADS = 8
 
 

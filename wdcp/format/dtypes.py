@@ -26,4 +26,4 @@ def word_type(dtype: str) -> np.dtype[Any]:
 
 
 def words_per_element(dtype: str) -> int:
-    return max(ITEM_BYTES[dtype] // 4, 1)
+    return ITEM_BYTES[dtype] // 4 or 1

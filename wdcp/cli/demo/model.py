@@ -23,7 +23,7 @@ class Block(nn.Module):
             mixed = F.scaled_dot_product_attention(q.float(), k.float(), v.float(), is_causal=True)
         x = x + self.out(mixed.to(q.dtype).transpose(1, 2).flatten(2))
         fed: Tensor = self.down(F.gelu(self.up(self.norm2(x))))
-        return x + F.dropout(fed, 0.1, self.training)
+        return torch.add(x, F.dropout(fed, 0.1, self.training))
 
 
 class GPT(nn.Module):

@@ -1,8 +1,18 @@
 """One module per family of predictors, and the table of them all."""
 
-from wdcp.codec.predictors import adam, plain
+from wdcp.codec.predictors import adam, followers, plain, sgd
 
 PREDICTORS = {
     predictor.name: predictor
-    for predictor in (plain.WHOLE, plain.DIFFERENCE, adam.ADAM, adam.ADAM_SHORT)
+    for predictor in (
+        plain.WHOLE,
+        plain.DIFFERENCE,
+        adam.ADAM,
+        adam.ADAM_SHORT,
+        adam.ADAM_BFLOAT16,
+        sgd.SGD,
+        sgd.SGD_SHORT,
+        followers.AVERAGE,
+        followers.ROUNDED,
+    )
 }

@@ -1,10 +1,12 @@
-"""Adam and AdamW on float32 weights `p`, first moments `m` and second moments `v`.
+"""Adam and AdamW, on weights `p`, first moments `m` and second moments `v`.
 
 Given the new first moment, the gradient follows, and from it the other two. `ADAM` stores that
 moment. `ADAM_SHORT` stores the gradient instead, for when it is a short float times a scale.
 """
 
-from typing import NamedTuple
+import math
+from dataclasses import dataclass
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -13,19 +15,28 @@ from wdcp.codec.jit import (
     Float,
     Word,
     as_byte,
-    bits,
     corrected,
     f32,
     fma,
     guess,
+    guess_bfloat16,
     kernel,
     real,
     residual,
     scalar,
     u32,
+    widened,
 )
-from wdcp.codec.predictors.base import Predictor
-from wdcp.codec.predictors.gradient import from_word, shortened, to_word
+from wdcp.codec.predictors.base import Floats, Predictor, Shortness
+from wdcp.codec.predictors.gradient import (
+    gradient_from_word,
+    gradient_to_word,
+    moment_from_word,
+    moment_to_word,
+    shortened,
+    with_decay,
+)
+from wdcp.format.part import Term
 
 
 class Constants(NamedTuple):
@@ -40,36 +51,32 @@ class Constants(NamedTuple):
     l2: Float = 0.0
     scale: Float = 1.0
     mantissa_bits: Float = 23.0
+    fused: Float = 0.0
 
 
 @scalar
 def _named(c: Array) -> Constants:
-    return Constants(c[0], c[1], c[2], c[3], c[4], c[5], c[6], c[7], c[8], c[9], c[10])
+    return Constants(c[0], c[1], c[2], c[3], c[4], c[5], c[6], c[7], c[8], c[9], c[10], c[11])
 
 
 @scalar
 def _ceiling(v: Word, headroom: Word) -> Word:
-    return u32(u32(u32(u32(v >> 23) + 127) >> 1) + headroom)
+    return u32(u32(v >> 24) + u32(headroom + 64))
 
 
 @scalar
-def _implied_gradient(m0: Word, m1: Word, k: Constants) -> Float:
-    return fma(f32(real(m1) - real(m0)), f32(f32(1) / k.rate1), real(m0))
+def _implied_gradient(m0: Float, m1: Float, k: Constants) -> Float:
+    return fma(f32(m1 - m0), f32(f32(1) / k.rate1), m0)
 
 
 @scalar
-def _full_gradient(short: Word, p0: Word, k: Constants) -> Float:
-    return fma(k.l2, real(p0), f32(real(short) * k.scale))
+def _next_m(m0: Float, g: Float, k: Constants) -> Float:
+    return fma(k.rate1, f32(g - m0), m0)
 
 
 @scalar
-def _next_m(m0: Word, g: Float, k: Constants) -> Word:
-    return guess(fma(k.rate1, f32(g - real(m0)), real(m0)))
-
-
-@scalar
-def _idle_m(p0: Word, m0: Word, k: Constants) -> Word:
-    return _next_m(m0, f32(k.l2 * real(p0)), k)
+def _idle_m(p0: Float, m0: Float, k: Constants) -> Float:
+    return _next_m(m0, f32(k.l2 * p0), k)
 
 
 @scalar
@@ -83,15 +90,8 @@ def _next_p(p0: Word, m1: Word, v1: Word, k: Constants) -> Word:
     return guess(f32(f32(real(p0) * k.shrink) + f32(f32(k.step_size * real(m1)) / denominator)))
 
 
-# Each loop writes whole words to a few arrays, or it would not be vectorised. The weights have a
-# loop of their own because one long chain of divisions leaves the CPU idle.
-@kernel
-def _encode_weights(p0: Array, p1: Array, m1: Array, v1: Array, c: Array, out: Array) -> None:
-    k = _named(c)
-    for i in range(p0.size):
-        out[i] = residual(p1[i], _next_p(p0[i], m1[i], v1[i], k))
-
-
+# Each loop writes whole words to a few arrays, or it would not be vectorised. In decoding, the
+# weights have a loop of their own, because waiting on the moments would leave the divider idle.
 @kernel
 def _decode_weights(p: Array, m1: Array, v1: Array, c: Array, words: Array) -> None:
     k = _named(c)
@@ -103,23 +103,22 @@ def _decode_weights(p: Array, m1: Array, v1: Array, c: Array, words: Array) -> N
 def _encode(
     p0: Array, m0: Array, v0: Array, p1: Array, m1: Array, v1: Array, c: Array, streams: Array
 ) -> None:
-    k, out_m, out_v = _named(c), streams[0], streams[1]
-    headroom = as_byte(k.headroom)
+    k, out_m, out_v, out_p = _named(c), streams[0], streams[1], streams[2]
     for i in range(p0.size):
-        p, m, v, new_m, new_v = p0[i], m0[i], v0[i], m1[i], v1[i]
-        out_m[i] = to_word(new_m, _idle_m(p, m, k), _ceiling(v, headroom))
-        out_v[i] = residual(new_v, _next_v(v, _implied_gradient(m, new_m, k), k))
-    _encode_weights(p0, p1, m1, v1, c, streams[2])
+        p, m, v, new_p, new_m, new_v = p0[i], real(m0[i]), v0[i], p1[i], m1[i], v1[i]
+        out_m[i] = moment_to_word(new_m, guess(_idle_m(real(p), m, k)), 4)
+        out_v[i] = residual(new_v, _next_v(v, _implied_gradient(m, real(new_m), k), k))
+        out_p[i] = residual(new_p, _next_p(p, new_m, new_v, k))
 
 
 @kernel
 def _decode(ps: Array, ms: Array, vs: Array, c: Array, streams: Array) -> None:
     k, in_m, in_v = _named(c), streams[0], streams[1]
-    headroom = as_byte(k.headroom)
     for i in range(ps.size):
-        m, v = ms[i], vs[i]
-        new_m = from_word(in_m[i], _idle_m(ps[i], m, k), _ceiling(v, headroom))
-        ms[i], vs[i] = new_m, corrected(_next_v(v, _implied_gradient(m, new_m, k), k), in_v[i])
+        m = real(ms[i])
+        new_m = moment_from_word(in_m[i], guess(_idle_m(real(ps[i]), m, k)), 4)
+        new_v = corrected(_next_v(vs[i], _implied_gradient(m, real(new_m), k), k), in_v[i])
+        ms[i], vs[i] = new_m, new_v
     _decode_weights(ps, ms, vs, c, streams[2])
 
 
@@ -127,18 +126,19 @@ def _decode(ps: Array, ms: Array, vs: Array, c: Array, streams: Array) -> None:
 def _encode_short(
     p0: Array, m0: Array, v0: Array, p1: Array, m1: Array, v1: Array, c: Array, streams: Array
 ) -> None:
-    k, out_g, out_m, out_v = _named(c), streams[0], streams[1], streams[2]
-    headroom, dropped = as_byte(k.headroom), u32(1 << (23 - int(k.mantissa_bits)))
-    unscale = f32(1) / k.scale
+    k, out_g, out_m, out_v, out_p = _named(c), streams[0], streams[1], streams[2], streams[3]
+    headroom, unscale = as_byte(k.headroom), f32(1) / k.scale
     for i in range(p0.size):
-        p, m, v, new_m, new_v = p0[i], m0[i], v0[i], m1[i], v1[i]
-        unscaled = f32(fma(-k.l2, real(p), _implied_gradient(m, new_m, k)) * unscale)
-        short = u32(0) if new_m == _idle_m(p, m, k) else shortened(bits(unscaled), dropped)
-        g = _full_gradient(short, p, k)
-        out_g[i] = to_word(short, u32(0), _ceiling(v, headroom))
-        out_m[i] = residual(new_m, _next_m(m, g, k))
+        p, m, v, new_p, new_m, new_v = p0[i], real(m0[i]), v0[i], p1[i], m1[i], v1[i]
+        unscaled = f32(fma(-k.l2, real(p), _implied_gradient(m, real(new_m), k)) * unscale)
+        idle = real(new_m) == _idle_m(real(p), m, k)
+        short = u32(0) if idle else shortened(unscaled, k.mantissa_bits)
+        word = gradient_to_word(short, _ceiling(v, headroom))
+        g = with_decay(short if word else u32(0), k.scale, k.l2, p)
+        out_g[i] = word
+        out_m[i] = residual(new_m, guess(_next_m(m, g, k)))
         out_v[i] = residual(new_v, _next_v(v, g, k))
-    _encode_weights(p0, p1, m1, v1, c, streams[3])
+        out_p[i] = residual(new_p, _next_p(p, new_m, new_v, k))
 
 
 @kernel
@@ -146,12 +146,113 @@ def _decode_short(ps: Array, ms: Array, vs: Array, c: Array, streams: Array) -> 
     k, in_g, in_m, in_v = _named(c), streams[0], streams[1], streams[2]
     headroom = as_byte(k.headroom)
     for i in range(ps.size):
-        m, v = ms[i], vs[i]
-        g = _full_gradient(from_word(in_g[i], u32(0), _ceiling(v, headroom)), ps[i], k)
-        ms[i], vs[i] = corrected(_next_m(m, g, k), in_m[i]), corrected(_next_v(v, g, k), in_v[i])
+        v = vs[i]
+        g = with_decay(gradient_from_word(in_g[i], _ceiling(v, headroom)), k.scale, k.l2, ps[i])
+        new_m = corrected(guess(_next_m(real(ms[i]), g, k)), in_m[i])
+        ms[i], vs[i] = new_m, corrected(_next_v(v, g, k), in_v[i])
     _decode_weights(ps, ms, vs, c, streams[3])
 
 
-_DTYPES, _CONSTANTS = ("float32",) * 3, len(Constants._fields)
-ADAM = Predictor("adam", _encode, _decode, _DTYPES, 3, _CONSTANTS)
-ADAM_SHORT = Predictor("adam-short", _encode_short, _decode_short, _DTYPES, 4, _CONSTANTS)
+@scalar
+def _between_operations(value: Float, k: Constants) -> Float:
+    """A fused optimizer works in float32. The others round to bfloat16 after each operation."""
+    return value if k.fused else widened(guess_bfloat16(value))
+
+
+@scalar
+def _next_v_bfloat16(v0: Word, m0: Float, m1: Word, k: Constants) -> Word:
+    g = _implied_gradient(m0, widened(m1), k)
+    decayed = _between_operations(f32(widened(v0) * k.beta2), k)
+    return guess_bfloat16(fma(f32(k.rate2 * g), g, decayed))
+
+
+@scalar
+def _next_p_bfloat16(p0: Word, m1: Word, v1: Word, k: Constants) -> Word:
+    root = _between_operations(np.sqrt(widened(v1)), k)
+    denominator = _between_operations(
+        f32(_between_operations(f32(root / k.root_bias), k) + k.eps), k
+    )
+    shrunk = _between_operations(f32(widened(p0) * k.shrink), k)
+    return guess_bfloat16(f32(shrunk + f32(f32(k.step_size * widened(m1)) / denominator)))
+
+
+@kernel
+def _encode_bfloat16(
+    p0: Array, m0: Array, v0: Array, p1: Array, m1: Array, v1: Array, c: Array, streams: Array
+) -> None:
+    k, out_m, out_v, out_p = _named(c), streams[0], streams[1], streams[2]
+    for i in range(p0.size):
+        m = widened(m0[i])
+        out_m[i] = moment_to_word(u32(m1[i]), guess_bfloat16(_idle_m(widened(p0[i]), m, k)), 2)
+        out_v[i] = residual(u32(v1[i]), _next_v_bfloat16(v0[i], m, m1[i], k))
+    for i in range(p0.size):
+        out_p[i] = residual(u32(p1[i]), _next_p_bfloat16(p0[i], m1[i], v1[i], k))
+
+
+@kernel
+def _decode_bfloat16(ps: Array, ms: Array, vs: Array, c: Array, streams: Array) -> None:
+    k, in_m, in_v, in_p = _named(c), streams[0], streams[1], streams[2]
+    for i in range(ps.size):
+        m = widened(ms[i])
+        new_m = moment_from_word(in_m[i], guess_bfloat16(_idle_m(widened(ps[i]), m, k)), 2)
+        ms[i], vs[i] = new_m, corrected(_next_v_bfloat16(vs[i], m, new_m, k), in_v[i])
+    for i in range(ps.size):
+        ps[i] = corrected(_next_p_bfloat16(ps[i], ms[i], vs[i], k), in_p[i])
+
+
+_FLOAT32, _CONSTANTS = ("float32",) * 3, len(Constants._fields)
+ADAM = Predictor("adam", _encode, _decode, _FLOAT32, 3, _CONSTANTS)
+ADAM_SHORT = Predictor("adam-short", _encode_short, _decode_short, _FLOAT32, 4, _CONSTANTS)
+ADAM_BFLOAT16 = Predictor(
+    "adam-bfloat16", _encode_bfloat16, _decode_bfloat16, ("bfloat16",) * 3, 3, _CONSTANTS
+)
+
+
+@dataclass(frozen=True, slots=True)
+class AdamUpdate:
+    optimizer: int
+    step: float
+    lr: float
+    beta1: float
+    beta2: float
+    eps: float
+    weight_decay: float
+    decoupled: bool
+    fused: bool
+
+    @property
+    def l2(self) -> float:
+        return 0.0 if self.decoupled else self.weight_decay
+
+    def may_follow(self, before: Self) -> bool:
+        return self.step == before.step + 1
+
+    def term(self, used: Self, dtype: str, short: Shortness | None) -> Term | None:
+        if dtype == "float32":
+            return (ADAM_SHORT if short else ADAM).term(self._constants(used, short or Shortness()))
+        if dtype == "bfloat16" and not short:
+            return ADAM_BFLOAT16.term(self._constants(used, Shortness()))
+        return None
+
+    def gradients(self, weights: Floats, old_moments: Floats, new_moments: Floats) -> Floats:
+        moved = (new_moments - old_moments) / np.float32(1 - self.beta1)
+        return old_moments + moved - self.l2 * weights
+
+    def _constants(self, used: Self, short: Shortness) -> Constants:
+        # As NumPy floats, absurd settings give infinities and NaN, not exceptions.
+        with np.errstate(all="ignore"):
+            beta1, beta2, lr = np.array([used.beta1, used.beta2, used.lr], np.float64)
+            root_bias = np.sqrt(1 - beta2**self.step)
+            return Constants(
+                rate1=1 - beta1,
+                beta2=beta2,
+                rate2=1 - beta2,
+                shrink=1 - lr * used.weight_decay if used.decoupled else 1,
+                step_size=-lr / (1 - beta1**self.step),
+                root_bias=root_bias,
+                eps=used.eps,
+                headroom=4 - round(math.log2(root_bias)) if 0 < root_bias <= 1 else 4,
+                l2=used.l2,
+                fused=used.fused,
+                **short._asdict(),
+            )

@@ -2,38 +2,77 @@
 
 import numpy as np
 
-from wdcp.codec.jit import Array, Word, bits, f32, kernel, scalar, trailing_zeros, u32, u64
+from wdcp.codec.jit import (
+    Array,
+    Float,
+    Word,
+    as_byte,
+    bits,
+    corrected,
+    f32,
+    fma,
+    i32,
+    kernel,
+    real,
+    residual,
+    scalar,
+    trailing_zeros,
+    u32,
+    u64,
+)
 
 
 @scalar
-def _rearranged(value: Word, ceiling: Word) -> Word:
-    """The exponent as a distance below `ceiling`, then the sign, then the mantissa."""
-    distance = u32(ceiling - u32(value >> 23))
-    return u32(u32(distance << 24) | u32(u32(value >> 8) & 0x800000) | u32(value & 0x7FFFFF))
+def moment_to_word(moment: Word, idle: Word, size: int) -> Word:
+    """Code a float of `size` bytes against `idle`, the value it would have had with no gradient.
+
+    The word is the folded difference of the magnitudes, with a change of sign put in as the lowest
+    bit of the top byte. The bytes below are then noise, and the top byte is small.
+    """
+    spare, low = u32(33 - 8 * size), u32(8 * size - 8)
+    folded = residual(u32(i32(u32(moment - idle) << spare) >> i32(spare)), u32(0))
+    flipped = u32(u32(moment ^ idle) >> u32(8 * size - 1))
+    top = u32(u32(u32(folded >> low) << 1) | flipped)
+    return u32(u32(top << low) | u32(folded & u32((1 << low) - 1)))
 
 
 @scalar
-def _swap_with_zero(word: Word, other: Word) -> Word:
-    return u32(0) if word == other else (other if word == 0 else word)
+def moment_from_word(word: Word, idle: Word, size: int) -> Word:
+    low, sign = u32(8 * size - 8), u32(1 << 8 * size - 1)
+    folded = u32(u32(u32(word >> u32(low + 1)) << low) | u32(word & u32((1 << low) - 1)))
+    magnitude = u32(corrected(idle, folded) & u32(sign - 1))
+    return u32(magnitude | u32(u32(idle ^ u32(word << 7)) & sign))
 
 
 @scalar
-def to_word(value: Word, idle: Word, ceiling: Word) -> Word:
-    """Code a float by its expected size. `idle`, its value without a gradient, becomes zero."""
-    return _swap_with_zero(_rearranged(value, ceiling), _rearranged(idle, ceiling))
+def gradient_to_word(gradient: Word, ceiling: Word) -> Word:
+    """The exponent as a distance below `ceiling`, the sign, the mantissa.
+
+    Zero is coded as zero. So is one other value, which its coder must then take to be zero.
+    """
+    distance = u32(ceiling - u32(gradient >> 23))
+    rest = u32(u32(u32(gradient >> 8) & 0x800000) | u32(gradient & 0x7FFFFF))
+    return u32(u32(distance << 24) | rest) if gradient else u32(0)
 
 
 @scalar
-def from_word(word: Word, idle: Word, ceiling: Word) -> Word:
-    word = _swap_with_zero(word, _rearranged(idle, ceiling))
+def gradient_from_word(word: Word, ceiling: Word) -> Word:
     exponent = u32(u32(ceiling - u32(word >> 24)) & 255)
-    return u32(u32(exponent << 23) | u32(u32(word & 0x800000) << 8) | u32(word & 0x7FFFFF))
+    rest = u32(u32(u32(word & 0x800000) << 8) | u32(word & 0x7FFFFF))
+    return u32(u32(exponent << 23) | rest) if word else u32(0)
 
 
 @scalar
-def shortened(value: Word, dropped: Word) -> Word:
-    """Round a float's bits to a multiple of `dropped`, a power of two."""
-    return u32(u32(value + u32(dropped >> 1)) & u32(-dropped))
+def shortened(value: Float, mantissa_bits: Float) -> Word:
+    """The bits of a float, rounded to so many of mantissa."""
+    dropped = u32(1 << (23 - as_byte(mantissa_bits) & 31))
+    return u32(u32(bits(value) + u32(dropped >> 1)) & u32(-dropped))
+
+
+@scalar
+def with_decay(short: Word, scale: Float, l2: Float, weight: Word) -> Float:
+    """A short gradient as the optimizer sees it: clipped, and with L2 decay added."""
+    return fma(l2, real(weight), f32(real(short) * scale))
 
 
 @kernel
