@@ -95,7 +95,7 @@ def test_a_bad_option_is_named(folder, options, message):
         (lambda one: one.save(1.5), "whole number"),
         (lambda one: one.save(2), "the run is at step 3"),
         (lambda one: one.save(4, {"loss": "low"}), "'loss' must be one number"),
-        (lambda one: one.steps(9, every=0), "every must be"),
+        (lambda one: one.steps(9, every=0), "every, unless .auto., must be"),
         (lambda one: one.report(loss=1), "inside a steps"),
         (lambda one: one.stop(), "inside a steps"),
         (lambda one: (one.close(), one.save(4)), "closed"),

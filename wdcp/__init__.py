@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from wdcp.training.batches import Batches
     from wdcp.training.checkpointer import Checkpointer
     from wdcp.training.restoring import load, rollback
+    from wdcp.training.stats import Stats
 
 __all__ = [
     "Batches",
@@ -35,6 +36,7 @@ __all__ = [
     "MismatchError",
     "MissingStepError",
     "NotARunError",
+    "Stats",
     "StorageError",
     "UnavailableError",
     "UnstorableError",
@@ -49,6 +51,7 @@ __all__ = [
 _LAZY = {
     "Batches": "batches",
     "Checkpointer": "checkpointer",
+    "Stats": "stats",
     "load": "restoring",
     "rollback": "restoring",
 }

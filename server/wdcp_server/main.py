@@ -19,6 +19,7 @@ from wdcp.repository.location import DEFAULT_PORT
 from wdcp.repository.stores import open_store
 from wdcp.repository.stores.base import explain
 from wdcp.repository.stubs.checkpoints_pb2_grpc import add_CheckpointsServicer_to_server
+from wdcp_server.memory import available_memory, parse_size
 from wdcp_server.service import Service
 
 _THREADS = 64
@@ -43,13 +44,21 @@ def serve(
     listen: Annotated[
         str, typer.Option(metavar="HOST:PORT", help="A loopback address. Port 0 picks a free one.")
     ] = f"127.0.0.1:{DEFAULT_PORT}",
+    memory: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SIZE",
+            help="For replicas, such as 8GiB. 0 keeps none. By default, a quarter of it all.",
+        ),
+    ] = None,
 ) -> None:
     """Serve checkpoints to trainers on this machine."""
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("wdcp").setLevel(logging.INFO)
     host, port = _loopback_address(listen)
+    budget = available_memory() // 4 if memory is None else parse_size(memory)
     server = grpc.server(ThreadPoolExecutor(_THREADS), options=list(_OPTIONS.items()))
-    add_CheckpointsServicer_to_server(Service(_writable_root(store)), server)
+    add_CheckpointsServicer_to_server(Service(_writable_root(store), budget), server)
     port = server.add_insecure_port(f"{host}:{port}")
 
     # A handler that took a lock could find it held by the code that it interrupted.

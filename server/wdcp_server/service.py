@@ -8,26 +8,31 @@ from functools import lru_cache
 from grpc import RpcError
 from grpc import ServicerContext as Context
 
+from wdcp.codec.workers import Workers
 from wdcp.errors import StorageError, UnavailableError, UsageError, WdcpError
 from wdcp.format.records import Hasher
 from wdcp.repository import wire
-from wdcp.repository.interface import Head, Range, Repository
+from wdcp.repository.interface import Head, Offer, Range, Repository
 from wdcp.repository.location import check_run_name
-from wdcp.repository.stored import StoredRepository
 from wdcp.repository.stores import open_store
 from wdcp.repository.stubs import checkpoints_pb2 as pb
+from wdcp_server.replicas import Replicas
+from wdcp_server.replicating import ReplicatingRepository
 
 _READ_BYTES = 8 << 20
+_READ_CHUNKS = 8
 
 logger = logging.getLogger("wdcp.server")
 
 
 class Service:
-    def __init__(self, root: str) -> None:
+    def __init__(self, root: str, memory: int) -> None:
+        replicas, workers = Replicas(memory), Workers()
+
         @lru_cache(maxsize=1024)
         def repository(run: str) -> Repository:
             check_run_name(run)
-            return StoredRepository(open_store(f"{root}/{run}"))
+            return ReplicatingRepository(open_store(f"{root}/{run}"), replicas, workers)
 
         self._repository: Callable[[str], Repository] = repository
 
@@ -41,8 +46,11 @@ class Service:
             first = next(requests, None)
             if first is None or not first.HasField("start"):
                 raise UsageError("An upload must begin with `start`.")
-            self._repository(first.start.run).upload(first.start.part, _checked_data(requests))
-        return pb.UploadReply()
+            start, offer = first.start, None
+            if start.HasField("offer"):
+                offer = Offer(start.offer.parent or None, start.offer.state_bytes, start.offer.fold)
+            receipt = self._repository(start.run).upload(start.part, _checked_data(requests), offer)
+        return pb.UploadReply(replicated=receipt.replicated, folded=receipt.folded)
 
     def Commit(self, request: pb.CommitRequest, context: Context) -> Iterator[pb.HeadReply]:
         with _reported(context):
@@ -54,6 +62,19 @@ class Service:
             repository = self._repository(request.run)
             for ranges in _bounded((one.offset, one.size) for one in request.ranges):
                 for data in wire.slices(repository.read(request.part, ranges)):
+                    yield pb.ReadReply(data=data)
+
+    def ReadDecoded(
+        self, request: pb.ReadDecodedRequest, context: Context
+    ) -> Iterator[pb.ReadReply]:
+        with _reported(context):
+            repository = self._repository(request.run)
+            chunks = [(one.bundle, one.number) for one in request.chunks]
+            for at in range(0, len(chunks), _READ_CHUNKS):
+                some = chunks[at : at + _READ_CHUNKS]
+                if not (decoded := repository.read_decoded(request.part, request.digest, some)):
+                    return
+                for data in wire.slices(decoded):
                     yield pb.ReadReply(data=data)
 
     def Lease(self, requests: Iterator[pb.LeaseRequest], context: Context) -> pb.LeaseReply:

@@ -21,7 +21,7 @@ def freeze():
     patience._WORRYING_SECONDS = 0.3
 
 def freeze_while_decoding():
-    read, once = remote.RemoteRepository.read, threading.Lock()
+    read, once = remote.RemoteRepository.read_decoded, threading.Lock()
 
     def reading(*arguments):
         decoding = any(one.name.startswith("wdcp-codec") for one in threading.enumerate())
@@ -29,7 +29,7 @@ def freeze_while_decoding():
             freeze()
         return read(*arguments)
 
-    remote.RemoteRepository.read = reading
+    remote.RemoteRepository.read_decoded = reading
 
 def resumed():
     checkpoints = wdcp.Checkpointer(url, state)

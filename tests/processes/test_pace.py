@@ -3,21 +3,22 @@ import threading
 import numpy as np
 
 import wdcp
-from wdcp.training import background
+from wdcp.training import background, checkpointer, saving, stats
 from wdcp.training.writer import Writer
 
 
 class Clock:
     now = 0.0
 
-    def monotonic(self):
+    def perf_counter(self):
         return self.now
 
 
 def warnings_of_a_run(folder, monkeypatch, caplog, *, step_seconds, wait_seconds):
     """Time passes only where this says so, which keeps a busy machine out of the result."""
     clock, wait = Clock(), background.wait
-    monkeypatch.setattr(background, "time", clock)
+    for module in (checkpointer, saving, stats):
+        monkeypatch.setattr(module, "time", clock)
     write, waited_for = Writer.write, threading.Semaphore(0)
 
     def slow(*arguments):

@@ -28,7 +28,9 @@ def until(condition):
 
 def test_an_upload_cancelled_halfway_stores_nothing(own_server):
     def requests():
-        yield from list(remote._upload_requests("run", PART, [b"x" * 1000]))[:-1]
+        yield from list(
+            remote._upload_requests(pb.UploadStart(run="run", part=PART), [b"x" * 1000])
+        )[:-1]
         until(lambda: cancelled)
 
     cancelled = False
@@ -58,11 +60,11 @@ def test_an_upload_whose_source_fails_stores_nothing(own_server):
 def test_a_garbled_upload_stores_nothing_and_is_sent_again(own_server, monkeypatch, caplog, fault):
     real, garbled = remote._upload_requests, []
 
-    def requests(run, part, blocks):
-        start, first, *rest, end = real(run, part, blocks)
+    def requests(opening, blocks):
+        start, first, *rest, end = real(opening, blocks)
         if garbled:
             return [start, first, *rest, end]
-        garbled.append(part)
+        garbled.append(opening.part)
         flipped = pb.UploadRequest(data=bytes([first.data[0] ^ 1]) + first.data[1:])
         return {
             "flipped": [start, flipped, *rest, end],

@@ -62,6 +62,10 @@ def needed_parts(catalog: Catalog, checkpoints: Iterable[Checkpoint]) -> set[str
     return chained.union(*(catalog.parts[name].sources for name in chained))
 
 
+def needed_sizes(catalog: Catalog, checkpoints: Iterable[Checkpoint]) -> dict[str, int]:
+    return {name: catalog.parts[name].size for name in needed_parts(catalog, checkpoints)}
+
+
 def state_bytes(catalog: Catalog, checkpoint: Checkpoint) -> int:
     return sum(catalog.parts[part].state_bytes for part in checkpoint.parts)
 

@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 
@@ -70,12 +71,7 @@ class Contents:
         for part in self.checkpoint.parts:
             pieces = {piece for piece in self._visible_pieces(part) if piece.name in names}
             bundles = [one for one in self.reader.open(part).bundles if not pieces.isdisjoint(one)]
-
-            def decode(
-                batch: list[History], pieces: set[Piece] = pieces
-            ) -> tuple[list[History], int]:
-                return batch, self._decode(batch, pieces, sink)
-
+            decode = partial(self._decode, part, pieces, sink)
             for batch, done in workers.map(decode, decoder.histories(self.reader, part, bundles)):
                 if part == self._own:
                     for history in batch:
@@ -83,19 +79,21 @@ class Contents:
                 if progress:
                     progress(done, total)
 
-    def _decode(self, batch: list[History], wanted: set[Piece], sink: Sink) -> int:
-        payloads = decoder.fetch(self.reader.read, (r for one in batch for r in one.records))
+    def _decode(
+        self, part: str, wanted: set[Piece], sink: Sink, batch: list[History]
+    ) -> tuple[list[History], int]:
+        states = decoder.from_replica(self.reader, part, batch) or decoder.replayed(
+            self.reader.read, batch
+        )
         done = 0
-        for history in batch:
-            state = history.allocate()
-            decoder.decode(history, payloads, state)
+        for history, state in zip(batch, states, strict=True):
             for piece, words in zip(history.pieces, state, strict=True):
                 if piece in wanted:
                     width = words_per_element(piece.dtype)
                     for at, first, count in _runs(piece, history.start, history.stop):
                         sink(piece.name, at * width, words[first * width : (first + count) * width])
                     done += words.nbytes
-        return done
+        return batch, done
 
     def _visible_pieces(self, part: str) -> Iterator[Piece]:
         for pieces in self.reader.open(part).bundles:

@@ -9,7 +9,7 @@ import numpy as np
 from wdcp.codec import chunks
 from wdcp.codec.workers import batches
 from wdcp.errors import DamagedError
-from wdcp.format.dtypes import Words, word_type, words_per_element
+from wdcp.format.dtypes import ITEM_BYTES, Words, word_type, words_per_element
 from wdcp.format.part import Piece, Pieces, Stored, stands_alone
 from wdcp.replay.reader import DamagedPartError, Reader
 from wdcp.repository.interface import Range
@@ -28,6 +28,10 @@ class History(NamedTuple):
     start: int
     stop: int
     records: list[Stored]
+
+    @property
+    def nbytes(self) -> int:
+        return (self.stop - self.start) * sum(ITEM_BYTES[piece.dtype] for piece in self.pieces)
 
     def allocate(self) -> list[Words]:
         return [allocate(piece, self.stop - self.start) for piece in self.pieces]
@@ -70,6 +74,43 @@ def _trace(reader: Reader, name: str, pieces: Pieces, numbers: range) -> list[li
         part = parent
 
 
+def replayed(read: Read, batch: Sequence[History]) -> Iterator[list[Words]]:
+    """Each chunk's saved bits, from the store."""
+    payloads = fetch(read, (record for history in batch for record in history.records))
+    for history in batch:
+        state = history.allocate()
+        _decode(history, payloads, state)
+        yield state
+
+
+def from_replica(reader: Reader, part: str, batch: Sequence[History]) -> list[list[Words]] | None:
+    """The same from a server's memory, or None if it does not have exactly those bits."""
+    opened = reader.open(part)
+    if not opened.may_have_replica:
+        return None
+    size = opened.index.chunk_elements
+    data = reader.read_decoded(
+        part, [(opened.places[one.pieces], one.start // size) for one in batch]
+    )
+    if data and len(data) == sum(history.nbytes for history in batch):
+        states = list(_cut(data, batch))
+        if [*map(chunks.digest, states)] == [history.records[-1].digest for history in batch]:
+            return states
+    opened.may_have_replica = False
+    return None
+
+
+def _cut(data: bytes, batch: Sequence[History]) -> Iterator[list[Words]]:
+    at = 0
+    for history in batch:
+        state = []
+        for piece in history.pieces:
+            count = (history.stop - history.start) * words_per_element(piece.dtype)
+            state.append(np.frombuffer(data, word_type(piece.dtype), count, at))
+            at += state[-1].nbytes
+        yield state
+
+
 def fetch(read: Read, records: Iterable[Stored]) -> Payloads:
     """Read these records, with one request for each part."""
     by_part: dict[str, list[Stored]] = defaultdict(list)
@@ -99,7 +140,7 @@ def _coalesce(records: Sequence[Stored]) -> tuple[list[Range], list[int]]:
     return ranges, positions
 
 
-def decode(history: History, payloads: Payloads, state: Sequence[Words]) -> None:
+def _decode(history: History, payloads: Payloads, state: Sequence[Words]) -> None:
     """Leave the chunk's saved bits in `state`, or raise with the name of the damaged part."""
     for record in history.records:
         _apply(record, payloads, state)

@@ -13,7 +13,7 @@ from wdcp.format.catalog import Catalog, Checkpoint
 from wdcp.format.names import PARTS
 from wdcp.format.part import Index, Pieces, Stored, Summary, read_index, read_summary
 from wdcp.history import plan
-from wdcp.repository.interface import LEASE_SECONDS, Head, Range
+from wdcp.repository.interface import LEASE_SECONDS, ChunkId, Head, Range
 from wdcp.repository.run import Run
 
 _RACES_TO_LOSE = 100
@@ -42,6 +42,8 @@ class OpenPart:
     def __init__(self, summary: Summary, index: Index) -> None:
         self.summary, self.index = summary, index
         self.bundles = {bundle.pieces: bundle.chunks for bundle in index.bundles}
+        self.places = {bundle.pieces: place for place, bundle in enumerate(index.bundles)}
+        self.may_have_replica = True
 
     def records(self, pieces: Pieces, numbers: range) -> list[Stored | None]:
         """Where these chunks of a bundle are stored. None is a chunk that did not change."""
@@ -75,6 +77,10 @@ class Reader:
     def read(self, part: str, ranges: Sequence[Range]) -> bytes:
         self.hold()
         return read_part(self._run, part, ranges)
+
+    def read_decoded(self, part: str, chunks: Sequence[ChunkId]) -> bytes | None:
+        self.hold()
+        return self._run.read_decoded(part, self.catalog.parts[part].digest, chunks)
 
     def summary(self, part: str) -> Summary:
         entry = self.catalog.parts[part]

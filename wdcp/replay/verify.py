@@ -102,12 +102,7 @@ class _Verifier:
         for history in unknown:
             self._check_history(history, payloads)
         culprits = {self._verdicts[_key(history.records[-1])] for history in batch}
-        done = sum(
-            piece.nbytes * (one.stop - one.start) // piece.elements
-            for one in batch
-            for piece in one.pieces
-        )
-        return set(filter(None, culprits)), done
+        return set(filter(None, culprits)), sum(history.nbytes for history in batch)
 
     def _check_history(self, history: History, payloads: Payloads) -> None:
         state, culprit = history.allocate(), None

@@ -12,6 +12,24 @@ from wdcp.history.changes import Change
 LEASE_SECONDS = 300
 # An offset and a size.
 Range = tuple[int, int]
+# A bundle's place in a part's index, and a chunk's in that bundle.
+ChunkId = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Offer:
+    """What a server needs to know ahead, to keep a replica of an upload."""
+
+    parent: str | None
+    state_bytes: int
+    # The upload is a delta where a base is due, and may be stored only as that base.
+    fold: bool = False
+
+
+@dataclass(frozen=True)
+class Receipt:
+    replicated: bool = False
+    folded: bool = False
 
 
 @dataclass(frozen=True)
@@ -39,7 +57,7 @@ class Repository(Protocol):
     def head(self, *, check_all: bool = False) -> Head:
         """Read the newest commit; with `check_all`, its stand-ins too. A new run is empty."""
 
-    def upload(self, part: str, blocks: Iterable[bytes]) -> None:
+    def upload(self, part: str, blocks: Iterable[bytes], offer: Offer | None = None) -> Receipt:
         """Store a part durably. Nothing refers to it until a commit does."""
 
     def commit(self, change: Change) -> Catalog:
@@ -47,6 +65,12 @@ class Repository(Protocol):
 
     def read(self, part: str, ranges: Sequence[Range]) -> bytes:
         """The bytes of these ranges, joined."""
+
+    def read_decoded(self, part: str, digest: bytes, chunks: Sequence[ChunkId]) -> bytes | None:
+        """These chunks of a committed part from a replica, joined, or None if there is none.
+
+        The next save may be overwriting them, so the caller must check their digests.
+        """
 
     def lease(self, parts: Sequence[str]) -> str | None:
         """Keep parts from deletion for `LEASE_SECONDS`. None if the store cannot be written."""

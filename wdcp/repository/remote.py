@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import asdict
 
 # gRPC's fork handlers hang or crash forked DataLoader workers, which never use it anyway.
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
@@ -14,7 +15,7 @@ from wdcp.format.catalog import Catalog
 from wdcp.format.records import Hasher
 from wdcp.history.changes import Change
 from wdcp.repository import wire
-from wdcp.repository.interface import Head, Range
+from wdcp.repository.interface import ChunkId, Head, Offer, Range, Receipt
 from wdcp.repository.stubs import checkpoints_pb2 as pb
 from wdcp.repository.stubs.checkpoints_pb2_grpc import CheckpointsStub
 
@@ -44,19 +45,21 @@ class RemoteRepository:
             request = pb.HeadRequest(run=self._run, check_all=check_all)
             return wire.head_from_replies(self._stub.Head(request))
 
-    def upload(self, part: str, blocks: Iterable[bytes]) -> None:
+    def upload(self, part: str, blocks: Iterable[bytes], offer: Offer | None = None) -> Receipt:
+        start = pb.UploadStart(run=self._run, part=part, offer=asdict(offer) if offer else None)
         failures: list[Exception] = []
 
         def requests() -> Iterator[pb.UploadRequest]:
             # gRPC would swallow an exception. Without an `end`, the server stores nothing.
             try:
-                yield from _upload_requests(self._run, part, blocks)
+                yield from _upload_requests(start, blocks)
             except Exception as error:
                 failures.append(error)
 
         try:
             with self._explained():
-                self._stub.Upload(requests())
+                reply = self._stub.Upload(requests())
+            return Receipt(reply.replicated, reply.folded)
         finally:
             if failures:
                 raise failures[0]
@@ -71,6 +74,12 @@ class RemoteRepository:
         with self._explained():
             replies = self._stub.Read(pb.ReadRequest(run=self._run, part=part, ranges=wanted))
             return b"".join([reply.data for reply in replies])
+
+    def read_decoded(self, part: str, digest: bytes, chunks: Sequence[ChunkId]) -> bytes | None:
+        wanted = [pb.ChunkId(bundle=bundle, number=number) for bundle, number in chunks]
+        request = pb.ReadDecodedRequest(run=self._run, part=part, digest=digest, chunks=wanted)
+        with self._explained():
+            return b"".join([reply.data for reply in self._stub.ReadDecoded(request)]) or None
 
     def lease(self, parts: Sequence[str]) -> str | None:
         requests = (
@@ -114,8 +123,8 @@ class RemoteRepository:
         )
 
 
-def _upload_requests(run: str, part: str, blocks: Iterable[bytes]) -> Iterator[pb.UploadRequest]:
-    yield pb.UploadRequest(start=pb.UploadStart(run=run, part=part))
+def _upload_requests(start: pb.UploadStart, blocks: Iterable[bytes]) -> Iterator[pb.UploadRequest]:
+    yield pb.UploadRequest(start=start)
     size, hasher = 0, Hasher()
     for block in blocks:
         size += len(block)

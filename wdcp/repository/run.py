@@ -11,7 +11,7 @@ from wdcp.format.catalog import Catalog
 from wdcp.format.names import SaveId
 from wdcp.history import plan
 from wdcp.history.changes import Change, Pin, Rollback
-from wdcp.repository.interface import Head, Range, Repository
+from wdcp.repository.interface import ChunkId, Head, Offer, Range, Receipt, Repository
 from wdcp.repository.location import Location, StorageOptions, open_repository
 from wdcp.repository.patience import Attempt, Patience
 
@@ -60,13 +60,12 @@ class Run:
             )
         return head
 
-    def upload(self, make_part: Callable[[], P]) -> P:
+    def upload(self, make_part: Callable[[], P], offer: Offer | None = None) -> tuple[P, Receipt]:
         """Upload a part, making it anew for each attempt, and return the one that was stored."""
 
-        def send(attempt: Attempt) -> P:
+        def send(attempt: Attempt) -> tuple[P, Receipt]:
             part = make_part()
-            self._repository.upload(part.name, attempt.watch(part))
-            return part
+            return part, self._repository.upload(part.name, attempt.watch(part), offer)
 
         return self.patience.call(send)
 
@@ -75,6 +74,9 @@ class Run:
 
     def read(self, part: str, ranges: Sequence[Range]) -> bytes:
         return self.patience.call(lambda _: self._repository.read(part, ranges))
+
+    def read_decoded(self, part: str, digest: bytes, chunks: Sequence[ChunkId]) -> bytes | None:
+        return self.patience.call(lambda _: self._repository.read_decoded(part, digest, chunks))
 
     def lease(self, parts: Sequence[str]) -> str | None:
         return self.patience.call(lambda _: self._repository.lease(parts))

@@ -22,7 +22,7 @@ from wdcp.format.part import read_summary
 from wdcp.format.records import seal, unseal
 from wdcp.history import changes, debris
 from wdcp.history.changes import Change, Pin, Rollback, Save
-from wdcp.repository.interface import LEASE_SECONDS, Head, Range
+from wdcp.repository.interface import LEASE_SECONDS, ChunkId, Head, Offer, Range, Receipt
 from wdcp.repository.stores.base import Store, explain
 
 _MARKER_TEXT = b"This is a wdcp run. `wdcp list` shows its checkpoints.\n"
@@ -40,12 +40,15 @@ class StoredRepository:
         with self._explained():
             return self._head(check_all)[0]
 
-    def upload(self, part: str, blocks: Iterable[bytes]) -> None:
+    def upload(self, part: str, blocks: Iterable[bytes], offer: Offer | None = None) -> Receipt:
+        if offer and offer.fold:
+            raise BaseRequiredError("There is no replica to make a base from.")
         with self._explained():
             try:
                 self._store.stream(_part_path(part), blocks)
             except FileExistsError:
                 raise UsageError(f"The part {part} exists, and parts never change.") from None
+        return Receipt()
 
     def commit(self, change: Change) -> Catalog:
         with self._explained():
@@ -69,6 +72,9 @@ class StoredRepository:
         if len(data) != sum(size for _, size in ranges):
             raise DamagedError("it is cut short")
         return data
+
+    def read_decoded(self, part: str, digest: bytes, chunks: Sequence[ChunkId]) -> bytes | None:
+        return None
 
     def lease(self, parts: Sequence[str]) -> str | None:
         for part in parts:

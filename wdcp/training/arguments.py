@@ -20,6 +20,19 @@ def as_step(value: Any, name: str = "A step", least: int = 0) -> int:
     return number
 
 
+def as_share(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value <= 1:
+        raise UsageError(
+            f"{name} must be a share above 0 and up to 1, such as 0.05, not {value!r}."
+        )
+    return float(value)
+
+
+def check_choice(name: str, value: Any, *choices: object) -> None:
+    if value not in choices:
+        raise UsageError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}.")
+
+
 def as_names(names: str | Iterable[str]) -> list[str]:
     return [names] if isinstance(names, str) else list(names)
 

@@ -2,7 +2,6 @@
 
 import logging
 import threading
-import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 
@@ -11,9 +10,6 @@ from wdcp.repository.patience import Patience, in_thread
 
 _POLL_SECONDS = 0.05
 _GRACE_SECONDS = 3.0
-# The first saves compile kernels and fault in buffers, which says nothing of the later ones.
-_WARM_UP_SAVES = 3
-_SLOWING_SHARE, _SLOWING_SECONDS = 0.1, 1.0
 
 logger = logging.getLogger("wdcp")
 
@@ -26,7 +22,6 @@ class Background:
         self._pending: Future[int] | None = None
         # Why the newest save that was asked for is not durable, if nobody has been told yet.
         self._owed: StorageError | None = None
-        self._pace = _Pace()
 
     def start(self, step: int, write: Callable[[], None]) -> Future[int]:
         pending, recorded = None, threading.Event()
@@ -42,7 +37,6 @@ class Background:
                 raise type(error)(f"Step {step} was not saved. {error}") from error
             return step
 
-        self._pace.note_save()
         try:
             pending = self._pending = in_thread(run, "wdcp-save")
         finally:
@@ -61,12 +55,10 @@ class Background:
         """Wait for the save in flight. Return False instead if it is better not to."""
         if not (pending := self._pending):
             return True
-        started = time.monotonic()
         while not pending.done():
             if may_skip and self._lenient and self._patience.in_trouble:
                 return False
             wait([pending], _POLL_SECONDS)
-        self._pace.note_wait(time.monotonic() - started)
         self._pending, error = None, pending.exception()
         if self._lenient and isinstance(error, StorageError):
             logger.warning("%s", error)
@@ -86,30 +78,3 @@ class Background:
         if self._pending:
             wait([self._pending], _GRACE_SECONDS)
         self._patience.cancel()
-
-
-class _Pace:
-    """Warns, once, if training spends much of its time waiting for earlier saves."""
-
-    def __init__(self) -> None:
-        self._saves, self._since, self._waited, self._warned = 0, 0.0, 0.0, False
-        self._last_wait = 0.0
-
-    def note_wait(self, seconds: float) -> None:
-        self._last_wait = seconds
-
-    def note_save(self) -> None:
-        self._saves += 1
-        waited, self._last_wait = self._last_wait, 0.0
-        if self._saves <= _WARM_UP_SAVES:
-            self._since = time.monotonic()
-            return
-        self._waited += waited
-        share = self._waited / (time.monotonic() - self._since)
-        if not self._warned and self._waited > _SLOWING_SECONDS and share > _SLOWING_SHARE:
-            self._warned = True
-            logger.warning(
-                "Training spends %.0f%% of its time waiting for earlier saves to be stored. "
-                "Save less often, or give wdcp more cores or a faster store.",
-                100 * share,
-            )

@@ -1,58 +1,67 @@
 """The two reused copies of the state: the save being made, and the one before it."""
 
-from collections.abc import Iterable
-from contextlib import ExitStack
+from collections.abc import Hashable, Iterable
+from typing import Any
 
-from wdcp.codec.snapshot import Arrays, Snapshot
-from wdcp.format.part import Piece, Pieces
+from wdcp.codec.snapshot import Snapshot
+from wdcp.format.part import Piece
 from wdcp.training.adapters.base import Buffer, Source
+from wdcp.training.bundling import bundle
 from wdcp.training.capture import Capture
+from wdcp.training.copying import Copy, copy_now
 
 
 class Buffers:
-    def __init__(self) -> None:
+    def __init__(self, *, overlap: bool = False) -> None:
+        self._overlap = overlap
         self._last: dict[Piece, Buffer] = {}
         self._spare: dict[Piece, Buffer] = {}
         self._moving: set[Piece] = set()
+        # Each frozen tensor, with its version when it was last read.
+        self._frozen: dict[Piece, tuple[Any, Hashable | None]] = {}
 
-    def snapshot(self, capture: Capture) -> Snapshot:
-        """Copy the state, over the snapshot before last."""
-        filled: dict[Piece, Buffer] = {}
-        with ExitStack() as stack:
-            adapters = {source.adapter for source in capture.sources.values()}
-            copy = {adapter: stack.enter_context(adapter.copying()) for adapter in adapters}
-            for source in capture.sources.values():
-                buffer = filled[source.piece] = self._buffer_for(source)
-                copy[source.adapter](source.value, buffer)
+    def snapshot(self, capture: Capture, *, trust: bool = False) -> tuple[Snapshot, list[Copy]]:
+        """Copy the state over the snapshot before last, and return the copies left for later.
+
+        With `trust`, a frozen tensor is read only if its library reports a change.
+        """
+        stepped = {name for one in capture.stepped for name in one.names}
+        filled, frozen, unchanged = {}, {}, set()
+        now: list[Copy] = []
+        later: list[Copy] = []
+        for name, source in capture.sources.items():
+            piece = source.piece
+            is_frozen = source.frozen and piece not in self._moving
+            buffer = filled[piece] = self._buffer_for(source, is_frozen)
+            if is_frozen:
+                frozen[piece] = source.value, source.adapter.version(source.value)
+                still = _is_same(frozen[piece], self._frozen.get(piece))
+                if trust and still:
+                    unchanged.add(piece)
+                    continue
+            else:
+                still = name in stepped
+            (later if self._overlap and still else now).append(Copy(source, buffer))
+        self._frozen = {}
+        copy_now(now)
         self._spare = {
             piece: buffer for piece, buffer in self._last.items() if buffer is not filled.get(piece)
         }
-        self._last = filled
-        return Snapshot(capture.tree, _bundle(capture, filled))
+        self._last, self._frozen = filled, frozen
+        return Snapshot(capture.tree, bundle(capture, filled, self._moving, unchanged)), later
 
     def note_moved(self, pieces: Iterable[Piece]) -> None:
         """A tensor that needs no gradient can still move, as an average of the weights does."""
         self._moving.update(pieces)
         self._moving.intersection_update(self._last)
 
-    def _buffer_for(self, source: Source) -> Buffer:
+    def _buffer_for(self, source: Source, is_frozen: bool) -> Buffer:
         # A frozen tensor needs no old value to be coded against, so it has just one buffer.
-        single = source.frozen and source.piece not in self._moving
-        reusable = self._last if single else self._spare
-        buffer = reusable.get(source.piece)
+        buffer = (self._last if is_frozen else self._spare).get(source.piece)
         if buffer and buffer.adapter is source.adapter:
             return buffer
         return source.adapter.allocate(source)
 
 
-def _bundle(capture: Capture, buffers: dict[Piece, Buffer]) -> dict[Pieces, Arrays]:
-    """Put each weight with its moments, and every other tensor by itself."""
-    bundles: dict[Pieces, Arrays] = {}
-    left = dict(buffers)
-    for names, counter, update in capture.stepped:
-        pieces = tuple(capture.sources[name].piece for name in names)
-        count = buffers[capture.sources[counter].piece].native
-        alike = len({piece.shape for piece in pieces}) == 1 and not count.shape
-        if alike and len(left.keys() & pieces) == len(pieces):
-            bundles[pieces] = Arrays([left.pop(one).words for one in pieces], update(count.item()))
-    return bundles | {(piece,): Arrays([buffer.words]) for piece, buffer in left.items()}
+def _is_same(now: tuple[Any, Hashable | None], then: tuple[Any, Hashable | None] | None) -> bool:
+    return then is not None and now[0] is then[0] and now[1] is not None and now[1] == then[1]

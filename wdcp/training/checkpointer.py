@@ -2,24 +2,23 @@
 
 import logging
 import os
+import time
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, Literal, Self
 
-from wdcp.codec.snapshot import Snapshot
 from wdcp.codec.workers import Workers
 from wdcp.errors import ConflictError, UsageError
 from wdcp.history import plan
-from wdcp.history.changes import going_back
 from wdcp.repository.location import Location, StorageOptions
 from wdcp.repository.run import DEFAULT_TIMEOUT, Run
 from wdcp.training import arguments, restoring
 from wdcp.training.background import Background
-from wdcp.training.buffers import Buffers
-from wdcp.training.capture import Capture, check_state
+from wdcp.training.capture import check_state
 from wdcp.training.exit_hook import close_at_exit, forget
+from wdcp.training.saving import Saving
+from wdcp.training.stats import Stats
 from wdcp.training.writer import Writer
 
 logger = logging.getLogger("wdcp")
@@ -55,6 +54,8 @@ class Checkpointer:
         timeout: float = DEFAULT_TIMEOUT,
         on_error: Literal["raise", "warn"] = "raise",
         storage_options: StorageOptions = None,
+        overlap: bool = False,
+        frozen: Literal["check", "trust"] = "check",
         allow_pickle: bool = False,
     ) -> None:
         check_state(state)
@@ -65,15 +66,21 @@ class Checkpointer:
             keep_every=keep_every,
             keep_best=keep_best,
         )
-        if on_error not in ("raise", "warn"):
-            raise UsageError(f"on_error must be 'raise' or 'warn', not {on_error!r}.")
+        arguments.check_choice("on_error", on_error, "raise", "warn")
+        arguments.check_choice("overlap", overlap, True, False)
+        arguments.check_choice("frozen", frozen, "check", "trust")
         self._state, self._allow_pickle = state, allow_pickle
-        self._workers, self._buffers = Workers(), Buffers()
+        self._workers = Workers()
         self._run = Run.open(url, storage_options, timeout)
         self._background = Background(self._run.patience, lenient=on_error == "warn")
         self._writer: Writer | None = None
-        self._durable_step: int | None = None
-        self._position = 0
+        self._saving = Saving(
+            self._background,
+            overlap=overlap,
+            trust_frozen=frozen == "trust",
+            allow_pickle=allow_pickle,
+        )
+        self._position, self._every = 0, 1
         self._pass: _Pass | None = None
         self._closed, self._process = False, os.getpid()
         close_at_exit(self)
@@ -81,7 +88,12 @@ class Checkpointer:
     @property
     def durable_step(self) -> int | None:
         """The newest step that is known to be durable, or None."""
-        return self._durable_step
+        return self._saving.durable_step
+
+    @property
+    def stats(self) -> Stats:
+        """What saving has cost so far, and why prediction did not apply if it did not."""
+        return self._saving.meter.stats(self._position - (self.durable_step or 0), self._every)
 
     def resume(self, skip: str | Iterable[str] = ()) -> int:
         """Load the newest intact checkpoint and return its step, or 0 for a new run.
@@ -98,8 +110,8 @@ class Checkpointer:
             # Ctrl-C cancels a reader's waits, but someone in a notebook may go on afterwards.
             self._run.patience.renew()
         self._writer = Writer(self._run, self._workers, self._overrides)
-        self._durable_step = resumed.checkpoint.step if resumed else None
-        self._position = self._durable_step or 0
+        self._saving.durable_step = resumed.checkpoint.step if resumed else None
+        self._position = self._saving.durable_step or 0
         if resumed:
             self._writer.continue_from(resumed.catalog, resumed.checkpoint, resumed.chunks)
             deltas = plan.replay(resumed.catalog, resumed.checkpoint)
@@ -120,18 +132,24 @@ class Checkpointer:
         """
         return self._save(arguments.as_step(step), arguments.as_metrics(metrics), may_skip=True)
 
-    def steps(self, total: int | None = None, every: int = 1) -> Iterator[int]:
+    def steps(
+        self, total: int | None = None, every: int | Literal["auto"] = 1, *, overhead: float = 0.05
+    ) -> Iterator[int]:
         """Resume unless that was done, and count from there up to `total - 1`.
 
         After the pass that yields `n`, this saves step `n + 1` if that is a multiple of `every`
         or the last. A pass that is left by an exception or `break` is not saved.
+
+        `every="auto"` saves as often as it can while the loop waits for no more than `overhead`
+        of the time that it trains.
         """
         total = None if total is None else arguments.as_step(total, "total")
-        every = arguments.as_step(every, "every", least=1)
+        fixed = None if every == "auto" else arguments.as_step(every, 'every, unless "auto",', 1)
+        overhead = arguments.as_share("overhead", overhead)
         self._check_open()
         if not self._writer:
             self.resume()
-        return self._steps(total, every)
+        return self._steps(total, fixed, overhead)
 
     def report(self, /, **metrics: float) -> None:
         """Inside `steps()`: save this pass, with these metrics."""
@@ -159,7 +177,8 @@ class Checkpointer:
             forget(self)
             self._run.close()
             self._workers.close(wait=False)
-            self._writer, self._buffers = None, Buffers()
+            self._saving.close()
+            self._writer = None
 
     def __enter__(self) -> Self:
         return self
@@ -175,16 +194,21 @@ class Checkpointer:
             # The exception on its way out is the one that the user needs to see.
             logger.error("The last save failed: %s", error)
 
-    def _steps(self, total: int | None, every: int) -> Iterator[int]:
+    def _steps(self, total: int | None, every: int | None, overhead: float) -> Iterator[int]:
+        meter, saved = self._saving.meter, self._position
         while total is None or self._position < total:
-            step = self._position + 1
+            step, started = self._position + 1, time.perf_counter()
             current = self._pass = _Pass(last=step == total)
             try:
                 yield step - 1
             finally:
                 self._pass = None
-            if current.last or current.wanted or step % every == 0:
+            meter.note_step(time.perf_counter() - started)
+            self._every = every or meter.interval(overhead)
+            due = step % every == 0 if every else step - saved >= self._every
+            if due or current.last or current.wanted:
                 self._save(step, current.metrics, may_skip=not current.last)
+                saved = step
             self._position = step
             if current.last:
                 break
@@ -192,27 +216,10 @@ class Checkpointer:
 
     def _save(self, step: int, metrics: dict[str, float], *, may_skip: bool) -> Future[int]:
         self._check_open()
-        if not self._background.settle(may_skip=may_skip):
-            return self._background.skip(step)
-        writer = self._writer = self._writer or self._writer_for_new_run()
-        if self._durable_step is not None and step < self._durable_step:
-            raise UsageError(going_back(step, self._durable_step))
-        capture = Capture(self._state, allow_pickle=self._allow_pickle)
-        try:
-            snapshot = self._buffers.snapshot(capture)
-            self._position = step
-            return self._background.start(
-                step, partial(self._write, writer, snapshot, step, metrics)
-            )
-        except BaseException:
-            writer.doubt_parent()  # The buffers may no longer hold what it takes them to.
-            raise
-
-    def _write(
-        self, writer: Writer, snapshot: Snapshot, step: int, metrics: dict[str, float]
-    ) -> None:
-        self._buffers.note_moved(writer.write(snapshot, step, metrics))
-        self._durable_step = step
+        self._writer = self._writer or self._writer_for_new_run()
+        future = self._saving.save(self._writer, self._state, step, metrics, may_skip=may_skip)
+        self._position = step
+        return future
 
     def _writer_for_new_run(self) -> Writer:
         if timeline := self._run.head().catalog.timeline:

@@ -3,29 +3,25 @@
 import itertools
 import logging
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from wdcp.codec.chunks import CHUNK_ELEMENTS
 from wdcp.codec.encoder import PartEncoder, Past
 from wdcp.codec.snapshot import Snapshot
 from wdcp.codec.workers import Workers
 from wdcp.errors import BaseRequiredError
 from wdcp.format.catalog import Catalog, Checkpoint
 from wdcp.format.names import SaveId, part_name
-from wdcp.format.part import Piece, Pieces, Stored
+from wdcp.format.part import Pieces, Stored
 from wdcp.history import plan
 from wdcp.history.changes import Save, with_overrides
 from wdcp.history.retention import is_milestone
-from wdcp.replay import decoder
-from wdcp.replay.decoder import History
 from wdcp.replay.reader import DamagedPartError, read_part
+from wdcp.replay.recheck import Rechecker
+from wdcp.repository.interface import Offer
 from wdcp.repository.run import Run
-
-_RECHECK_BYTES = 32 << 20
-_RECHECK_BATCH = 16
 
 logger = logging.getLogger("wdcp")
 
@@ -39,8 +35,8 @@ class Writer:
         self._catalog = Catalog()
         self._after = self._resumed = 0
         self._last: Checkpoint | None = None
-        self._past = Past()
-        self._recheck_from, self._recheck_budget = secrets.randbits(32), 0
+        self._past, self._replicated = Past(), False
+        self._rechecker = Rechecker()
 
     def continue_from(
         self, catalog: Catalog, checkpoint: Checkpoint, chunks: dict[Pieces, list[Stored]]
@@ -52,89 +48,80 @@ class Writer:
         """Make the next save a base."""
         self._past = replace(self._past, parent=None, arrays={})
 
-    def write(self, snapshot: Snapshot, step: int, metrics: Mapping[str, float]) -> set[Piece]:
-        """Make a snapshot durable, and return the pieces that are known to have changed."""
-        if self._base_is_due(step):
-            self.doubt_parent()
-        past = self._past
-        # Until this save is known to have committed, the next cannot build on anything.
-        self.doubt_parent()
-        try:
-            return self._write(snapshot, step, metrics, past)
-        except BaseRequiredError as error:
-            logger.info("Step %d is stored in full. %s", step, error)
-        except DamagedPartError as error:
-            logger.warning("%s Step %d is stored in full, without it.", error, step)
-        return self._write(snapshot, step, metrics, Past())
-
-    def _base_is_due(self, step: int) -> bool:
+    def base_is_due(self, step: int) -> bool:
         settings = with_overrides(self._catalog.settings, self._overrides)
         return (
-            self._last is None
+            not (self._last and self._past.parent)
             or plan.replay(self._catalog, self._last) >= settings.max_replay
             or is_milestone(step, self._last.step, settings.keep_every)
         )
 
+    def write(
+        self,
+        snapshot: Snapshot,
+        step: int,
+        metrics: Mapping[str, float],
+        confirm: Callable[[], None] | None,
+    ) -> tuple[PartEncoder, int]:
+        """Make a snapshot durable. Return the part that was sent, and the bytes that were stored.
+
+        `confirm` can still call the save off, just before its commit.
+        """
+        base_is_due, delta = self.base_is_due(step), self._past
+        # Until this save is known to have committed, the next cannot build on anything.
+        self.doubt_parent()
+        # A server with a replica makes the base from a delta.
+        as_delta = delta.parent and (self._replicated or not base_is_due)
+        write = partial(self._write, snapshot, step, metrics, confirm)
+        for past in (delta, self._past) if as_delta else (self._past,):
+            try:
+                return write(past, fold=base_is_due and past.parent is not None)
+            except BaseRequiredError as error:
+                logger.info("Step %d is sent again, as a base. %s", step, error)
+            except DamagedPartError as error:
+                logger.warning("%s Step %d is stored in full, without it.", error, step)
+        return write(Past(), fold=False)
+
     def _write(
-        self, snapshot: Snapshot, step: int, metrics: Mapping[str, float], past: Past
-    ) -> set[Piece]:
+        self,
+        snapshot: Snapshot,
+        step: int,
+        metrics: Mapping[str, float],
+        confirm: Callable[[], None] | None,
+        past: Past,
+        *,
+        fold: bool,
+    ) -> tuple[PartEncoder, int]:
         save, attempts = SaveId(self._after, self._token, next(self._serials)), itertools.count()
-        part = self._run.upload(
-            lambda: PartEncoder(part_name(save, 0, next(attempts)), snapshot, past, self._workers)
+        part, receipt = self._run.upload(
+            lambda: PartEncoder(part_name(save, 0, next(attempts)), snapshot, past, self._workers),
+            Offer(past.parent, snapshot.nbytes, fold),
         )
-        if not past.parent:
-            self._recheck(part)
+        # A replica has decoded all that the base points at.
+        if not (past.parent or receipt.replicated):
+            self._rechecker.recheck(part, partial(read_part, self._run), self._workers)
+        if confirm:
+            confirm()
         catalog = self._run.commit(
             Save(save, step, (part.name,), self._resumed, metrics, self._overrides)
         )
-        # It is gone already only if another writer has moved the run on.
+        self._rechecker.note_written(part.size)
+        self._replicated = receipt.replicated
         for checkpoint in catalog.checkpoints:
             if part.name in checkpoint.parts:
-                self._recheck_budget += catalog.parts[part.name].size
-                self._remember(
-                    catalog, checkpoint, Past(part.chunks, {}, part.name, snapshot.bundles)
-                )
-        return {
-            piece
-            for pieces, now in part.chunks.items()
-            if any(
-                a.digest != b.digest for a, b in zip(past.chunks.get(pieces, ()), now, strict=False)
-            )
-            for piece in pieces
-        }
+                chunks = _unplaced(part) if receipt.folded else part.chunks
+                self._remember(catalog, checkpoint, Past(chunks, {}, part.name, snapshot.bundles))
+                return part, plan.stored_bytes(catalog, checkpoint)
+        return part, part.size  # Another writer has moved the run on, and dropped it already.
 
     def _remember(self, catalog: Catalog, checkpoint: Checkpoint, past: Past) -> None:
-        sizes = {
-            name: catalog.parts[name].size for name in plan.needed_parts(catalog, [checkpoint])
-        }
-        self._catalog, self._last, self._past = catalog, checkpoint, replace(past, sources=sizes)
-
-    def _recheck(self, base: PartEncoder) -> None:
-        """Decode some of what a base points at, so that one rotten file cannot spoil all to come.
-
-        It takes the chunks in turn, and reads about as much as was written since the last base.
-        """
-        size = CHUNK_ELEMENTS
-        pointed = [
-            History(pieces, number * size, min((number + 1) * size, pieces[0].elements), [record])
-            for pieces, records in base.chunks.items()
-            for number, record in enumerate(records)
-            if record.part != base.name
-        ]
-        budget, self._recheck_budget = max(self._recheck_budget, _RECHECK_BYTES), 0
-        due: list[History] = []
-        while budget > 0 and len(due) < len(pointed):
-            due.append(pointed[(self._recheck_from + len(due)) % len(pointed)])
-            budget -= due[-1].records[0].size
-        self._recheck_from += len(due)
-        for _ in self._workers.map(self._decode, _in_batches(due)):
-            pass
-
-    def _decode(self, batch: list[History]) -> None:
-        payloads = decoder.fetch(partial(read_part, self._run), (one.records[0] for one in batch))
-        for history in batch:
-            decoder.decode(history, payloads, history.allocate())
+        sources = plan.needed_sizes(catalog, [checkpoint])
+        self._catalog, self._last, self._past = catalog, checkpoint, replace(past, sources=sources)
 
 
-def _in_batches(histories: list[History]) -> Iterator[list[History]]:
-    return (histories[at : at + _RECHECK_BATCH] for at in range(0, len(histories), _RECHECK_BATCH))
+def _unplaced(part: PartEncoder) -> dict[Pieces, list[Stored]]:
+    """The server stored other bytes under this part's name, so no base may point into it."""
+    return {
+        pieces: [one._replace(part="") if one.part == part.name else one for one in records]
+        for pieces, records in part.chunks.items()
+    }

@@ -39,12 +39,24 @@ class UploadRequest(_message.Message):
     def __init__(self, start: _Optional[_Union[UploadStart, _Mapping]] = ..., data: _Optional[bytes] = ..., end: _Optional[_Union[UploadEnd, _Mapping]] = ...) -> None: ...
 
 class UploadStart(_message.Message):
-    __slots__ = ("run", "part")
+    __slots__ = ("run", "part", "offer")
     RUN_FIELD_NUMBER: _ClassVar[int]
     PART_FIELD_NUMBER: _ClassVar[int]
+    OFFER_FIELD_NUMBER: _ClassVar[int]
     run: str
     part: str
-    def __init__(self, run: _Optional[str] = ..., part: _Optional[str] = ...) -> None: ...
+    offer: Offer
+    def __init__(self, run: _Optional[str] = ..., part: _Optional[str] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ...) -> None: ...
+
+class Offer(_message.Message):
+    __slots__ = ("parent", "state_bytes", "fold")
+    PARENT_FIELD_NUMBER: _ClassVar[int]
+    STATE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    FOLD_FIELD_NUMBER: _ClassVar[int]
+    parent: str
+    state_bytes: int
+    fold: bool
+    def __init__(self, parent: _Optional[str] = ..., state_bytes: _Optional[int] = ..., fold: bool = ...) -> None: ...
 
 class UploadEnd(_message.Message):
     __slots__ = ("size", "digest")
@@ -55,8 +67,12 @@ class UploadEnd(_message.Message):
     def __init__(self, size: _Optional[int] = ..., digest: _Optional[bytes] = ...) -> None: ...
 
 class UploadReply(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("replicated", "folded")
+    REPLICATED_FIELD_NUMBER: _ClassVar[int]
+    FOLDED_FIELD_NUMBER: _ClassVar[int]
+    replicated: bool
+    folded: bool
+    def __init__(self, replicated: bool = ..., folded: bool = ...) -> None: ...
 
 class CommitRequest(_message.Message):
     __slots__ = ("run", "save", "rollback", "pin")
@@ -150,6 +166,26 @@ class ReadRequest(_message.Message):
     part: str
     ranges: _containers.RepeatedCompositeFieldContainer[Range]
     def __init__(self, run: _Optional[str] = ..., part: _Optional[str] = ..., ranges: _Optional[_Iterable[_Union[Range, _Mapping]]] = ...) -> None: ...
+
+class ChunkId(_message.Message):
+    __slots__ = ("bundle", "number")
+    BUNDLE_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    bundle: int
+    number: int
+    def __init__(self, bundle: _Optional[int] = ..., number: _Optional[int] = ...) -> None: ...
+
+class ReadDecodedRequest(_message.Message):
+    __slots__ = ("run", "part", "digest", "chunks")
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    PART_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    CHUNKS_FIELD_NUMBER: _ClassVar[int]
+    run: str
+    part: str
+    digest: bytes
+    chunks: _containers.RepeatedCompositeFieldContainer[ChunkId]
+    def __init__(self, run: _Optional[str] = ..., part: _Optional[str] = ..., digest: _Optional[bytes] = ..., chunks: _Optional[_Iterable[_Union[ChunkId, _Mapping]]] = ...) -> None: ...
 
 class ReadReply(_message.Message):
     __slots__ = ("data",)

@@ -34,6 +34,11 @@ class CheckpointsStub(object):
                 request_serializer=wdcp_dot_repository_dot_stubs_dot_checkpoints__pb2.ReadRequest.SerializeToString,
                 response_deserializer=wdcp_dot_repository_dot_stubs_dot_checkpoints__pb2.ReadReply.FromString,
                 )
+        self.ReadDecoded = channel.unary_stream(
+                '/wdcp.v1.Checkpoints/ReadDecoded',
+                request_serializer=wdcp_dot_repository_dot_stubs_dot_checkpoints__pb2.ReadDecodedRequest.SerializeToString,
+                response_deserializer=wdcp_dot_repository_dot_stubs_dot_checkpoints__pb2.ReadReply.FromString,
+                )
         self.Lease = channel.stream_unary(
                 '/wdcp.v1.Checkpoints/Lease',
                 request_serializer=wdcp_dot_repository_dot_stubs_dot_checkpoints__pb2.LeaseRequest.SerializeToString,
@@ -82,6 +87,14 @@ class CheckpointsServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ReadDecoded(self, request, context):
+        """Returns decoded chunks of a committed part from its replica, joined. It returns less if it
+        has none, and may return a later state, so check the digests and fall back to `Read`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Lease(self, request_iterator, context):
         """Keeps parts from deletion for five minutes.
         """
@@ -124,6 +137,11 @@ def add_CheckpointsServicer_to_server(servicer, server):
             'Read': grpc.unary_stream_rpc_method_handler(
                     servicer.Read,
                     request_deserializer=wdcp_dot_repository_dot_stubs_dot_checkpoints__pb2.ReadRequest.FromString,
+                    response_serializer=wdcp_dot_repository_dot_stubs_dot_checkpoints__pb2.ReadReply.SerializeToString,
+            ),
+            'ReadDecoded': grpc.unary_stream_rpc_method_handler(
+                    servicer.ReadDecoded,
+                    request_deserializer=wdcp_dot_repository_dot_stubs_dot_checkpoints__pb2.ReadDecodedRequest.FromString,
                     response_serializer=wdcp_dot_repository_dot_stubs_dot_checkpoints__pb2.ReadReply.SerializeToString,
             ),
             'Lease': grpc.stream_unary_rpc_method_handler(
@@ -215,6 +233,23 @@ class Checkpoints(object):
             metadata=None):
         return grpc.experimental.unary_stream(request, target, '/wdcp.v1.Checkpoints/Read',
             wdcp_dot_repository_dot_stubs_dot_checkpoints__pb2.ReadRequest.SerializeToString,
+            wdcp_dot_repository_dot_stubs_dot_checkpoints__pb2.ReadReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def ReadDecoded(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(request, target, '/wdcp.v1.Checkpoints/ReadDecoded',
+            wdcp_dot_repository_dot_stubs_dot_checkpoints__pb2.ReadDecodedRequest.SerializeToString,
             wdcp_dot_repository_dot_stubs_dot_checkpoints__pb2.ReadReply.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

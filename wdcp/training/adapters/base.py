@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from wdcp.codec.snapshot import AdamUpdate
+from wdcp.codec.predictors.base import Update
 from wdcp.errors import UnstorableError
 from wdcp.format.dtypes import Words
 from wdcp.format.part import Piece
@@ -20,6 +20,9 @@ class Buffer(NamedTuple):
     adapter: "Adapter"
 
 
+Copier = AbstractContextManager[Callable[[Any, Buffer], None]]
+
+
 class Source(NamedTuple):
     """A live tensor that a save will copy. A frozen one is not expected to change."""
 
@@ -30,11 +33,19 @@ class Source(NamedTuple):
 
 
 class Stepped(NamedTuple):
-    """A weight and its moments, by name. `update` is given the value of the `counter` tensor."""
+    """What one optimizer changes for one weight, by name. The weight may not be in the state."""
 
-    names: tuple[str, ...]
-    counter: str
-    update: Callable[[float], AdamUpdate]
+    kind: str
+    weight: str | None
+    moments: tuple[str, ...]
+    others: tuple[str, ...]
+    counter: str | None
+    # If the codec can predict the weight and its moments: the update, given the counter's value.
+    update: Callable[[float], Update] | None
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (*([self.weight] if self.weight else ()), *self.moments, *self.others)
 
 
 class SavedObject(NamedTuple):
@@ -98,12 +109,21 @@ class Adapter(Protocol):
         """An object's state, where `state_dict()` alone will not do."""
 
     def stepped(self, value: Any, walk: Walk) -> Sequence[Stepped]:
-        """If this is an optimizer that the codec can predict: what it steps, and how."""
+        """If this is an optimizer: what it steps, and how."""
 
     def allocate(self, source: Source) -> Buffer: ...
 
-    def copying(self) -> AbstractContextManager[Callable[[Any, Buffer], None]]:
+    def copying(self) -> Copier:
         """A function that copies a tensor to its buffer. All copies are complete on leaving."""
+
+    def copying_later(self, values: Sequence[Any]) -> Copier:
+        """The same for another thread to enter, which gets these values as they are now."""
+
+    def version(self, value: Any) -> Hashable | None:
+        """Differs after any change that the library can detect. None if it can detect none."""
+
+    def before_steps(self, callback: Callable[[], None]) -> Callable[[], None]:
+        """Call this before every optimizer's step, until the returned function is called."""
 
     def loads_in_place(self, live: Any) -> bool: ...
 

@@ -12,7 +12,7 @@ from numpy.lib.format import descr_to_dtype, dtype_to_descr
 from wdcp.format.dtypes import ITEM_BYTES, Words, word_type, words_per_element
 from wdcp.format.part import Piece
 from wdcp.format.tree import Node, Path, unknown_tag
-from wdcp.training.adapters.base import Buffer, Loading, Source, Stepped, Walk
+from wdcp.training.adapters.base import Buffer, Copier, Loading, Source, Stepped, Walk
 
 _BIT_GENERATORS = {
     name: getattr(np.random, name) for name in ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
@@ -85,6 +85,15 @@ class _NumPy:
     @contextmanager
     def copying(self) -> Iterator[Callable[[Any, Buffer], None]]:
         yield lambda array, buffer: np.copyto(buffer.native, array)
+
+    def copying_later(self, values: Sequence[Any]) -> Copier:
+        return self.copying()
+
+    def version(self, value: Any) -> None:
+        return None
+
+    def before_steps(self, callback: Callable[[], None]) -> Callable[[], None]:
+        return lambda: None
 
     def loads_in_place(self, live: Any) -> bool:
         if isinstance(live, np.ndarray):

@@ -1,21 +1,24 @@
 """torch tensors, modules, optimizers and generators."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch.optim import lr_scheduler
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from wdcp.format.tree import Node, Path, unknown_tag
 from wdcp.training.adapters.base import Loading, SavedObject, Stepped, Walk
-from wdcp.training.adapters.torch import modules, optimizers, tensors
+from wdcp.training.adapters.torch import modules, optimizers, tensors, updates
 
 
 class _Torch:
     allocate = staticmethod(tensors.allocate)
     identity = staticmethod(tensors.identity)
     copying = staticmethod(tensors.copying)
+    copying_later = staticmethod(tensors.copying_later)
+    version = staticmethod(tensors.version)
 
     def flatten(self, value: Any, path: Path, walk: Walk) -> Node | None:
         if isinstance(value, torch.Tensor):
@@ -61,7 +64,10 @@ class _Torch:
 
     def stepped(self, value: Any, walk: Walk) -> Sequence[Stepped]:
         is_optimizer = isinstance(value, torch.optim.Optimizer)
-        return list(optimizers.stepped(value, walk)) if is_optimizer else ()
+        return list(updates.stepped(value, walk)) if is_optimizer else ()
+
+    def before_steps(self, callback: Callable[[], None]) -> Callable[[], None]:
+        return register_optimizer_step_pre_hook(lambda *_: callback()).remove
 
     def loads_in_place(self, live: Any) -> bool:
         return isinstance(live, torch.Tensor | torch.Generator)

@@ -1,8 +1,8 @@
-"""Optimizers: telling the codec what they do, and loading them without a change of dtype."""
+"""Loading optimizers, without a change of dtype."""
 
 import copy
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -11,12 +11,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from wdcp.codec.snapshot import AdamUpdate
 from wdcp.format.tree import Path
-from wdcp.training.adapters.base import Loading, SavedObject, Stepped, Walk
+from wdcp.training.adapters.base import Loading, SavedObject
 from wdcp.training.adapters.torch import tensors
 
-_ADAM_STATE = ("exp_avg", "exp_avg_sq", "step")
 # State under these names has its parameter's shape in all of torch's own optimizers.
 _PER_ELEMENT = {"exp_avg", "momentum_buffer", "square_avg", "sum", "ax", "prev", "variance"}
 _PER_ELEMENT |= {"exp_avg_sq", "exp_inf"}
@@ -25,28 +23,6 @@ _AVERAGED_AXIS = {"row_var": -1, "col_var": -2}
 _SEQUENCES = (list, tuple, deque)
 # torch rebuilds whatever it can iterate, item by item, which garbles these or fails on them.
 _MANGLED = (str, range, np.ndarray)
-
-
-def stepped(optimizer: Optimizer, walk: Walk) -> Iterator[Stepped]:
-    if not isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW):
-        return
-    for group in optimizer.param_groups:
-        update = partial(
-            AdamUpdate,
-            id(optimizer),
-            lr=float(group["lr"]),
-            beta1=float(group["betas"][0]),
-            beta2=float(group["betas"][1]),
-            eps=float(group["eps"]),
-            weight_decay=float(group["weight_decay"]),
-            decoupled=group.get("decoupled_weight_decay", isinstance(optimizer, torch.optim.AdamW)),
-        )
-        for weight in group["params"]:
-            state = optimizer.state.get(weight, {})
-            members = (weight, *(state.get(key) for key in _ADAM_STATE))
-            names = [walk.name_of(one) for one in members]
-            if all(names):
-                yield Stepped(tuple(filter(None, names[:3])), str(names[3]), update)
 
 
 def plan_load(optimizer: Optimizer, saved: SavedObject, path: Path, loading: Loading) -> None:

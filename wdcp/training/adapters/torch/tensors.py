@@ -1,7 +1,7 @@
 """torch tensors: which can be stored, and copying their bits out and back."""
 
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch import Tensor
 from wdcp.format.dtypes import ITEM_BYTES, Words, word_type
 from wdcp.format.part import Piece
 from wdcp.format.tree import Path
-from wdcp.training.adapters.base import Buffer, Loading, Source, refuse
+from wdcp.training.adapters.base import Buffer, Copier, Loading, Source, refuse
 from wdcp.training.adapters.numpy import empty_words
 
 DTYPES = {name: getattr(torch, name) for name in ITEM_BYTES if hasattr(torch, name)}
@@ -146,6 +146,27 @@ def copying() -> Iterator[Callable[[Tensor, Buffer], None]]:
     finally:
         for device in devices:
             torch.cuda.current_stream(device).synchronize()
+
+
+def copying_later(tensors: Sequence[Tensor]) -> Copier:
+    devices = {tensor.device for tensor in tensors if tensor.is_cuda}
+    ready = {device: torch.cuda.current_stream(device).record_event() for device in devices}
+
+    @contextmanager
+    def on_side_streams() -> Iterator[Callable[[Tensor, Buffer], None]]:
+        with ExitStack() as stack:
+            for device, event in ready.items():
+                side = torch.cuda.Stream(device)
+                side.wait_event(event)
+                stack.enter_context(torch.cuda.stream(side))
+            yield stack.enter_context(copying())
+
+    return on_side_streams()
+
+
+def version(tensor: Tensor) -> Hashable | None:
+    """This misses writes through `.data`, through NumPy, and by fused optimizers."""
+    return None if tensor.is_inference() else (tensor.data_ptr(), tensor._version)
 
 
 def copy_in(live: Tensor, saved: Tensor) -> None:

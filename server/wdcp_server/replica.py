@@ -1,0 +1,125 @@
+"""One part's state, decoded in memory, and moving it on by one upload."""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import accumulate
+
+from wdcp.codec import chunks
+from wdcp.codec.chunks import CHUNK_ELEMENTS
+from wdcp.codec.encoder import PartEncoder, Past
+from wdcp.codec.snapshot import Arrays, Snapshot
+from wdcp.codec.workers import Span, Workers, batches
+from wdcp.errors import DamagedError
+from wdcp.format import tree
+from wdcp.format.dtypes import Words
+from wdcp.format.part import Pieces, Stored, read_index, read_summary, stands_alone
+from wdcp.format.records import Hasher
+from wdcp.replay import decoder
+from wdcp.replay.decoder import History, Read
+from wdcp.replay.reader import OpenPart, blaming
+from wdcp.repository.interface import Range
+
+
+class Upload:
+    """A part that has arrived whole, and is still only in memory."""
+
+    def __init__(self, name: str, blocks: list[bytes]) -> None:
+        self.name, self.blocks = name, blocks
+        self._starts = [0, *accumulate(map(len, blocks))]
+        with blaming(name):
+            summary, self.digest = read_summary(name, self._starts[-1], self._range)
+            self.part = OpenPart(summary, read_index(summary, self._range))
+            tree.check(self.part.index.tree)
+            hasher = Hasher()
+            for view in self._views(0, summary.body_size):
+                hasher.update(view)
+            if hasher.digest() != summary.body_digest:
+                raise DamagedError("its chunks are not the ones that its summary describes")
+
+    @property
+    def state_bytes(self) -> int:
+        return sum(piece.nbytes for pieces in self.part.bundles for piece in pieces)
+
+    def read(self, ranges: Sequence[Range]) -> bytes:
+        return b"".join([view for where in ranges for view in self._views(*where)])
+
+    def _range(self, offset: int, size: int) -> bytes:
+        return self.read([(offset, size)])
+
+    def _views(self, offset: int, size: int) -> Iterator[memoryview]:
+        if offset + size > self._starts[-1]:
+            raise DamagedError("it is cut short")
+        while size:
+            at = bisect_right(self._starts, offset) - 1
+            view = memoryview(self.blocks[at])[offset - self._starts[at] :][:size]
+            offset, size = offset + len(view), size - len(view)
+            yield view
+
+
+class Replica:
+    """After a failed `apply` it holds nothing of use."""
+
+    def __init__(self) -> None:
+        self.name, self.digest = "", b""
+        self._tree: tree.Node = None
+        self._words: dict[Pieces, list[Words]] = {}
+        self._order: list[Pieces] = []
+        self._records: dict[Pieces, list[Stored]] = {}
+
+    def apply(self, upload: Upload, read_stored: Read, workers: Workers) -> None:
+        """Decode every chunk of the upload, and check it against its digest."""
+        part = upload.part
+        before = self._records if part.summary.parent else {}
+        self.name, self.digest = "", b""
+        # What is no longer needed goes before anything new is allocated.
+        self._words = {pieces: self._words[pieces] for pieces in self._words.keys() & part.bundles}
+        self._records = {}
+        for pieces, own in part.bundles.items():
+            records = part.records(pieces, range(len(own)))
+            with blaming(upload.name):
+                if pieces not in before and not all(
+                    one and stands_alone(one.recipe) for one in records
+                ):
+                    raise DamagedError(f"its parent lacks {pieces[0].name!r}")
+            self._records[pieces] = [one or before[pieces][at] for at, one in enumerate(records)]
+            if pieces not in self._words:
+                self._words[pieces] = History(pieces, 0, pieces[0].elements, []).allocate()
+
+        def read(name: str, ranges: Sequence[Range]) -> bytes:
+            with blaming(name):
+                return upload.read(ranges) if name == upload.name else read_stored(name, ranges)
+
+        changed = [pieces for pieces, own in part.bundles.items() if any(own)]
+        for _ in workers.map(partial(self._decode, part, read), batches(changed, CHUNK_ELEMENTS)):
+            pass
+        self._tree, self._order = part.index.tree, list(part.bundles)
+        self.name, self.digest = upload.name, upload.digest
+
+    def _decode(self, part: OpenPart, read: Read, batch: list[Span]) -> None:
+        due = [
+            History(
+                pieces, at * CHUNK_ELEMENTS, (at + 1) * CHUNK_ELEMENTS, [self._records[pieces][at]]
+            )
+            for pieces, numbers in batch
+            for at in numbers
+            if part.bundles[pieces][at]
+        ]
+        payloads = decoder.fetch(read, (one.records[0] for one in due))
+        for one in due:
+            state = chunks.cut(one.pieces, self._words[one.pieces], one.start, one.stop)
+            decoder.apply_checked(one, one.records[0], payloads, state)
+
+    def as_base(self, sources: dict[str, int], workers: Workers) -> PartEncoder:
+        bundles = {pieces: Arrays(self._words[pieces]) for pieces in self._order}
+        past = Past(self._records, sources)
+        return PartEncoder(self.name, Snapshot(self._tree, bundles), past, workers)
+
+    def stored_as(self, base: PartEncoder) -> None:
+        self._records, self.digest = base.chunks, base.digest
+
+    def chunk(self, bundle: int, number: int) -> list[Words]:
+        """This takes no lock: a reader checks digests, and replays if the next save overtook it."""
+        pieces = self._order[bundle]
+        start = number * CHUNK_ELEMENTS
+        return chunks.cut(pieces, self._words[pieces], start, start + CHUNK_ELEMENTS)

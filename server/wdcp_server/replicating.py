@@ -1,0 +1,100 @@
+"""A stored run with replicas in front: deltas are proven, bases are folded, and the newest step
+is served with no replay. A replica is only a cache, so without one all still works."""
+
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+
+from wdcp.codec.chunks import CHUNK_ELEMENTS
+from wdcp.codec.workers import Workers
+from wdcp.errors import BaseRequiredError, DamagedError
+from wdcp.format.names import parse_part
+from wdcp.history import plan
+from wdcp.replay.reader import blaming
+from wdcp.repository.interface import ChunkId, Offer, Range, Receipt
+from wdcp.repository.stored import StoredRepository
+from wdcp.repository.stores.base import Store
+from wdcp_server.replica import Replica, Upload
+from wdcp_server.replicas import Replicas, Slot
+
+logger = logging.getLogger("wdcp.server")
+
+
+class ReplicatingRepository(StoredRepository):
+    def __init__(self, store: Store, replicas: Replicas, workers: Workers) -> None:
+        super().__init__(store)
+        self._root, self._replicas, self._workers = store.root, replicas, workers
+        self._seen_committed = ("", b"")
+
+    def upload(self, part: str, blocks: Iterable[bytes], offer: Offer | None = None) -> Receipt:
+        if not (offer and (parsed := parse_part(part))):
+            return super().upload(part, blocks, offer)
+        with self._replicas.taking((self._root, parsed[1])) as slot:
+            rest, held = iter(blocks), list[bytes]()
+            if slot and self._hold(slot, offer, rest, held):
+                try:
+                    return self._apply_and_store(slot, Upload(part, held), offer)
+                except BaseException as error:
+                    slot.replica = Replica()
+                    if isinstance(error, DamagedError):
+                        logger.warning("Refused an upload to %r: %r", self._root, error)
+                        raise BaseRequiredError(f"The server cannot decode it: {error}") from error
+                    raise
+            if slot:
+                slot.replica = Replica()
+            return super().upload(part, chain(held, rest), offer)
+
+    def read_decoded(self, part: str, digest: bytes, chunks: Sequence[ChunkId]) -> bytes | None:
+        parsed = parse_part(part)
+        replica = self._replicas.find((self._root, parsed[1])) if parsed else None
+        if not replica or (replica.name, replica.digest) != (part, digest):
+            return None
+        if self._seen_committed != (part, digest):
+            entry = self.head().catalog.parts.get(part)
+            if not entry or entry.digest != digest:
+                return None
+            self._seen_committed = part, digest
+        try:
+            return b"".join([words.data for one in chunks for words in replica.chunk(*one)])
+        except LookupError:
+            return None
+
+    def _hold(self, slot: Slot, offer: Offer, blocks: Iterator[bytes], held: list[bytes]) -> bool:
+        """Take the upload into memory, while it has a replica to go to and there is room."""
+        if offer.parent and offer.parent != slot.replica.name:
+            return False
+        if not self._replicas.reserve(slot, state_bytes=offer.state_bytes):
+            return False
+        for block in blocks:
+            held.append(block)
+            if not self._replicas.reserve(slot, upload_bytes=len(block)):
+                return False
+        return True
+
+    def _apply_and_store(self, slot: Slot, upload: Upload, offer: Offer) -> Receipt:
+        parent = upload.part.summary.parent
+        if (
+            parent not in (None, slot.replica.name)
+            or upload.state_bytes > slot.state_bytes
+            or upload.part.index.chunk_elements != CHUNK_ELEMENTS
+        ):
+            slot.replica = Replica()
+            return super().upload(upload.name, upload.blocks, offer)
+        slot.replica.apply(upload, self._read_source, self._workers)
+        slot.rechecker.note_written(upload.part.summary.body_size)
+        if not (offer.fold and parent):
+            super().upload(upload.name, upload.blocks)
+            return Receipt(replicated=True)
+
+        catalog = self.head().catalog
+        base = slot.replica.as_base(
+            plan.needed_sizes(catalog, catalog.timeline[-1:]), self._workers
+        )
+        super().upload(upload.name, base)
+        slot.rechecker.recheck(base, self._read_source, self._workers)
+        slot.replica.stored_as(base)
+        return Receipt(replicated=True, folded=True)
+
+    def _read_source(self, part: str, ranges: Sequence[Range]) -> bytes:
+        with blaming(part):
+            return self.read(part, ranges)

@@ -1,0 +1,60 @@
+"""What torch's optimizers step, and how, for those that the codec can predict."""
+
+from collections.abc import Callable, Iterator
+from functools import lru_cache, partial
+from typing import Any
+
+import torch
+from torch.optim import SGD, Adam, AdamW, Optimizer
+
+from wdcp.codec.predictors.adam import AdamUpdate
+from wdcp.codec.predictors.base import Update
+from wdcp.codec.predictors.sgd import SgdUpdate
+from wdcp.training.adapters.base import Stepped, Walk
+
+
+def stepped(optimizer: Optimizer, walk: Walk) -> Iterator[Stepped]:
+    for group in optimizer.param_groups:
+        moments, update = _rule(optimizer, group)
+        for weight in group["params"]:
+            state = optimizer.state.get(weight, {})
+            names = {
+                key: walk.name_of(value)
+                for key, value in (state.items() if isinstance(state, dict) else ())
+                if isinstance(value, torch.Tensor)
+            }
+            counter = names.pop("step", None)
+            bundled = [walk.name_of(weight), *(names.pop(key, None) for key in moments)]
+            yield Stepped(
+                kind=type(optimizer).__name__,
+                weight=bundled[0],
+                moments=tuple(filter(None, bundled[1:])),
+                others=tuple(filter(None, names.values())),
+                counter=counter,
+                update=update if all(bundled) else None,
+            )
+
+
+def _rule(
+    optimizer: Optimizer, group: dict[str, Any]
+) -> tuple[tuple[str, ...], Callable[[float], Update] | None]:
+    """The names of the moments, and the update for a given count of steps."""
+    if isinstance(optimizer, Adam | AdamW):
+        adam = partial(
+            AdamUpdate,
+            id(optimizer),
+            lr=float(group["lr"]),
+            beta1=float(group["betas"][0]),
+            beta2=float(group["betas"][1]),
+            eps=float(group["eps"]),
+            weight_decay=float(group["weight_decay"]),
+            decoupled=group.get("decoupled_weight_decay", isinstance(optimizer, AdamW)),
+            fused=bool(group.get("fused")),
+        )
+        return ("exp_avg", "exp_avg_sq"), lru_cache(adam)
+    if isinstance(optimizer, SGD):
+        settings = (float(group[key]) for key in ("lr", "momentum", "dampening", "weight_decay"))
+        lr, momentum, dampening, decay = settings
+        sgd = SgdUpdate(id(optimizer), lr, momentum, dampening, decay, group["nesterov"])
+        return ("momentum_buffer",), lambda _: sgd
+    return (), None

@@ -1,0 +1,67 @@
+"""Deciding which tensors are coded together."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
+
+from wdcp.codec.snapshot import Arrays
+from wdcp.format.limits import MAX_BUNDLE_PIECES
+from wdcp.format.part import Piece, Pieces
+from wdcp.training.adapters.base import Buffer
+from wdcp.training.capture import Capture
+
+
+def bundle(
+    capture: Capture,
+    buffers: Mapping[Piece, Buffer],
+    moving: Collection[Piece],
+    unchanged: Collection[Piece],
+) -> dict[Pieces, Arrays]:
+    """Put each weight with its moments and its followers, and every other tensor by itself."""
+    sources, left = capture.sources, dict.fromkeys(buffers)
+    updates = {}
+    for one in capture.stepped:
+        if one.update and one.weight:
+            pieces = tuple(sources[name].piece for name in (one.weight, *one.moments))
+            alike = len({piece.shape for piece in pieces}) == 1
+            if alike and len(left.keys() & pieces) == len(pieces):
+                counter = buffers[sources[one.counter].piece].native if one.counter else None
+                count = counter.item() if counter is not None and not counter.shape else 0
+                updates[pieces] = one.update(count)
+                for piece in pieces:
+                    del left[piece]
+
+    weights = {pieces[0] for pieces in updates}
+    owned = {name for one in capture.stepped for name in one.names}
+    followers = _followers(
+        (piece for piece in buffers if piece in weights),
+        (piece for piece in left if piece in moving and piece.name not in owned),
+    )
+    bundles = {}
+    for pieces, update in updates.items():
+        pieces = (*pieces, *followers.get(pieces[0], ()))[:MAX_BUNDLE_PIECES]
+        bundles[pieces] = Arrays([buffers[piece].words for piece in pieces], update)
+        for piece in pieces:
+            left.pop(piece, None)
+    alone = {(one,): Arrays([buffers[one].words], unchanged=one in unchanged) for one in left}
+    return bundles | alone
+
+
+def _followers(weights: Iterable[Piece], candidates: Iterable[Piece]) -> dict[Piece, list[Piece]]:
+    """Match averages and rounded copies to weights, by shape and order within an entry.
+
+    Nothing ties a copy to its weight, so this is a guess. A wrong one costs bytes.
+    """
+    by_shape: dict[tuple[int, ...], list[Piece]] = defaultdict(list)
+    for weight in weights:
+        if weight.dtype == "float32":
+            by_shape[weight.shape].append(weight)
+    groups: dict[tuple[str, str, tuple[int, ...]], list[Piece]] = defaultdict(list)
+    for piece in candidates:
+        if piece.dtype in ("float32", "bfloat16"):
+            groups[piece.name.partition(".")[0], piece.dtype, piece.shape].append(piece)
+    found: dict[Piece, list[Piece]] = defaultdict(list)
+    for (*_, shape), group in groups.items():
+        if len(group) == len(by_shape[shape]):
+            for weight, follower in zip(by_shape[shape], group, strict=True):
+                found[weight].append(follower)
+    return found
