@@ -1,6 +1,8 @@
 import os
+import tempfile
 import uuid
 from dataclasses import dataclass
+from pathlib import Path
 
 # Before any SDK loads: tests talk to loopback only, and never ask a cloud who they are.
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
@@ -11,6 +13,8 @@ import pytest
 
 from benchmarks.servers import Server
 from tests import s3_server
+from tests.helpers import verified
+from tests.stored_runs.write import write
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -20,6 +24,14 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_sessionstart(session):
+    """Compile every kernel first, or a server doing so could outlast a test's short timeout."""
+    if not hasattr(session.config, "workerinput"):
+        with tempfile.TemporaryDirectory() as folder:
+            write(Path(folder))
+            verified(Path(folder, "run"))
 
 
 @dataclass(frozen=True)

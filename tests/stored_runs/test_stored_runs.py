@@ -1,0 +1,46 @@
+"""What a release has stored opens, whole, in every later one."""
+
+import json
+import shutil
+
+import pytest
+
+import wdcp
+from tests.helpers import steps, verified
+from tests.stored_runs.write import HERE, fingerprint
+from wdcp.codec.predictors import PREDICTORS
+from wdcp.replay.reader import reading
+from wdcp.repository.run import Run
+
+RUNS = sorted(path.parent for path in HERE.glob("*/expected.json"))
+
+
+@pytest.mark.parametrize("stored", RUNS, ids=lambda path: path.name)
+def test_every_step_restores_and_the_run_goes_on(stored, folder):
+    shutil.copytree(stored / "run", folder)
+    expected = json.loads((stored / "expected.json").read_text())
+
+    assert steps(folder) == [1, 5, 6, 7]
+    assert not verified(folder).damaged
+    for step in steps(folder):
+        assert fingerprint(wdcp.load(folder, step)) == expected[str(step)]
+    with wdcp.Checkpointer(folder, {}) as checkpoints:
+        assert checkpoints.resume(skip="optimizers") == 7
+        checkpoints.save(8)
+    assert not verified(folder).damaged
+
+
+def test_the_stored_runs_use_every_codec_mode(tmp_path):
+    seen = set()
+    for stored in RUNS:
+        folder = shutil.copytree(stored / "run", tmp_path / stored.name)
+        with Run.open(folder) as run, reading(run, lambda head: head.catalog.checkpoints) as reader:
+            for index in (reader.open(part).index for part in reader.needed):
+                seen |= {term.predictor for recipe in index.recipes for term in recipe}
+                seen |= {"raw" for recipe in index.recipes if not recipe}
+                chunks = [chunk for bundle in index.bundles for chunk in bundle.chunks]
+                seen |= {
+                    "pointer" if one else "unchanged" for one in chunks if not one or one.source
+                }
+
+    assert seen == {*PREDICTORS, "raw", "unchanged", "pointer"}

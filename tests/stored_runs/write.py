@@ -1,0 +1,79 @@
+"""Writes a small run with every codec mode in it: `python -m tests.stored_runs.write NAME`.
+
+Add one whenever the format or the predictors grow. Never write over one that has been released.
+"""
+
+import hashlib
+import json
+import sys
+from collections import Counter, deque
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import wdcp
+from tests.helpers import raw_bytes, saved_form
+
+HERE = Path(__file__).parent
+SIZE = 600
+
+
+def fingerprint(value):
+    """A hash of types, shapes and bits, which owes nothing to wdcp."""
+    if isinstance(value, torch.Tensor):
+        described = [str(value.dtype), list(value.shape), raw_bytes(value.to_dense()).hex()]
+    elif isinstance(value, np.ndarray):
+        described = [value.dtype.str, list(value.shape), value.tobytes().hex()]
+    elif isinstance(value, dict):
+        described = [[repr(key), fingerprint(child)] for key, child in value.items()]
+    elif isinstance(value, list | tuple | deque):
+        described = [fingerprint(child) for child in value]
+    else:
+        described = repr(value)
+    return hashlib.sha256(json.dumps([type(value).__name__, described]).encode()).hexdigest()
+
+
+def write(folder):
+    torch.manual_seed(0)
+    weights = {name: torch.randn(SIZE) for name in ("adam", "adam-short", "sgd", "sgd-short")}
+    weights["bfloat16"] = torch.randn(SIZE).bfloat16()
+    optimizers = {
+        name: torch.optim.SGD([weight], lr=0.01, momentum=0.9, weight_decay=0.01, nesterov=True)
+        if "sgd" in name
+        else torch.optim.Adam([weight], weight_decay=0.01)
+        for name, weight in weights.items()
+    }
+    followed = weights["adam"] = weights["adam"].resize_(2, SIZE // 2)
+    state = {
+        "weights": weights,
+        "optimizers": optimizers,
+        "average": followed.clone(),
+        "rounded": followed.bfloat16(),
+        "frozen": torch.randn(3 * SIZE).to(torch.float64),
+        "tied": followed,
+        "drifting": [torch.randint(100, (SIZE,), dtype=one) for one in (torch.int8, torch.int16)],
+        "array": np.arange(SIZE, dtype=np.int64) ** 3,
+        "sparse": torch.eye(3).to_sparse(),
+        "plain": {1: (2.5, None), "é": [b"x", 1 << 70, 1j], "c": Counter("aa"), "d": deque([1], 2)},
+    }
+    expected = {}
+    with wdcp.Checkpointer(folder / "run", state, max_replay=4, window=3) as checkpoints:
+        for step in checkpoints.steps(7):
+            for name, weight in weights.items():
+                gradient = torch.randn_like(weight) * (torch.rand(weight.shape) > 0.1)
+                weight.grad = gradient.bfloat16().float() * 0.7 if "short" in name else gradient
+                optimizers[name].step()
+            state["average"].lerp_(followed, 0.01)
+            state["rounded"].copy_(followed)
+            for drifting in (*state["drifting"], state["array"]):
+                drifting[step::5] -= 3
+            checkpoints.report(loss=1 / (step + 1))
+            saved = saved_form(state | {"optimizers": saved_form(optimizers)})
+            expected[step + 1] = fingerprint(saved)
+    (folder / "expected.json").write_text(json.dumps(expected, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    (HERE / sys.argv[1]).mkdir()
+    write(HERE / sys.argv[1])
