@@ -5,13 +5,18 @@ READY := .venv/ready
 STUBS := wdcp/repository/stubs
 CONDA := $(shell command -v micromamba || command -v mamba || command -v conda)
 
-.PHONY: test demo lint stubs check-stubs s3-server
+.PHONY: test demo bench lint stubs check-stubs s3-server
 
 test: $(READY) s3-server
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
 demo: $(READY)
 	$(BIN)/wdcp demo
+
+bench: $(READY)
+	$(BIN)/pip install --quiet -r benchmarks/requirements.txt
+	$(BIN)/python -m benchmarks.codec
+	$(BIN)/python -m benchmarks.compare $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
