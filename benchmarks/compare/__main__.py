@@ -19,6 +19,13 @@ from benchmarks.memory import memory
 from benchmarks.servers import Server
 
 _RESULTS = Path("build/bench")
+# Steps of warm-up, rounds of timed saves, and chains of saves whose bytes are counted.
+_LENGTHS = {
+    "gpt-tenth": (20, 9, 12),
+    "gpt": (20, 3, 6),
+    "distilgpt2": (2, 2, 3),
+    "distilgpt2-lora": (2, 1, 3),
+}
 
 
 def _makers(
@@ -49,14 +56,14 @@ def _server_peak(job: Job, folder: Path) -> int:
 
 def _run(name: str, folder: Path) -> dict[str, Any]:
     torch.set_num_threads(1)  # One core trains, and one is spare.
-    job, is_small = JOBS[name](), name.startswith("gpt")
+    job, (warm_up, rounds, chains) = JOBS[name](), _LENGTHS[name]
     options: dict[str, Any] = {"frozen": "trust"} if "lora" in name else {}
-    steps = (6 if is_small else 3) * sizes.CHAIN
-    for _ in range(20 if is_small else 2):
+    steps = chains * sizes.CHAIN
+    for _ in range(warm_up):
         job.step()
     with Server(folder / "store") as server:
         step, costs = training_cost.measure(
-            job, _makers(job, folder, server, options), 4 if is_small else 2
+            job, _makers(job, folder, server, options), rounds
         )
         torch.set_num_threads(2)  # Nothing is timed from here on but the restores.
         stored = sizes.measure(job, folder, server, steps, **options)
