@@ -1,4 +1,5 @@
 import copy
+import re
 import struct
 import subprocess
 import sys
@@ -85,6 +86,10 @@ def files(root):
     """Every file of a run, by its path within the run, with its content."""
     filesystem, prefix = fsspec.url_to_fs(str(root), use_listings_cache=False)
     return {path[len(prefix) + 1 :]: filesystem.cat_file(path) for path in filesystem.find(prefix)}
+
+
+def snippets(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
 def cli(*arguments, **options):

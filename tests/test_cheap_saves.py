@@ -11,7 +11,7 @@ import wdcp
 from benchmarks.workloads import Recipe, Training
 from tests.helpers import assert_same, catalog, saved_form, steps, tiny
 from wdcp.history import plan
-from wdcp.training import checkpointer, copying, saving, stats
+from wdcp.training import copying, loop, saving, stats
 from wdcp.training.adapters.torch import tensors
 from wdcp.training.stats import Costs, shortest_interval
 
@@ -144,7 +144,7 @@ def test_the_shortest_interval_allows_for_losing_prediction(costs, interval):
 def test_auto_settles_on_what_it_measures(folder, monkeypatch, overhead, every):
     clock, copy_now = mock.Mock(now=0.0), copying._copy
     clock.perf_counter = lambda: clock.now
-    for module in (checkpointer, saving, stats):
+    for module in (loop, saving, stats):
         monkeypatch.setattr(module, "time", clock)
 
     def slow_copy(*arguments):
@@ -157,7 +157,7 @@ def test_auto_settles_on_what_it_measures(folder, monkeypatch, overhead, every):
             checkpoints.wait()
             clock.now += 1
 
-    assert steps(folder) == sorted({1, 2, 3, *range(4, 30, every), 30})
+    assert steps(folder) == sorted({1, 2, 3, 4, *range(5, 30, every), 30})
     assert checkpoints.stats.every == every
     assert checkpoints.stats.stall_seconds == pytest.approx(0.22)
 
@@ -199,3 +199,18 @@ def test_stats_say_why_prediction_does_not_apply(folder, recipe, options, reason
     why = checkpoints.stats.why_not_predicted
     assert reason in why if reason else why is None
     assert_same(wdcp.load(folder), saved_form(run.state))
+
+
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.AdamW])
+def test_a_weight_that_trains_by_turns_is_never_trusted(folder, kind):
+    model, expected = torch.nn.Linear(4, 4), {}
+    state = {"model": model, "optimizer": kind(model.parameters(), fused=True)}
+    with wdcp.Checkpointer(folder, state, frozen="trust") as checkpoints:
+        for step in checkpoints.steps(3):
+            model.requires_grad_(True)(torch.ones(4)).sum().backward()
+            state["optimizer"].step()
+            model.requires_grad_(False).zero_grad()
+            expected[step + 1] = saved_form(state)
+
+    for step, saved in expected.items():
+        assert_same(wdcp.load(folder, step), saved)

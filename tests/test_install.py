@@ -1,7 +1,6 @@
 """wdcp as a user gets it: from a wheel, outside the checkout."""
 
 import json
-import re
 import shlex
 import subprocess
 import sys
@@ -13,7 +12,7 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from tests.helpers import ROOT
+from tests.helpers import ROOT, snippets
 
 
 def run(*command, cwd):
@@ -42,10 +41,6 @@ def install(folder, source, extra=""):
     pip = [sys.executable, "-m", "pip", "--python", folder / "bin/python"]
     run(*pip, "install", "--no-deps", source, cwd=folder)
     return folder / "bin"
-
-
-def snippets(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
 @pytest.fixture(scope="module")

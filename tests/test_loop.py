@@ -1,6 +1,7 @@
 """`steps`, `report`, `stop`, `save` and their arguments."""
 
 import logging
+import shutil
 import socket
 
 import pytest
@@ -159,3 +160,33 @@ def test_a_folder_that_is_not_a_run_is_left_alone(tmp_path):
     with pytest.raises(wdcp.NotARunError, match="nothing has been saved"):
         wdcp.load(tmp_path / "typo")
     assert [path.name for path in tmp_path.iterdir()] == ["thesis.tex"]
+
+
+def test_exiting_with_success_does_not_hide_a_failed_save(folder):
+    def script():
+        with wdcp.Checkpointer(folder, {}) as checkpoints:
+            checkpoints.save(1).result()
+            wdcp.rollback(folder, 1)
+            checkpoints.save(2)
+            raise SystemExit(0)
+
+    with pytest.raises(wdcp.ConflictError, match="Step 2 was not saved"):
+        script()
+
+
+def test_resuming_inside_a_pass_cannot_misnumber_the_next_save(folder):
+    with wdcp.Checkpointer(folder, {}) as checkpoints:
+        loop = checkpoints.steps(9, every=2)
+        assert [next(loop) for _ in range(4)] == [0, 1, 2, 3]
+        assert checkpoints.resume() == 2
+        with pytest.raises(wdcp.UsageError, match=r"call steps\(\) again"):
+            next(loop)
+    assert steps(folder) == [2]
+
+
+def test_a_run_that_is_deleted_and_made_anew_is_marked_again(on_disk):
+    for _ in range(2):
+        with wdcp.Checkpointer(on_disk.url, {}) as checkpoints:
+            checkpoints.save(1)
+        assert "wdcp-run" in files(on_disk.files)
+        shutil.rmtree(on_disk.files)

@@ -3,7 +3,7 @@ import threading
 import numpy as np
 
 import wdcp
-from wdcp.training import background, checkpointer, saving, stats
+from wdcp.training import background, loop, saving, stats
 from wdcp.training.writer import Writer
 
 
@@ -17,7 +17,7 @@ class Clock:
 def warnings_of_a_run(folder, monkeypatch, caplog, *, step_seconds, wait_seconds):
     """Time passes only where this says so, which keeps a busy machine out of the result."""
     clock, wait = Clock(), background.wait
-    for module in (checkpointer, saving, stats):
+    for module in (loop, saving, stats):
         monkeypatch.setattr(module, "time", clock)
     write, waited_for = Writer.write, threading.Semaphore(0)
 

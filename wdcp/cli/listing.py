@@ -49,6 +49,7 @@ def _facts(catalog: Catalog, checkpoint: Checkpoint) -> dict[str, Any]:
         "exact": True,
         "state_bytes": plan.state_bytes(catalog, checkpoint),
         "stored_bytes": plan.stored_bytes(catalog, checkpoint),
+        "ranks": len(checkpoint.parts),
         "time": datetime.fromtimestamp(checkpoint.time, UTC).isoformat(timespec="seconds"),
         "pinned": checkpoint.pinned,
         "abandoned": checkpoint.abandoned,

@@ -28,6 +28,7 @@ def restore(
     checkpoint_id: Annotated[
         int | None, typer.Option("--id", min=0, help="A checkpoint that `list --all` shows.")
     ] = None,
+    rank: Annotated[int, typer.Option(min=0, help="Whose per-rank state to write.")] = 0,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only print the plan.")] = False,
     force: Annotated[bool, typer.Option("--force", help="Overwrite OUT.")] = False,
     allow_pickle: Annotated[
@@ -46,7 +47,7 @@ def restore(
             return
         output = _checked_output(output, force)
         with _written_whole(output, force) as temporary:
-            step, deltas = _write(run, step, checkpoint_id, temporary, allow_pickle)
+            step, deltas = _write(run, step, checkpoint_id, rank, temporary, allow_pickle)
     written = output.stat().st_size
     if as_json:
         print_json({"step": step, "replay": deltas, "output": str(output), "bytes": written})
@@ -55,7 +56,7 @@ def restore(
 
 
 def _write(
-    run: Run, step: int | None, checkpoint_id: int | None, path: Path, allow_pickle: bool
+    run: Run, step: int | None, checkpoint_id: int | None, rank: int, path: Path, allow_pickle: bool
 ) -> tuple[int, int]:
     from wdcp.codec.workers import Workers
     from wdcp.replay import safetensors
@@ -65,7 +66,7 @@ def _write(
 
     with (
         Workers() as workers,
-        opened(run, step, checkpoint_id=checkpoint_id) as contents,
+        opened(run, step, checkpoint_id=checkpoint_id, rank=rank) as contents,
         progress_bar("Restoring") as progress,
     ):
         if path.suffix == ".safetensors":

@@ -34,8 +34,12 @@ class Piece(Struct, frozen=True, array_like=True, gc=False, cache_hash=True):
     box: Box | None = None
 
     @property
+    def held_shape(self) -> Shape:
+        return self.box.shape if self.box else self.shape
+
+    @property
     def elements(self) -> int:
-        return math.prod(self.box.shape if self.box else self.shape)
+        return math.prod(self.held_shape)
 
     @property
     def nbytes(self) -> int:

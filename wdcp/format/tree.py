@@ -19,8 +19,8 @@ FlattenOther = Callable[[Any, Path], Node]
 BuildOther = Callable[[str, list[Any]], Any]
 
 TENSOR, OBJECT, PICKLE = "tensor", "object", "pickle"
-# A part's tree is a dict of these two.
-STATE, RANDOM = "state", "random"
+# A part's tree is a dict of these. The last lists the buffers that DDP copies from rank 0.
+STATE, RANDOM, LEADING = "state", "random", "leading"
 
 _SEQUENCES: dict[str, type] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS: dict[str, type] = {"dict": dict, "ordered": OrderedDict, "counter": Counter}

@@ -75,15 +75,19 @@ def stored_bytes(catalog: Catalog, checkpoint: Checkpoint) -> int:
     return checkpoint.commit_bytes + sum(catalog.parts[part].size for part in checkpoint.parts)
 
 
-def describe_steps(steps: Sequence[int], most: int = 12) -> str:
+def describe_steps(steps: Sequence[int]) -> str:
+    return describe_numbers("step", steps)
+
+
+def describe_numbers(noun: str, numbers: Sequence[int], most: int = 12) -> str:
     """For example "steps 1, 18, 30-45"."""
     runs: list[list[int]] = []
-    for step in sorted(set(steps)):
-        if runs and runs[-1][-1] == step - 1:
-            runs[-1].append(step)
+    for number in sorted(set(numbers)):
+        if runs and runs[-1][-1] == number - 1:
+            runs[-1].append(number)
         else:
-            runs.append([step])
+            runs.append([number])
     shown = [str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs]
     if len(shown) > most:
         shown[1 : 2 - most] = ["..."]
-    return ("step " if len(set(steps)) == 1 else "steps ") + ", ".join(shown)
+    return f"{noun}{'' if len(set(numbers)) == 1 else 's'} {', '.join(shown)}"

@@ -74,13 +74,25 @@ def _trace(reader: Reader, name: str, pieces: Pieces, numbers: range) -> list[li
         part = parent
 
 
-def replayed(read: Read, batch: Sequence[History]) -> Iterator[list[Words]]:
-    """Each chunk's saved bits, from the store."""
-    payloads = fetch(read, (record for history in batch for record in history.records))
-    for history in batch:
-        state = history.allocate()
-        _decode(history, payloads, state)
-        yield state
+def replayed(read: Read, batch: Sequence[History]) -> list[list[Words]]:
+    """Each chunk's saved bits, from the store, or an error that names the damaged part."""
+    states = [history.allocate() for history in batch]
+    # One delta at a time, so that each read reuses the memory of the last.
+    for depth in range(max(len(history.records) for history in batch)):
+        due = [
+            (history.records[depth], state)
+            for history, state in zip(batch, states, strict=True)
+            if depth < len(history.records)
+        ]
+        payloads = fetch(read, (record for record, _ in due))
+        for record, state in due:
+            _apply(record, payloads, state)
+    for history, state in zip(batch, states, strict=True):
+        if chunks.digest(state) != history.records[-1].digest:
+            # Only now is it worth checking every step, to find the first that is wrong.
+            for record in history.records:
+                apply_checked(history, record, fetch(read, [record]), state)
+    return states
 
 
 def from_replica(reader: Reader, part: str, batch: Sequence[History]) -> list[list[Words]] | None:
@@ -138,16 +150,6 @@ def _coalesce(records: Sequence[Stored]) -> tuple[list[Range], list[int]]:
         ranges[-1] = start, max(size, record.offset + record.size - start)
         positions.append(before + record.offset - start)
     return ranges, positions
-
-
-def _decode(history: History, payloads: Payloads, state: Sequence[Words]) -> None:
-    """Leave the chunk's saved bits in `state`, or raise with the name of the damaged part."""
-    for record in history.records:
-        _apply(record, payloads, state)
-    if chunks.digest(state) != history.records[-1].digest:
-        # Only now is it worth checking every step, to find the first that is wrong.
-        for record in history.records:
-            apply_checked(history, record, payloads, state)
 
 
 def apply_checked(

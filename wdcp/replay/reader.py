@@ -124,6 +124,19 @@ class Reader:
         """The needed parts that the run has dropped since this reader began."""
         return set(self.needed) - self._run.head().catalog.parts.keys()
 
+    @contextmanager
+    def telling_expiry(self) -> Iterator[None]:
+        """A part that retention has deleted is not damaged."""
+        try:
+            yield
+        except DamagedPartError as error:
+            if error.part in self.expired():
+                raise ExpiredError(
+                    "The checkpoint expired while it was being read. Pin it first, or let the "
+                    "reader write to the run, so that it can take a lease."
+                ) from None
+            raise
+
     def _read_range(self, part: str, offset: int, size: int) -> bytes:
         return self.read(part, [(offset, size)])
 
@@ -149,14 +162,8 @@ def reading(
     else:
         raise ExpiredError(f"{run.name} drops checkpoints too fast to read. Widen its window.")
     try:
-        yield reader
-    except DamagedPartError as error:
-        if error.part in reader.expired():
-            raise ExpiredError(
-                "The checkpoint expired while it was being read. Pin it first, or let the reader "
-                "write to the run, so that it can take a lease."
-            ) from None
-        raise
+        with reader.telling_expiry():
+            yield reader
     except KeyboardInterrupt:
         run.patience.cancel()
         raise

@@ -37,10 +37,5 @@ class Rechecker:
             budget -= due[-1].records[0].size
         self._next += len(due)
         batches = (due[at : at + _BATCH] for at in range(0, len(due), _BATCH))
-        for _ in workers.map(partial(_decode, read), batches):
+        for _ in workers.map(partial(decoder.replayed, read), batches):
             pass
-
-
-def _decode(read: Read, batch: list[History]) -> None:
-    for _ in decoder.replayed(read, batch):
-        pass

@@ -32,14 +32,14 @@ def write(contents: Contents, path: Path, workers: Workers, progress: Progress |
     """A tied tensor is written under each of its names, since the format has no sharing."""
     named = [pair for node in contents.state.values() for pair in tree.tensors(node)]
     # Widest elements first, so that every tensor is aligned.
-    named.sort(key=lambda pair: -ITEM_BYTES[contents.tensors[pair[1]].dtype])
+    named.sort(key=lambda pair: -ITEM_BYTES[contents.tensor(pair[1]).dtype])
     header: dict[str, Any] = {
         "__metadata__": {"format": "pt", "step": str(contents.checkpoint.step)}
     }
     offsets: dict[str, list[int]] = defaultdict(list)
     end = 0
     for name, stored_as in named:
-        tensor = contents.tensors[stored_as]
+        tensor = contents.tensor(stored_as)
         if tensor.dtype not in _DTYPES or name in header:
             raise UsageError(
                 f"safetensors cannot hold {name!r}, of type {tensor.dtype}. Restore to a .pt file."
@@ -62,7 +62,7 @@ def write(contents: Contents, path: Path, workers: Workers, progress: Progress |
             for offset in offsets[name]:
                 _write_at(file.fileno(), words.data.cast("B"), start + offset + at * words.itemsize)
 
-        contents.stream(offsets, put, workers, progress)
+        contents.stream(dict.fromkeys(offsets), put, workers, progress)
 
 
 def _write_at(descriptor: int, data: memoryview, position: int) -> None:

@@ -80,7 +80,7 @@ class _Verifier:
         """The damaged parts that keep this checkpoint from being restored."""
         culprits: set[str] = set()
         try:
-            Contents(self._reader, checkpoint)
+            Contents(self._reader, checkpoint).check_complete()
             for part in checkpoint.parts:
                 planned = decoder.histories(self._reader, part, self._reader.open(part).bundles)
                 for found, done in self._workers.map(self._check_batch, planned):

@@ -22,7 +22,9 @@ _MANGLED_URL = re.compile(r"(wdcps?|s3a?|gs|gcs|abfs|az):/(?!/)")
 _BARE_ADDRESS = re.compile(r"[\w.-]+:[0-9]{2,5}(/|$)")
 
 
-def open_repository(location: Location, storage_options: StorageOptions = None) -> Repository:
+def open_repository(
+    location: Location, storage_options: StorageOptions = None, rank: int = 0
+) -> Repository:
     if not isinstance(location, str | os.PathLike) or not (url := os.fspath(location)):
         raise UsageError(f"A run is a folder or a URL such as {_EXAMPLE}, not {location!r}.")
     if url.startswith("wdcp://"):
@@ -30,7 +32,7 @@ def open_repository(location: Location, storage_options: StorageOptions = None) 
 
         if storage_options:
             raise UsageError("A server reaches the store itself: leave out storage_options.")
-        return RemoteRepository(*_address_and_run(url))
+        return RemoteRepository(*_addresses_and_run(url), first=rank)
     if url.startswith("wdcps://"):
         raise UsageError("This wdcp has no TLS. Use wdcp:// with a server on this machine.")
     if _MANGLED_URL.match(url):
@@ -58,14 +60,27 @@ def check_run_name(name: str) -> None:
             )
 
 
-def _address_and_run(url: str) -> tuple[str, str]:
-    try:
-        parts = urlsplit(url)
-        host, port = parts.hostname, parts.port or DEFAULT_PORT
-    except ValueError as error:
-        raise UsageError(f"Cannot read {url}: {error}. Write it like {_EXAMPLE}.") from error
-    run = unquote(parts.path).strip("/")
-    if not host or not run or parts.query or parts.fragment or parts.username:
+def run_identity(url: str) -> str:
+    """The same for all who name one run, though each may reach it by other servers."""
+    if url.startswith("wdcp://"):
+        return f"wdcp:///{_addresses_and_run(url)[1]}"
+    return url.rstrip("/") if "://" in url else os.path.abspath(os.path.expanduser(url))
+
+
+def _addresses_and_run(url: str) -> tuple[list[str], str]:
+    servers, _, path = url.removeprefix("wdcp://").partition("/")
+    if not (run := unquote(path).strip("/")) or set("?#") & set(url) or "@" in servers:
         raise UsageError(f"A server's URL is a host and a run's name, like {_EXAMPLE}.")
     check_run_name(run)
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}", run
+    return [_address(server.strip(), url) for server in servers.split(",")], run
+
+
+def _address(server: str, url: str) -> str:
+    try:
+        parts = urlsplit(f"//{server}")
+        if not (host := parts.hostname):
+            raise ValueError("a host is missing")
+        port = parts.port or DEFAULT_PORT
+    except ValueError as error:
+        raise UsageError(f"Cannot read {url}: {error}. Write it like {_EXAMPLE}.") from error
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

@@ -72,6 +72,19 @@ class Patience:
                 self.in_trouble = False
                 return result
 
+    def until(self, condition: Callable[[], bool], seconds: float | None = None) -> bool:
+        """Poll for up to the timeout, or these seconds if they are given."""
+        start, pause, cancelled = time.monotonic(), 0.0005, self._cancelled
+        while not condition():
+            waited = time.monotonic() - start
+            if waited >= (self.timeout if seconds is None else seconds):
+                return False
+            if waited > _WORRYING_SECONDS:
+                self._worry(f"Other ranks have not caught up. Waiting up to {self.timeout:g} s.")
+            if cancelled.wait(pause := min(2 * pause, _POLL_SECONDS / 4)):
+                raise StorageError("The wait for other ranks was cancelled.")
+        return True
+
     def cancel(self) -> None:
         """End every wait, now and until `renew`."""
         self._cancelled.set()

@@ -35,15 +35,18 @@ _ERRORS = {kind.__name__: kind for kind in wire.STATUS_CODES}
 
 
 class RemoteRepository:
-    def __init__(self, address: str, run: str) -> None:
-        self._address, self._run = address, run
-        self._channel = grpc.insecure_channel(address, list(_OPTIONS.items()))
-        self._stub = CheckpointsStub(self._channel)
+    """It keeps to one server, which then has its replica, and moves on when that one fails."""
+
+    def __init__(self, addresses: Sequence[str], run: str, first: int = 0) -> None:
+        self._addresses, self._run, self._current = addresses, run, first % len(addresses)
+        # A channel connects only when it is first used.
+        self._channels = [grpc.insecure_channel(one, list(_OPTIONS.items())) for one in addresses]
+        self._stubs = [CheckpointsStub(channel) for channel in self._channels]
 
     def head(self, *, check_all: bool = False) -> Head:
-        with self._explained():
+        with self._calling() as stub:
             request = pb.HeadRequest(run=self._run, check_all=check_all)
-            return wire.head_from_replies(self._stub.Head(request))
+            return wire.head_from_replies(stub.Head(request))
 
     def upload(self, part: str, blocks: Iterable[bytes], offer: Offer | None = None) -> Receipt:
         start = pb.UploadStart(run=self._run, part=part, offer=asdict(offer) if offer else None)
@@ -57,68 +60,71 @@ class RemoteRepository:
                 failures.append(error)
 
         try:
-            with self._explained():
-                reply = self._stub.Upload(requests())
+            with self._calling() as stub:
+                reply = stub.Upload(requests())
             return Receipt(reply.replicated, reply.folded)
         finally:
             if failures:
                 raise failures[0]
 
     def commit(self, change: Change) -> Catalog:
-        with self._explained():
-            replies = self._stub.Commit(wire.change_to_request(self._run, change))
+        with self._calling() as stub:
+            replies = stub.Commit(wire.change_to_request(self._run, change))
             return wire.head_from_replies(replies).catalog
 
     def read(self, part: str, ranges: Sequence[Range]) -> bytes:
         wanted = [pb.Range(offset=offset, size=size) for offset, size in ranges]
-        with self._explained():
-            replies = self._stub.Read(pb.ReadRequest(run=self._run, part=part, ranges=wanted))
+        with self._calling() as stub:
+            replies = stub.Read(pb.ReadRequest(run=self._run, part=part, ranges=wanted))
             return b"".join([reply.data for reply in replies])
 
     def read_decoded(self, part: str, digest: bytes, chunks: Sequence[ChunkId]) -> bytes | None:
         wanted = [pb.ChunkId(bundle=bundle, number=number) for bundle, number in chunks]
         request = pb.ReadDecodedRequest(run=self._run, part=part, digest=digest, chunks=wanted)
-        with self._explained():
-            return b"".join([reply.data for reply in self._stub.ReadDecoded(request)]) or None
+        with self._calling() as stub:
+            return b"".join([reply.data for reply in stub.ReadDecoded(request)]) or None
 
     def lease(self, parts: Sequence[str]) -> str | None:
         requests = (
             pb.LeaseRequest(run=self._run, parts=parts[at : at + wire.NAMES_PER_MESSAGE])
             for at in range(0, max(len(parts), 1), wire.NAMES_PER_MESSAGE)
         )
-        with self._explained():
-            return self._stub.Lease(requests).lease or None
+        with self._calling() as stub:
+            return stub.Lease(requests).lease or None
 
     def release(self, lease: str) -> None:
-        with self._explained():
-            self._stub.Release(pb.ReleaseRequest(run=self._run, lease=lease))
+        with self._calling() as stub:
+            stub.Release(pb.ReleaseRequest(run=self._run, lease=lease))
 
     def sweep(self, *, dry_run: bool) -> list[str]:
-        with self._explained():
-            replies = self._stub.Sweep(pb.SweepRequest(run=self._run, dry_run=dry_run))
+        with self._calling() as stub:
+            replies = stub.Sweep(pb.SweepRequest(run=self._run, dry_run=dry_run))
             return [reply.path for reply in replies]
 
     def close(self) -> None:
-        self._channel.close()
+        for channel in self._channels:
+            channel.close()
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _calling(self) -> Iterator[CheckpointsStub]:
+        server = self._current
         try:
-            yield
+            yield self._stubs[server]
         except grpc.RpcError as error:
-            raise self._explain(error) from None
+            explained = self._explain(error, self._addresses[server])
+            if isinstance(explained, UnavailableError) and self._current == server:
+                self._current = (server + 1) % len(self._addresses)
+            raise explained from None
 
-    def _explain(self, error: grpc.RpcError) -> WdcpError:
+    def _explain(self, error: grpc.RpcError, address: str) -> WdcpError:
         code, details = error.code(), error.details()
         if kind := _ERRORS.get(dict(error.trailing_metadata() or ()).get(wire.ERROR_KEY, "")):
             return kind(details)
         if code == grpc.StatusCode.UNIMPLEMENTED:
-            return VersionError(
-                f"{self._address} is not a wdcp server, or is too old for this client."
-            )
+            return VersionError(f"{address} is not a wdcp server, or is too old for this client.")
         # The server names all of its own errors. A broken connection can have any status.
         return UnavailableError(
-            f"Cannot reach the wdcp server at {self._address} ({details}). "
+            f"Cannot reach the wdcp server at {address} ({details}). "
             "Check the address, and that `wdcp-server` is running."
         )
 

@@ -12,7 +12,7 @@ from wdcp.format.names import SaveId
 from wdcp.history import plan
 from wdcp.history.changes import Change, Pin, Rollback
 from wdcp.repository.interface import ChunkId, Head, Offer, Range, Receipt, Repository
-from wdcp.repository.location import Location, StorageOptions, open_repository
+from wdcp.repository.location import Location, StorageOptions, open_repository, run_identity
 from wdcp.repository.patience import Attempt, Patience
 
 DEFAULT_TIMEOUT = 300.0
@@ -31,18 +31,22 @@ P = TypeVar("P", bound=Part)
 
 class Run:
     def __init__(self, repository: Repository, name: str, timeout: float = DEFAULT_TIMEOUT) -> None:
-        self.name = name
+        self.name, self.identity = name, run_identity(name)
         self.patience = Patience(name, timeout)
         self._repository = repository
         self._reached = False
 
     @classmethod
     def open(
-        cls, url: Location, storage_options: StorageOptions = None, timeout: float = DEFAULT_TIMEOUT
+        cls,
+        url: Location,
+        storage_options: StorageOptions = None,
+        timeout: float = DEFAULT_TIMEOUT,
+        rank: int = 0,
     ) -> Self:
         if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
             raise UsageError(f"timeout must be a positive number of seconds, not {timeout!r}.")
-        return cls(open_repository(url, storage_options), os.fspath(url), timeout)
+        return cls(open_repository(url, storage_options, rank), os.fspath(url), timeout)
 
     def head(self, *, check_all: bool = False) -> Head:
         head = self.patience.call(

@@ -3,8 +3,10 @@
 import logging
 import secrets
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from typing import TypeVar
 
 from wdcp.errors import (
     BaseRequiredError,
@@ -27,6 +29,9 @@ from wdcp.repository.stores.base import Store, explain
 
 _MARKER_TEXT = b"This is a wdcp run. `wdcp list` shows its checkpoints.\n"
 _RACES_TO_LOSE = 32
+_AT_ONCE = 32
+
+T = TypeVar("T")
 
 logger = logging.getLogger("wdcp")
 
@@ -57,6 +62,7 @@ class StoredRepository:
             return head.catalog
         try:
             with self._explained():
+                self._marked &= head.catalog.number > 1  # The run may have been made anew.
                 self._mark()
                 self._delete(self._debris(head))
         except StorageError as error:
@@ -201,7 +207,7 @@ class StoredRepository:
             case Save():
                 changes.check_save(change)
                 if not entries and changes.may_commit(change.id, catalog):
-                    entries += [self._describe(part) for part in change.parts]
+                    entries += _each(self._describe, change.parts)
                 return changes.save(catalog, number, change, entries, time.time())
             case Rollback():
                 return changes.rollback(catalog, number, change)
@@ -214,7 +220,9 @@ class StoredRepository:
             size = self._store.size(_part_path(part))
             summary, digest = read_summary(part, size, lambda *where: self.read(part, [where]))
         except (FileNotFoundError, DamagedError) as error:
-            raise BaseRequiredError(f"The part {part} did not arrive whole: {error}.") from error
+            raise BaseRequiredError(
+                f"The part {part} did not arrive whole: {error}. Do all ranks share one store?"
+            ) from error
         return PartEntry(size, digest, summary.state_bytes, summary.parent, summary.sources)
 
     def _mark(self) -> None:
@@ -257,9 +265,16 @@ class StoredRepository:
         """A file too long to be a record is not read to its end, and so fails its digest."""
         return self._store.read(path, [(0, limits.MAX_RECORD_BYTES)])
 
-    def _delete(self, paths: Iterable[str]) -> None:
-        for path in paths:
-            self._store.delete(path)
+    def _delete(self, paths: Sequence[str]) -> None:
+        _each(self._store.delete, paths)
+
+
+def _each(request: Callable[[str], T], files: Sequence[str]) -> list[T]:
+    """With many ranks, an object store's latency would add up to more than a step."""
+    if len(files) <= _AT_ONCE:
+        return [request(file) for file in files]
+    with ThreadPoolExecutor(_AT_ONCE) as pool:
+        return list(pool.map(request, files))
 
 
 def _part_path(part: str) -> str:

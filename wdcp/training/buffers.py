@@ -26,15 +26,17 @@ class Buffers:
         With `trust`, a frozen tensor is read only if its library reports a change.
         """
         stepped = {name for one in capture.stepped for name in one.names}
+        # A weight may need no gradient just now, as a GAN's do by turns, and still be training.
+        training = {one.weight for one in capture.stepped if one.active}
         filled, frozen, unchanged = {}, {}, set()
         now: list[Copy] = []
         later: list[Copy] = []
         for name, source in capture.sources.items():
             piece = source.piece
-            is_frozen = source.frozen and piece not in self._moving
+            is_frozen = source.frozen and piece not in self._moving and name not in training
             buffer = filled[piece] = self._buffer_for(source, is_frozen)
             if is_frozen:
-                frozen[piece] = source.value, source.adapter.version(source.value)
+                frozen[piece] = source.origin, source.adapter.version(source.origin)
                 still = _is_same(frozen[piece], self._frozen.get(piece))
                 if trust and still:
                     unchanged.add(piece)

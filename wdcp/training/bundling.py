@@ -20,21 +20,31 @@ def bundle(
     sources, left = capture.sources, dict.fromkeys(buffers)
     updates = {}
     for one in capture.stepped:
-        if one.update and one.weight:
+        if (
+            one.update
+            and one.weight
+            and all(name in sources for name in (one.weight, *one.moments))
+        ):
             pieces = tuple(sources[name].piece for name in (one.weight, *one.moments))
-            alike = len({piece.shape for piece in pieces}) == 1
+            alike = len({(piece.shape, piece.box) for piece in pieces}) == 1
             if alike and len(left.keys() & pieces) == len(pieces):
-                counter = buffers[sources[one.counter].piece].native if one.counter else None
+                counter = (
+                    buffers[sources[str(one.counter)].piece].native
+                    if one.counter in sources
+                    else None
+                )
                 count = counter.item() if counter is not None and not counter.shape else 0
                 updates[pieces] = one.update(count)
                 for piece in pieces:
                     del left[piece]
 
     weights = {pieces[0] for pieces in updates}
-    owned = {name for one in capture.stepped for name in one.names}
+    owned = {
+        sources[name].piece for one in capture.stepped for name in one.names if name in sources
+    }
     followers = _followers(
         (piece for piece in buffers if piece in weights),
-        (piece for piece in left if piece in moving and piece.name not in owned),
+        (piece for piece in left if piece in moving and piece not in owned),
     )
     bundles = {}
     for pieces, update in updates.items():
@@ -51,14 +61,16 @@ def _followers(weights: Iterable[Piece], candidates: Iterable[Piece]) -> dict[Pi
 
     Nothing ties a copy to its weight, so this is a guess. A wrong one costs bytes.
     """
-    by_shape: dict[tuple[int, ...], list[Piece]] = defaultdict(list)
+    by_shape: dict[object, list[Piece]] = defaultdict(list)
     for weight in weights:
         if weight.dtype == "float32":
-            by_shape[weight.shape].append(weight)
-    groups: dict[tuple[str, str, tuple[int, ...]], list[Piece]] = defaultdict(list)
+            by_shape[weight.shape, weight.box].append(weight)
+    groups: dict[tuple[str, str, object], list[Piece]] = defaultdict(list)
     for piece in candidates:
         if piece.dtype in ("float32", "bfloat16"):
-            groups[piece.name.partition(".")[0], piece.dtype, piece.shape].append(piece)
+            groups[piece.name.partition(".")[0], piece.dtype, (piece.shape, piece.box)].append(
+                piece
+            )
     found: dict[Piece, list[Piece]] = defaultdict(list)
     for (*_, shape), group in groups.items():
         if len(group) == len(by_shape[shape]):

@@ -2,7 +2,7 @@
 
 import math
 import pickle
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,8 +12,9 @@ from wdcp.format import limits, tree
 from wdcp.format.part import Piece
 from wdcp.format.tree import OBJECT, PICKLE, Node, Path
 from wdcp.training.adapters import active_adapters
-from wdcp.training.adapters.base import Adapter, Source, refuse
+from wdcp.training.adapters.base import Adapter, Share, Source, refuse
 from wdcp.training.adapters.numpy import NUMPY
+from wdcp.training.ranks import dividing
 
 RANDOM_NAME = "wdcp.random"
 
@@ -35,7 +36,10 @@ def check_state(state: object) -> None:
 
 
 class Capture:
-    def __init__(self, state: Mapping[str, Any], *, allow_pickle: bool) -> None:
+    def __init__(
+        self, state: Mapping[str, Any], *, allow_pickle: bool, members: Sequence[int] = (0,)
+    ) -> None:
+        """`members` are the ranks that are saving."""
         check_state(state)
         self.sources: dict[str, Source] = {}
         self._allow_pickle = allow_pickle
@@ -44,6 +48,8 @@ class Capture:
         self._by_identity: dict[Hashable, str] = {}
         self._by_id: dict[int, str] = {}
         self._objects: list[Any] = []
+        self._nodes: list[Node] = []
+        self._replicated: list[tuple[str, Adapter, Share]] = []
 
         values = tree.flatten(dict(state), (), self._flatten_outermost)
         # Only now: a `state_dict` may draw numbers, and the run goes on from after that.
@@ -59,6 +65,19 @@ class Capture:
             for adapter in self._adapters.values()
             for stepped in adapter.stepped(value, self)
         ]
+        values = {name: source.value for name, source in self.sources.items()}
+        for adapter in self._adapters.values():
+            shares, leading = adapter.sharing(self._objects, values)
+            if names := [name for one in leading if (name := self.name_of(one))]:
+                self.tree += tree.LEADING, ["list", *([tree.TENSOR, name] for name in names)]
+            if shares:
+                self._divide(
+                    {name: one for value, one in shares if (name := self.name_of(value))}, members
+                )
+
+    def replica_digests(self) -> dict[str, bytes]:
+        """This reads all of each replicated tensor, though a save copies only a slice of it."""
+        return {name: adapter.digest(share.local) for name, adapter, share in self._replicated}
 
     def flatten(self, value: Any, path: Path) -> Node:
         return tree.flatten(value, path, self._flatten_other)
@@ -71,19 +90,46 @@ class Capture:
             if math.prod(filter(None, value.shape)) >> 56:  # Readers take this for damage.
                 raise refuse(path, "empty, but with sides too long to store", "Reshape it.")
         elif (first := self._by_identity.setdefault(identity, name)) != name:
-            return [tree.TENSOR, first, name]
+            return self._node(first, name)
         if value.ndim > limits.MAX_DIMENSIONS:
             raise refuse(path, f"of over {limits.MAX_DIMENSIONS} dimensions", "Reshape it.")
         # Holding the value also keeps its address and id from being reused.
-        self.sources[name] = Source(Piece(name, dtype, tuple(value.shape)), value, adapter, frozen)
+        self.sources[name] = Source(
+            Piece(name, dtype, tuple(value.shape)), value, adapter, frozen, value
+        )
         self._by_id[id(value)] = name
-        return [tree.TENSOR, name]
+        return self._node(name)
 
     def name_of(self, value: object) -> str | None:
         if name := self._by_id.get(id(value)):
             return name
         identities = (adapter.identity(value) for adapter in self._adapters.values())
         return self._by_identity.get(next(filter(None, identities), None))
+
+    def _node(self, *names: str) -> Node:
+        self._nodes.append([tree.TENSOR, *names])
+        return self._nodes[-1]
+
+    def _divide(self, shares: dict[str, Share], members: Sequence[int]) -> None:
+        """Keep only this rank's slices. A weight and its moments are cut alike."""
+        keys = {name: one.names[0] for one in self.stepped for name in one.names}
+        everyone, renamed = set(members), {}
+        for name, share in shares.items():
+            source = self.sources[name]
+            if not dividing.is_shared(source, share, everyone):
+                self.sources[name] = source._replace(value=share.local)
+                continue
+            stored = renamed[name] = dividing.stored_name(name, share, members)
+            if share.copies > 1 and all(share.box.shape):
+                where = f" at {list(share.box.offset)}" if any(share.box.offset) else ""
+                self._replicated.append((stored + where, source.adapter, share))
+            if own := dividing.own_slice(source, share, stored, keys.get(name, name)):
+                self.sources[name] = own
+            else:
+                del self.sources[name]
+        for node in self._nodes:
+            if renamed.get(node[1], node[1]) != node[1]:
+                node[1:] = renamed[node[1]], node[-1]
 
     def _new_name(self, path: Path) -> str:
         name = tree.dotted(path)
@@ -106,7 +152,7 @@ class Capture:
         if not is_stateful(value):
             return self._flatten_other(value, path)
         self._objects.append(value)
-        offers = (adapter.state_of(value) for adapter in self._adapters.values())
+        offers = (adapter.state_of(value, path) for adapter in self._adapters.values())
         state = next((offer for offer in offers if offer is not None), None)
         state = value.state_dict() if state is None else state
         versions = self.flatten(getattr(state, "_metadata", None), path)

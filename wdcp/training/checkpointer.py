@@ -1,36 +1,30 @@
 """The training-loop hook."""
 
+import itertools
 import logging
 import os
-import time
+import signal
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future
-from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
 from wdcp.codec.workers import Workers
 from wdcp.errors import ConflictError, UsageError
-from wdcp.history import plan
 from wdcp.repository.location import Location, StorageOptions
 from wdcp.repository.run import DEFAULT_TIMEOUT, Run
-from wdcp.training import arguments, restoring
+from wdcp.training import arguments
+from wdcp.training.adapters import find_team
 from wdcp.training.background import Background
 from wdcp.training.capture import check_state
 from wdcp.training.exit_hook import close_at_exit, forget
+from wdcp.training.loop import Loop, Pass
+from wdcp.training.ranks.preemption import Preemption
+from wdcp.training.resuming import Resumption, check_one_run
 from wdcp.training.saving import Saving
 from wdcp.training.stats import Stats
 from wdcp.training.writer import Writer
 
 logger = logging.getLogger("wdcp")
-
-
-@dataclass
-class _Pass:
-    """What the body of the loop has asked for."""
-
-    metrics: dict[str, float] = field(default_factory=dict)
-    wanted: bool = False
-    last: bool = False
 
 
 class Checkpointer:
@@ -54,6 +48,7 @@ class Checkpointer:
         timeout: float = DEFAULT_TIMEOUT,
         on_error: Literal["raise", "warn"] = "raise",
         storage_options: StorageOptions = None,
+        group: Any = None,
         overlap: bool = False,
         frozen: Literal["check", "trust"] = "check",
         allow_pickle: bool = False,
@@ -71,7 +66,8 @@ class Checkpointer:
         arguments.check_choice("frozen", frozen, "check", "trust")
         self._state, self._allow_pickle = state, allow_pickle
         self._workers = Workers()
-        self._run = Run.open(url, storage_options, timeout)
+        self._team = find_team(group)
+        self._run = Run.open(url, storage_options, timeout, self._team.members[self._team.rank])
         self._background = Background(self._run.patience, lenient=on_error == "warn")
         self._writer: Writer | None = None
         self._saving = Saving(
@@ -80,8 +76,8 @@ class Checkpointer:
             trust_frozen=frozen == "trust",
             allow_pickle=allow_pickle,
         )
-        self._position, self._every = 0, 1
-        self._pass: _Pass | None = None
+        self._position, self._loops = 0, itertools.count()
+        self._loop: Loop | None = None
         self._closed, self._process = False, os.getpid()
         close_at_exit(self)
 
@@ -93,7 +89,9 @@ class Checkpointer:
     @property
     def stats(self) -> Stats:
         """What saving has cost so far, and why prediction did not apply if it did not."""
-        return self._saving.meter.stats(self._position - (self.durable_step or 0), self._every)
+        return self._saving.meter.stats(
+            self._position - (self.durable_step or 0), self._loop.interval if self._loop else 1
+        )
 
     def resume(self, skip: str | Iterable[str] = ()) -> int:
         """Load the newest intact checkpoint and return its step, or 0 for a new run.
@@ -102,25 +100,29 @@ class Checkpointer:
         """
         self.wait()
         names = arguments.as_names(skip)
+        self._writer = None
         try:
-            resumed = restoring.resume(
-                self._run, self._workers, self._state, names, allow_pickle=self._allow_pickle
-            )
+            self._team.join(self._run.patience)
+            resumed = Resumption(
+                self._run,
+                self._workers,
+                self._team,
+                self._state,
+                names,
+                allow_pickle=self._allow_pickle,
+            ).resume()
         finally:
             # Ctrl-C cancels a reader's waits, but someone in a notebook may go on afterwards.
             self._run.patience.renew()
-        self._writer = Writer(self._run, self._workers, self._overrides)
-        self._saving.durable_step = resumed.checkpoint.step if resumed else None
+        self._writer = Writer(self._run, self._workers, self._team, self._overrides)
+        self._saving.durable_step = resumed.standing.step if resumed else None
         self._position = self._saving.durable_step or 0
         if resumed:
-            self._writer.continue_from(resumed.catalog, resumed.checkpoint, resumed.chunks)
-            deltas = plan.replay(resumed.catalog, resumed.checkpoint)
-            logger.info(
-                "Resumed %s at step %d, replaying %d deltas.",
-                self._run.name,
-                self._position,
-                deltas,
+            self._writer.continue_from(
+                resumed.after, resumed.checkpoint, resumed.standing, resumed.chunks
             )
+            message = "Resumed %s at step %d, replaying %d deltas."
+            logger.info(message, self._run.name, self._position, resumed.standing.replay)
         else:
             logger.info("%s is a new run.", self._run.name)
         return self._position
@@ -133,7 +135,12 @@ class Checkpointer:
         return self._save(arguments.as_step(step), arguments.as_metrics(metrics), may_skip=True)
 
     def steps(
-        self, total: int | None = None, every: int | Literal["auto"] = 1, *, overhead: float = 0.05
+        self,
+        total: int | None = None,
+        every: int | Literal["auto"] = 1,
+        *,
+        overhead: float = 0.05,
+        signals: Iterable[int] = (signal.SIGTERM,),
     ) -> Iterator[int]:
         """Resume unless that was done, and count from there up to `total - 1`.
 
@@ -141,21 +148,25 @@ class Checkpointer:
         or the last. A pass that is left by an exception or `break` is not saved.
 
         `every="auto"` saves as often as it can while the loop waits for no more than `overhead`
-        of the time that it trains.
+        of the time that it trains. After one of `signals`, all ranks finish the same step, make it
+        durable, and exit with 128 plus the signal's number.
         """
         total = None if total is None else arguments.as_step(total, "total")
         fixed = None if every == "auto" else arguments.as_step(every, 'every, unless "auto",', 1)
-        overhead = arguments.as_share("overhead", overhead)
+        overhead, preemption = arguments.as_share("overhead", overhead), Preemption(signals)
         self._check_open()
         if not self._writer:
             self.resume()
-        return self._steps(total, fixed, overhead)
+        self._loop = Loop(f"loop{next(self._loops)}", total, fixed, overhead, preemption)
+        return self._loop.run(
+            self._position, self._team, self._saving.meter, self._finish_pass, self._finish_loop
+        )
 
     def report(self, /, **metrics: float) -> None:
         """Inside `steps()`: save this pass, with these metrics."""
         current = self._current_pass("report")
         current.metrics = arguments.as_metrics(current.metrics | metrics)
-        current.wanted = True
+        current.save = True
 
     def stop(self) -> None:
         """Inside `steps()`: save this pass, and end the loop after it."""
@@ -175,44 +186,38 @@ class Checkpointer:
         finally:
             self._closed = True
             forget(self)
+            self._team.leave()
             self._run.close()
             self._workers.close(wait=False)
             self._saving.close()
             self._writer = None
+            if self._loop:
+                self._loop.preemption.pass_on()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, leaving: object, _: object) -> None:
         if kind is KeyboardInterrupt and not self._is_forked():
             self._background.hurry()
         try:
             self.close()
         except Exception as error:
-            if kind is None:
+            if kind is None or (isinstance(leaving, SystemExit) and not leaving.code):
                 raise
             # The exception on its way out is the one that the user needs to see.
             logger.error("The last save failed: %s", error)
 
-    def _steps(self, total: int | None, every: int | None, overhead: float) -> Iterator[int]:
-        meter, saved = self._saving.meter, self._position
-        while total is None or self._position < total:
-            step, started = self._position + 1, time.perf_counter()
-            current = self._pass = _Pass(last=step == total)
-            try:
-                yield step - 1
-            finally:
-                self._pass = None
-            meter.note_step(time.perf_counter() - started)
-            self._every = every or meter.interval(overhead)
-            due = step % every == 0 if every else step - saved >= self._every
-            if due or current.last or current.wanted:
-                self._save(step, current.metrics, may_skip=not current.last)
-                saved = step
-            self._position = step
-            if current.last:
-                break
-        self._background.settle(may_skip=False)
+    def _finish_pass(self, done: Pass) -> None:
+        if done.save:
+            self._save(done.step, done.metrics, may_skip=not done.last)
+        self._position = done.step
+
+    def _finish_loop(self, exiting: bool) -> None:
+        if exiting:
+            self._background.finish()
+        else:
+            self._background.settle(may_skip=False)
 
     def _save(self, step: int, metrics: dict[str, float], *, may_skip: bool) -> Future[int]:
         self._check_open()
@@ -222,17 +227,23 @@ class Checkpointer:
         return future
 
     def _writer_for_new_run(self) -> Writer:
-        if timeline := self._run.head().catalog.timeline:
-            raise ConflictError(
-                f"{self._run.name} already holds checkpoints, up to step {timeline[-1].step}. "
-                "Call resume() before saving, or give this job a new run."
-            )
-        return Writer(self._run, self._workers, self._overrides)
+        def check_new(runs: list[str]) -> list[bool]:
+            check_one_run(runs)
+            if timeline := self._run.head().catalog.timeline:
+                raise ConflictError(
+                    f"{self._run.name} already holds checkpoints, up to step {timeline[-1].step}. "
+                    "Call resume() before saving, or give this job a new run."
+                )
+            return [True] * len(runs)
 
-    def _current_pass(self, method: str) -> _Pass:
-        if not self._pass:
+        self._team.join(self._run.patience)
+        self._team.round("new").decide(self._run.identity, check_new, bool)
+        return Writer(self._run, self._workers, self._team, self._overrides)
+
+    def _current_pass(self, method: str) -> Pass:
+        if not (self._loop and self._loop.current):
             raise UsageError(f"{method}() works inside a steps() loop. Elsewhere, call save().")
-        return self._pass
+        return self._loop.current
 
     def _check_open(self) -> None:
         if self._closed:

@@ -32,7 +32,7 @@ class LateCopy:
 
     def __init__(self, copies: Sequence[Copy]) -> None:
         self._copies = copies
-        self._versions = [source.adapter.version(source.value) for source, _ in copies]
+        self._versions = [source.adapter.version(source.origin) for source, _ in copies]
         self._copiers = {
             adapter: adapter.copying_later(
                 [one.value for one, _ in copies if one.adapter is adapter]
@@ -79,6 +79,6 @@ class LateCopy:
                 self._changed = [
                     source.piece.name
                     for (source, _), version in zip(self._copies, self._versions, strict=True)
-                    if source.adapter.version(source.value) != version
+                    if source.adapter.version(source.origin) != version
                 ]
             return self._changed

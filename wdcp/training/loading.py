@@ -1,7 +1,7 @@
 """Putting saved values into a live state, after checking that all of them fit."""
 
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from functools import partial
 from typing import Any
 
@@ -18,8 +18,10 @@ _CONTAINERS = (*_SEQUENCES, set, dict, OrderedDict, Counter, defaultdict)
 _IN_PLACE = object()
 
 
-def load_into(live: Mapping[str, Any], saved: dict[str, Any], names: list[str], hint: str) -> None:
-    """Load the entries with these names. Each must be in `saved`, or this changes nothing."""
+def plan_load(
+    live: Mapping[str, Any], saved: dict[str, Any], names: list[str], hint: str
+) -> Callable[[], None]:
+    """Check that the entries with these names fit, and return a function that loads them."""
     loading = Loading()
     _plan_entries(live, saved, names, (), loading)
     if problems := loading.problems:
@@ -29,8 +31,12 @@ def load_into(live: Mapping[str, Any], saved: dict[str, Any], names: list[str], 
         raise MismatchError(
             f"The checkpoint does not fit the live state, so nothing was loaded:{listed}\n{hint}"
         )
-    for action in loading.actions:
-        action()
+
+    def load() -> None:
+        for action in loading.actions:
+            action()
+
+    return load
 
 
 def _plan_entries(live: Any, saved: Any, keys: Any, path: Path, loading: Loading) -> None:

@@ -3,17 +3,19 @@
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
-from wdcp.errors import UsageError
+from wdcp.errors import UnavailableError, UsageError
 from wdcp.history.changes import going_back
 from wdcp.training.adapters import active_adapters
+from wdcp.training.adapters.base import Stepped
 from wdcp.training.background import Background
 from wdcp.training.buffers import Buffers
 from wdcp.training.capture import Capture
 from wdcp.training.copying import LateCopy
 from wdcp.training.stats import Meter, why_not_predicted
-from wdcp.training.writer import Writer
+from wdcp.training.writer import Draft, Turn, Writer
 
 
 class Saving:
@@ -32,43 +34,65 @@ class Saving:
         writer: Writer,
         state: Mapping[str, Any],
         step: int,
-        metrics: Mapping[str, float],
+        metrics: dict[str, float],
         *,
         may_skip: bool,
     ) -> Future[int]:
-        called = time.perf_counter()
-        if not self._background.settle(may_skip=may_skip):
-            return self._background.skip(step)
-        started, previous = time.perf_counter(), self.durable_step
-        if previous is not None and step < previous:
-            raise UsageError(going_back(step, previous))
-        capture = Capture(state, allow_pickle=self._allow_pickle)
-        stepped = capture.stepped
+        # The turn is taken whatever happens next, so that the ranks stay in step.
+        turn, called = writer.next_turn(), time.perf_counter()
+        with turn.round:
+            if not self._background.settle(may_skip=may_skip):
+                skipped = self._background.skip(step)
+                turn.round.withdraw(skipped.exception() or UnavailableError())
+                return skipped
+            started = time.perf_counter()
+            if self.durable_step is not None and step < self.durable_step:
+                raise UsageError(going_back(step, self.durable_step))
+            capture = Capture(state, allow_pickle=self._allow_pickle, members=writer.team.members)
+            try:
+                draft = self._copy(capture, step, metrics, writer.base_is_due(step))
+                copied = time.perf_counter()
+                self.meter.note_save(waited=started - called, copied=copied - started)
+                write = partial(
+                    self._write, writer, turn, draft, self._late, capture.stepped, copied
+                )
+                return self._background.start(step, write)
+            except BaseException:
+                writer.doubt_parent()  # The buffers may no longer hold what it takes them to.
+                if self._late:
+                    self._late.abandon()
+                raise
 
-        def write() -> None:
-            if late:
-                late.run()
-            part, stored = writer.write(snapshot, step, metrics, late.confirm if late else None)
-            self._buffers.note_moved(part.changed())
-            seconds, gap = time.perf_counter() - copied, step - (previous or 0)
-            self.meter.note_stored(part, stored, seconds, gap, why_not_predicted(part, stepped))
-            self.durable_step = step
+    def _copy(self, capture: Capture, step: int, metrics: dict[str, float], is_base: bool) -> Draft:
+        snapshot, later = self._buffers.snapshot(capture, trust=self._trust_frozen and not is_base)
+        late = self._late = LateCopy(later) if later else None
+        if late and not self._unhook:
+            adapters = active_adapters().values()
+            self._unhook = [adapter.before_steps(self.finish_copy) for adapter in adapters]
+        replicas = capture.replica_digests() if is_base else {}
+        return Draft(snapshot, step, metrics, replicas, late.confirm if late else None)
 
-        try:
-            trust = self._trust_frozen and not writer.base_is_due(step)
-            snapshot, later = self._buffers.snapshot(capture, trust=trust)
-            late = self._late = LateCopy(later) if later else None
-            if late and not self._unhook:
-                adapters = active_adapters().values()
-                self._unhook = [adapter.before_steps(self.finish_copy) for adapter in adapters]
-            copied = time.perf_counter()
-            self.meter.note_save(waited=started - called, copied=copied - started)
-            return self._background.start(step, write)
-        except BaseException:
-            writer.doubt_parent()  # The buffers may no longer hold what it takes them to.
-            if self._late:
-                self._late.abandon()
-            raise
+    def _write(
+        self,
+        writer: Writer,
+        turn: Turn,
+        draft: Draft,
+        late: LateCopy | None,
+        stepped: list[Stepped],
+        copied: float,
+    ) -> None:
+        with turn.round:
+            try:
+                if late:
+                    late.run()
+            except BaseException:
+                writer.doubt_parent()
+                raise
+        part, stored = writer.write(turn, draft)
+        self._buffers.note_moved(part.changed())
+        seconds, gap = time.perf_counter() - copied, draft.step - (self.durable_step or 0)
+        self.meter.note_stored(part, stored, seconds, gap, why_not_predicted(part, stepped))
+        self.durable_step = draft.step
 
     def finish_copy(self) -> None:
         """After this, the live state may change."""

@@ -10,7 +10,7 @@ from wdcp.format import tree
 from wdcp.format.dtypes import Words
 from wdcp.format.part import Piece
 from wdcp.training.adapters import adapter
-from wdcp.training.adapters.base import SavedObject
+from wdcp.training.adapters.base import Region, SavedObject
 
 
 class Builder:
@@ -18,13 +18,13 @@ class Builder:
 
     def __init__(
         self,
-        tensors: Mapping[str, Piece],
-        arrays: Mapping[str, Words],
+        arrays: Mapping[str, tuple[Piece, Words]],
+        regions: Mapping[str, Region],
         *,
         allow_pickle: bool,
         mark_objects: bool,
     ) -> None:
-        self._tensors, self._arrays = tensors, arrays
+        self._arrays, self._regions = arrays, regions
         self._allow_pickle, self._mark_objects = allow_pickle, mark_objects
         self._shared: dict[tuple[str, str], Any] = {}
 
@@ -33,7 +33,7 @@ class Builder:
 
     def _build_other(self, tag: str, children: list[Any]) -> Any:
         if tag == tree.TENSOR:
-            return self._tensors[children[0]], self._arrays[children[0]]
+            return self._arrays[children[0]]
         if tag == tree.OBJECT:
             kind, state, versions = children
             if versions is not None and isinstance(state, OrderedDict):
@@ -46,7 +46,9 @@ class Builder:
             raise tree.unknown_tag(tag)
         value = adapter(library).build(tag, children)
         if tag in ("torch.tensor", "numpy.array"):  # Tied tensors come back as one object.
-            return self._shared.setdefault((tag, children[0][0].name), value)
+            name = children[0][0].name
+            value = self._regions[name].wrap(value) if name in self._regions else value
+            return self._shared.setdefault((tag, name), value)
         return value
 
     def _unpickle(self, piece: Piece, words: Words) -> Any:

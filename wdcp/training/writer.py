@@ -1,18 +1,19 @@
-"""One writer's saves, from snapshot to commit."""
+"""One rank's share of each save, from snapshot to the commit that all ranks have in common."""
 
 import itertools
 import logging
-import secrets
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
+
+from msgspec import Struct, structs
 
 from wdcp.codec.encoder import PartEncoder, Past
 from wdcp.codec.snapshot import Snapshot
 from wdcp.codec.workers import Workers
-from wdcp.errors import BaseRequiredError
-from wdcp.format.catalog import Catalog, Checkpoint
+from wdcp.errors import BaseRequiredError, UnstorableError, UsageError
+from wdcp.format.catalog import Catalog, Checkpoint, Settings
 from wdcp.format.names import SaveId, part_name
 from wdcp.format.part import Pieces, Stored
 from wdcp.history import plan
@@ -20,103 +21,183 @@ from wdcp.history.changes import Save, with_overrides
 from wdcp.history.retention import is_milestone
 from wdcp.replay.reader import DamagedPartError, read_part
 from wdcp.replay.recheck import Rechecker
-from wdcp.repository.interface import Offer
+from wdcp.repository.interface import Offer, Receipt
 from wdcp.repository.run import Run
+from wdcp.training.ranks.team import Round, Team
 
 logger = logging.getLogger("wdcp")
 
 
-class Writer:
-    """Not for use by two threads at once."""
+class Standing(Struct, frozen=True):
+    """What one rank needs to know of the last commit. The default is that it knows nothing."""
 
-    def __init__(self, run: Run, workers: Workers, overrides: Mapping[str, Any]) -> None:
+    step: int | None = None
+    replay: int = 0
+    stored_bytes: int = 0
+    settings: Settings = Settings()
+    # The parts that this rank's next base may point into, with their sizes.
+    sources: dict[str, int] = {}
+
+
+def standing(catalog: Catalog, checkpoint: Checkpoint, ranks: Iterable[int]) -> list[Standing]:
+    replay, answers = plan.replay(catalog, checkpoint), []
+    for rank in ranks:
+        own = structs.replace(checkpoint, parts=checkpoint.parts[rank : rank + 1])
+        stored = catalog.parts[own.parts[0]].size + (0 if rank else checkpoint.commit_bytes)
+        sources = plan.needed_sizes(catalog, [own])
+        answers.append(Standing(checkpoint.step, replay, stored, catalog.settings, sources))
+    return answers
+
+
+@dataclass(frozen=True)
+class Turn:
+    """A save's place in the order of saves, which is the same on every rank."""
+
+    number: int
+    round: Round
+
+
+@dataclass(frozen=True)
+class Draft:
+    snapshot: Snapshot
+    step: int
+    metrics: dict[str, float]
+    # At a base, the digests of what other ranks are meant to hold too.
+    replicas: dict[str, bytes]
+    # Can still call the save off, just before its commit.
+    confirm: Callable[[], None] | None
+
+
+class _Uploaded(Struct):
+    step: int
+    part: str
+    metrics: dict[str, float]
+    replicas: dict[str, bytes]
+
+
+class Writer:
+    """Only `next_turn` may be called while a `write` is under way."""
+
+    def __init__(
+        self, run: Run, workers: Workers, team: Team, overrides: Mapping[str, Any]
+    ) -> None:
+        self.team = team
         self._run, self._workers, self._overrides = run, workers, overrides
-        self._token, self._serials = secrets.token_hex(8), itertools.count(1)
-        self._catalog = Catalog()
+        self._turns = itertools.count(1)
         self._after = self._resumed = 0
-        self._last: Checkpoint | None = None
-        self._past, self._replicated = Past(), False
+        self._standing, self._past, self._replicated = Standing(), Past(), False
         self._rechecker = Rechecker()
 
     def continue_from(
-        self, catalog: Catalog, checkpoint: Checkpoint, chunks: dict[Pieces, list[Stored]]
+        self, after: int, checkpoint: int, stands: Standing, chunks: dict[Pieces, list[Stored]]
     ) -> None:
-        self._after, self._resumed = catalog.moved, checkpoint.id
-        self._remember(catalog, checkpoint, Past(chunks))
+        self._after, self._resumed = after, checkpoint
+        self._standing, self._past = stands, Past(chunks, stands.sources)
+
+    def next_turn(self) -> Turn:
+        number = next(self._turns)
+        return Turn(number, self.team.round(f"save{number}"))
 
     def doubt_parent(self) -> None:
         """Make the next save a base."""
         self._past = replace(self._past, parent=None, arrays={})
 
     def base_is_due(self, step: int) -> bool:
-        settings = with_overrides(self._catalog.settings, self._overrides)
+        last = self._standing
+        settings = with_overrides(last.settings, self._overrides)
         return (
-            not (self._last and self._past.parent)
-            or plan.replay(self._catalog, self._last) >= settings.max_replay
-            or is_milestone(step, self._last.step, settings.keep_every)
+            last.step is None
+            or not self._past.parent
+            or last.replay >= settings.max_replay
+            or is_milestone(step, last.step, settings.keep_every)
         )
 
-    def write(
-        self,
-        snapshot: Snapshot,
-        step: int,
-        metrics: Mapping[str, float],
-        confirm: Callable[[], None] | None,
-    ) -> tuple[PartEncoder, int]:
-        """Make a snapshot durable. Return the part that was sent, and the bytes that were stored.
-
-        `confirm` can still call the save off, just before its commit.
-        """
-        base_is_due, delta = self.base_is_due(step), self._past
+    def write(self, turn: Turn, draft: Draft) -> tuple[PartEncoder, int]:
+        """Make a save durable. Return the part that was sent, and the bytes stored for it."""
+        base_is_due, delta = self.base_is_due(draft.step), self._past
         # Until this save is known to have committed, the next cannot build on anything.
         self.doubt_parent()
         # A server with a replica makes the base from a delta.
         as_delta = delta.parent and (self._replicated or not base_is_due)
-        write = partial(self._write, snapshot, step, metrics, confirm)
-        for past in (delta, self._past) if as_delta else (self._past,):
-            try:
-                return write(past, fold=base_is_due and past.parent is not None)
-            except BaseRequiredError as error:
-                logger.info("Step %d is sent again, as a base. %s", step, error)
-            except DamagedPartError as error:
-                logger.warning("%s Step %d is stored in full, without it.", error, step)
-        return write(Past(), fold=False)
+        pasts = [*([delta] if as_delta else []), self._past, Past()]
+        try:
+            return self._save(2 * turn.number, turn.round, draft, pasts, base_is_due)
+        except BaseRequiredError as error:
+            logger.info("Step %d is sent again, in full. %s", draft.step, error)
+        return self._save(2 * turn.number + 1, turn.round.again(), draft, [Past()], True)
 
-    def _write(
-        self,
-        snapshot: Snapshot,
-        step: int,
-        metrics: Mapping[str, float],
-        confirm: Callable[[], None] | None,
-        past: Past,
-        *,
-        fold: bool,
+    def _save(
+        self, serial: int, this_round: Round, draft: Draft, pasts: list[Past], base_is_due: bool
     ) -> tuple[PartEncoder, int]:
-        save, attempts = SaveId(self._after, self._token, next(self._serials)), itertools.count()
+        save = SaveId(self._after, self.team.session, serial)
+        with this_round:
+            part, receipt = self._upload(save, draft, pasts, base_is_due)
+            if draft.confirm:
+                draft.confirm()
+            uploaded = _Uploaded(draft.step, part.name, draft.metrics, draft.replicas)
+            stands = this_round.decide(uploaded, partial(self._commit, save), Standing)
+        self._rechecker.note_written(part.size)
+        self._standing, self._replicated = stands, receipt.replicated
+        chunks = _unplaced(part) if receipt.folded else part.chunks
+        self._past = Past(chunks, stands.sources, part.name, draft.snapshot.bundles)
+        return part, stands.stored_bytes
+
+    def _upload(
+        self, save: SaveId, draft: Draft, pasts: list[Past], base_is_due: bool
+    ) -> tuple[PartEncoder, Receipt]:
+        """Lean on each past in turn, until one holds."""
+        names = (part_name(save, self.team.rank, attempt) for attempt in itertools.count())
+        for past in pasts[:-1]:
+            try:
+                return self._send(names, draft.snapshot, past, base_is_due)
+            except BaseRequiredError as error:
+                logger.info("Step %d is sent again, as a base. %s", draft.step, error)
+            except DamagedPartError as error:
+                logger.warning("%s Step %d is stored in full, without it.", error, draft.step)
+        return self._send(names, draft.snapshot, pasts[-1], base_is_due)
+
+    def _send(
+        self, names: Iterator[str], snapshot: Snapshot, past: Past, base_is_due: bool
+    ) -> tuple[PartEncoder, Receipt]:
         part, receipt = self._run.upload(
-            lambda: PartEncoder(part_name(save, 0, next(attempts)), snapshot, past, self._workers),
-            Offer(past.parent, snapshot.nbytes, fold),
+            lambda: PartEncoder(next(names), snapshot, past, self._workers),
+            Offer(past.parent, snapshot.nbytes, fold=base_is_due and past.parent is not None),
         )
         # A replica has decoded all that the base points at.
         if not (past.parent or receipt.replicated):
             self._rechecker.recheck(part, partial(read_part, self._run), self._workers)
-        if confirm:
-            confirm()
-        catalog = self._run.commit(
-            Save(save, step, (part.name,), self._resumed, metrics, self._overrides)
-        )
-        self._rechecker.note_written(part.size)
-        self._replicated = receipt.replicated
-        for checkpoint in catalog.checkpoints:
-            if part.name in checkpoint.parts:
-                chunks = _unplaced(part) if receipt.folded else part.chunks
-                self._remember(catalog, checkpoint, Past(chunks, {}, part.name, snapshot.bundles))
-                return part, plan.stored_bytes(catalog, checkpoint)
-        return part, part.size  # Another writer has moved the run on, and dropped it already.
+        return part, receipt
 
-    def _remember(self, catalog: Catalog, checkpoint: Checkpoint, past: Past) -> None:
-        sources = plan.needed_sizes(catalog, [checkpoint])
-        self._catalog, self._last, self._past = catalog, checkpoint, replace(past, sources=sources)
+    def _commit(self, save: SaveId, uploads: list[_Uploaded]) -> list[Standing]:
+        """Run by the leader, once every rank's part is durable."""
+        _check_agreement(uploads, self.team.members)
+        parts = tuple(one.part for one in uploads)
+        metrics = {name: value for one in uploads[::-1] for name, value in one.metrics.items()}
+        catalog = self._run.commit(
+            Save(save, uploads[0].step, parts, self._resumed, metrics, self._overrides)
+        )
+        for checkpoint in catalog.checkpoints:
+            if checkpoint.parts == parts:
+                return standing(catalog, checkpoint, range(len(parts)))
+        return [Standing()] * len(parts)  # Another writer has dropped it already.
+
+
+def _check_agreement(uploads: list[_Uploaded], members: tuple[int, ...]) -> None:
+    first_seen: dict[str, tuple[int, bytes]] = {}
+    for rank, upload in zip(members, uploads, strict=True):
+        if upload.step != uploads[0].step:
+            raise UsageError(
+                f"Rank {members[0]} is saving step {uploads[0].step}, and rank {rank} step "
+                f"{upload.step}. Call save() or report() at the same steps on every rank."
+            )
+        for name, digest in upload.replicas.items():
+            other, expected = first_seen.setdefault(name, (rank, digest))
+            if digest != expected:
+                raise UnstorableError(
+                    f"{name} should be the same on ranks {other} and {rank}, and is not. Find "
+                    "what changes it on one rank alone. If that is meant, save the module "
+                    "without its DDP wrapper, and each rank keeps its own."
+                )
 
 
 def _unplaced(part: PartEncoder) -> dict[Pieces, list[Stored]]:

@@ -5,6 +5,7 @@ import sys
 from wdcp.errors import UsageError
 from wdcp.training.adapters.base import Adapter
 from wdcp.training.adapters.numpy import NUMPY
+from wdcp.training.ranks.team import Team
 
 
 def adapter(name: str) -> Adapter:
@@ -17,6 +18,16 @@ def adapter(name: str) -> Adapter:
             f"This needs torch ({error}). Install wdcp with its `torch` extra."
         ) from error
     return TORCH
+
+
+def find_team(group: object) -> Team:
+    """The ranks that save together, which are all of torch.distributed's unless `group` says."""
+    if "torch" not in active_adapters() and group in (None, "local"):
+        return Team([0], 0, None)
+    adapter("torch")
+    from wdcp.training.adapters.torch import distributed
+
+    return distributed.team(group)
 
 
 def active_adapters() -> dict[str, Adapter]:

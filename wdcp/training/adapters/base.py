@@ -1,6 +1,6 @@
 """What wdcp needs to know about an array library."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 from wdcp.codec.predictors.base import Update
 from wdcp.errors import UnstorableError
 from wdcp.format.dtypes import Words
-from wdcp.format.part import Piece
+from wdcp.format.part import Box, Piece
 from wdcp.format.tree import Node, Path, dotted
 
 
@@ -29,7 +29,33 @@ class Source(NamedTuple):
     piece: Piece
     value: Any
     adapter: "Adapter"
-    frozen: bool = False
+    frozen: bool
+    # The user's own tensor, of which `value` may be only this rank's share.
+    origin: Any
+
+
+class Share(NamedTuple):
+    """This rank's block of a tensor that `ranks` hold together. It is one of several `copies`."""
+
+    local: Any
+    box: Box
+    ranks: frozenset[int]
+    copies: int
+    copy: int
+
+
+class Sharing(NamedTuple):
+    shares: list[tuple[Any, Share]]
+    # Per-rank tensors that training overwrites with rank 0's.
+    leading: list[Any]
+
+
+class Region(NamedTuple):
+    """The block of a tensor of this shape that a rank needs, and how to make a live one of it."""
+
+    shape: tuple[int, ...]
+    box: Box
+    wrap: Callable[[Any], Any]
 
 
 class Stepped(NamedTuple):
@@ -40,6 +66,8 @@ class Stepped(NamedTuple):
     moments: tuple[str, ...]
     others: tuple[str, ...]
     counter: str | None
+    # False if the optimizer shows no sign of ever having stepped the weight.
+    active: bool
     # If the codec can predict the weight and its moments: the update, given the counter's value.
     update: Callable[[float], Update] | None
 
@@ -105,11 +133,19 @@ class Adapter(Protocol):
     def identity(self, value: Any) -> Hashable | None:
         """Equal for tied tensors: the same view of the same memory."""
 
-    def state_of(self, value: Any) -> Any | None:
+    def state_of(self, value: Any, path: Path) -> Any | None:
         """An object's state, where `state_dict()` alone will not do."""
 
     def stepped(self, value: Any, walk: Walk) -> Sequence[Stepped]:
         """If this is an optimizer: what it steps, and how."""
+
+    def sharing(self, objects: Sequence[Any], values: Mapping[str, Any]) -> Sharing:
+        """Which of a state's tensors, given with its objects, other ranks hold too."""
+
+    def regions(self, live: Any, path: Path) -> Iterable[tuple[str, Region]]:
+        """The sharded tensors within a live value, by name or by the prefix of their names."""
+
+    def digest(self, value: Any) -> bytes: ...
 
     def allocate(self, source: Source) -> Buffer: ...
 

@@ -1,7 +1,7 @@
 """NumPy arrays, scalars and generators, and Python's own generator."""
 
 import random
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -11,8 +11,18 @@ from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
 from wdcp.format.dtypes import ITEM_BYTES, Words, word_type, words_per_element
 from wdcp.format.part import Piece
+from wdcp.format.records import Hasher
 from wdcp.format.tree import Node, Path, unknown_tag
-from wdcp.training.adapters.base import Buffer, Copier, Loading, Source, Stepped, Walk
+from wdcp.training.adapters.base import (
+    Buffer,
+    Copier,
+    Loading,
+    Region,
+    Sharing,
+    Source,
+    Stepped,
+    Walk,
+)
 
 _BIT_GENERATORS = {
     name: getattr(np.random, name) for name in ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
@@ -72,11 +82,20 @@ class _NumPy:
             return None
         return value.ctypes.data, value.dtype, value.shape, value.strides
 
-    def state_of(self, value: Any) -> None:
+    def state_of(self, value: Any, path: Path) -> None:
         return None
 
     def stepped(self, value: Any, walk: Walk) -> Sequence[Stepped]:
         return ()
+
+    def sharing(self, objects: Sequence[Any], values: Mapping[str, Any]) -> Sharing:
+        return Sharing([], [])
+
+    def regions(self, live: Any, path: Path) -> Iterable[tuple[str, Region]]:
+        return ()
+
+    def digest(self, value: Any) -> bytes:
+        return Hasher(value.tobytes()).digest()
 
     def allocate(self, source: Source) -> Buffer:
         words = empty_words(source.piece)

@@ -10,7 +10,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from wdcp.format.tree import Node, Path, unknown_tag
 from wdcp.training.adapters.base import Loading, SavedObject, Stepped, Walk
-from wdcp.training.adapters.torch import modules, optimizers, tensors, updates
+from wdcp.training.adapters.torch import distributed, modules, optimizers, tensors, updates
 
 
 class _Torch:
@@ -18,6 +18,9 @@ class _Torch:
     identity = staticmethod(tensors.identity)
     copying = staticmethod(tensors.copying)
     copying_later = staticmethod(tensors.copying_later)
+    digest = staticmethod(tensors.digest)
+    sharing = staticmethod(distributed.sharing)
+    regions = staticmethod(distributed.regions)
     version = staticmethod(tensors.version)
 
     def flatten(self, value: Any, path: Path, walk: Walk) -> Node | None:
@@ -26,7 +29,7 @@ class _Torch:
             if value.layout is not torch.strided:
                 form, parts = tensors.take_apart(value, path)
                 return ["torch.sparse", walk.flatten(form, path), walk.flatten(parts, path)]
-            frozen = type(value) is torch.nn.Parameter and not value.requires_grad
+            frozen = not value.requires_grad and isinstance(value, torch.nn.Parameter)
             dtype = tensors.DTYPE_NAMES[value.dtype]
             return ["torch.tensor", walk.add(self, value, path, dtype, frozen=frozen)]
         if type(value) is torch.Size:
@@ -59,7 +62,8 @@ class _Torch:
             raise ValueError(error) from error
         raise unknown_tag(tag)
 
-    def state_of(self, value: Any) -> Any | None:
+    def state_of(self, value: Any, path: Path) -> Any | None:
+        distributed.check_supported(value, path)
         return modules.state_of(value) if isinstance(value, torch.nn.Module) else None
 
     def stepped(self, value: Any, walk: Walk) -> Sequence[Stepped]:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from wdcp.format.dtypes import ITEM_BYTES, Words, word_type
 from wdcp.format.part import Piece
+from wdcp.format.records import Hasher
 from wdcp.format.tree import Path
 from wdcp.training.adapters.base import Buffer, Copier, Loading, Source, refuse
 from wdcp.training.adapters.numpy import empty_words
@@ -33,7 +34,18 @@ _COMPRESSED = {
 }
 
 
+def is_dtensor(value: object) -> bool:
+    # By name, since importing it takes time that a single process should not pay.
+    return type(value).__name__ == "DTensor" and isinstance(value, Tensor)
+
+
+def local(tensor: Tensor) -> Tensor:
+    """What this rank holds of it."""
+    return tensor._local_tensor if is_dtensor(tensor) else tensor  # type: ignore[attr-defined]
+
+
 def check(tensor: Tensor, path: Path) -> None:
+    tensor = local(tensor)
     if type(tensor) not in _PLAIN:
         if torch.nn.parameter.is_lazy(tensor):
             raise refuse(path, "not initialised yet", "Run one forward pass before saving.")
@@ -49,6 +61,9 @@ def check(tensor: Tensor, path: Path) -> None:
 
 
 def identity(tensor: Any) -> Hashable | None:
+    if is_dtensor(tensor):
+        # An empty shard has no address, and must be found to be tied as the other shards are.
+        return "sharded", identity(local(tensor)) or id(tensor)
     if (
         type(tensor) not in _PLAIN
         or tensor.layout is not torch.strided
@@ -63,7 +78,8 @@ def describe(value: Any) -> str:
     if not isinstance(value, Tensor):
         return f"a {type(value).__name__}"
     if value.layout is torch.strided:
-        return f"a {_short(value.dtype)} tensor of shape {list(value.shape)}"
+        placed = f" placed as {value.placements}" if is_dtensor(value) else ""  # type: ignore[attr-defined]
+        return f"a {_short(value.dtype)} tensor of shape {list(value.shape)}{placed}"
     (layout, shape, _), parts = _parts(value)
     indices, *_, values = parts.values()
     each = list(values.shape[1 if value.is_sparse else indices.ndim :])
@@ -110,15 +126,15 @@ def put_together(form: tuple[Any, ...], parts: dict[str, Tensor]) -> Tensor:
 
 def from_words(piece: Piece, words: Words) -> Tensor:
     if not words.size:
-        return torch.empty(piece.shape, dtype=DTYPES[piece.dtype], device="cpu")
-    return torch.from_numpy(words.view(np.uint8)).view(DTYPES[piece.dtype]).view(piece.shape)
+        return torch.empty(piece.held_shape, dtype=DTYPES[piece.dtype], device="cpu")
+    return torch.from_numpy(words.view(np.uint8)).view(DTYPES[piece.dtype]).view(piece.held_shape)
 
 
 def allocate(source: Source) -> Buffer:
     piece = source.piece
     if source.value.is_cuda and piece.nbytes:
         pinned = torch.empty(piece.nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
-        native = pinned.view(DTYPES[piece.dtype]).view(piece.shape)
+        native = pinned.view(DTYPES[piece.dtype]).view(piece.held_shape)
         return Buffer(pinned.numpy().view(word_type(piece.dtype)), native, source.adapter)
     words = empty_words(piece)
     return Buffer(words, from_words(piece, words), source.adapter)
@@ -166,10 +182,12 @@ def copying_later(tensors: Sequence[Tensor]) -> Copier:
 
 def version(tensor: Tensor) -> Hashable | None:
     """This misses writes through `.data`, through NumPy, and by fused optimizers."""
-    return None if tensor.is_inference() else (tensor.data_ptr(), tensor._version)
+    held = local(tensor)
+    return None if held.is_inference() else (held.data_ptr(), held._version, tensor._version)
 
 
 def copy_in(live: Tensor, saved: Tensor) -> None:
+    live, saved = local(live), local(saved)
     with torch.inference_mode(live.is_inference()), torch.no_grad():
         if live.layout is not torch.strided:
             if not live.is_sparse:  # Only COO takes on a new number of values by itself.
@@ -187,7 +205,12 @@ def same_bits(first: Tensor, second: Tensor) -> bool:
     return torch.equal(_bytes(first), _bytes(second))
 
 
+def digest(tensor: Tensor) -> bytes:
+    return Hasher(_bytes(tensor.detach()).numpy().data).digest()
+
+
 def _bytes(tensor: Tensor) -> Tensor:
+    tensor = local(tensor)
     dense = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
     _copy(dense, tensor)
     return dense.view(-1).view(torch.uint8)
@@ -207,7 +230,7 @@ def plan_load(live: Tensor, saved: Any, path: Path, loading: Loading) -> None:
         loading.reject(path, "on the meta device, where it can hold no values")
     elif describe(saved) != describe(live):
         loading.compare(path, describe(saved), describe(live))
-    elif not _fits_expanded(live, saved):
+    elif not _fits_expanded(local(live), local(saved)):
         loading.reject(path, "an expanded view, but saved with values that do not repeat")
     else:
         loading.claim(path, identity(live), saved, same_bits)

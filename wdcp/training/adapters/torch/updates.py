@@ -31,6 +31,8 @@ def stepped(optimizer: Optimizer, walk: Walk) -> Iterator[Stepped]:
                 moments=tuple(filter(None, bundled[1:])),
                 others=tuple(filter(None, names.values())),
                 counter=counter,
+                # Plain SGD keeps no state, and when fused it leaves no other trace either.
+                active=bool(state) or (isinstance(optimizer, SGD) and bool(group.get("fused"))),
                 update=update if all(bundled) else None,
             )
 

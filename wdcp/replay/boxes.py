@@ -1,0 +1,52 @@
+"""Where the elements of one block of a tensor lie in another."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from wdcp.format.part import Box, Piece
+
+
+def box_of(piece: Piece) -> Box:
+    return piece.box or Box((0,) * len(piece.shape), piece.shape)
+
+
+def overlap(first: Box, second: Box) -> Box:
+    starts = tuple(map(max, first.offset, second.offset))
+    ends = (map(sum, zip(box.offset, box.shape, strict=True)) for box in (first, second))
+    sides = (max(end - start, 0) for start, end in zip(starts, map(min, *ends), strict=True))
+    return Box(starts, tuple(sides))
+
+
+class Runs:
+    """The overlap of two boxes, as runs of elements that are consecutive in both."""
+
+    def __init__(self, source: Box, target: Box) -> None:
+        common = source if source == target else overlap(source, target)
+        self.elements = math.prod(common.shape)
+        sides = zip(common.shape, source.shape, target.shape, strict=True)
+        cut = max((axis for axis, same in enumerate(sides) if len(set(same)) > 1), default=0)
+        self._length = math.prod(common.shape[cut:])
+        if source == target or not self.elements:
+            self._from = self._to = np.zeros(min(self.elements, 1), np.int64)
+        else:
+            self._from, self._to = (_starts(common, box, cut) for box in (source, target))
+
+    def within(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+        """For the source's elements `start` to `stop`: (distance from start, target, count)."""
+        first, last = self._from.searchsorted([start - self._length + 1, stop])
+        for source, target in zip(
+            self._from[first:last].tolist(), self._to[first:last].tolist(), strict=True
+        ):
+            begin, end = max(source, start), min(source + self._length, stop)
+            yield begin - start, target + begin - source, end - begin
+
+
+def _starts(common: Box, box: Box, cut: int) -> np.ndarray:
+    """The position in `box` of each run of `common`."""
+    starts = np.zeros((), np.int64)
+    for axis, side in enumerate(box.shape):
+        steps = np.arange(common.shape[axis] if axis < cut else 1)
+        starts = np.add.outer(starts * side, steps + common.offset[axis] - box.offset[axis])
+    return starts.ravel()
