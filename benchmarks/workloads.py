@@ -67,15 +67,22 @@ class Training:
     """Batches and dropout draw on torch's global generator, so a resume must restore that."""
 
     def __init__(
-        self, recipe: str | Recipe, width: int = 256, layers: int = 4, batch: int = 4, seed: int = 0
+        self,
+        recipe: str | Recipe,
+        width: int = 256,
+        layers: int = 4,
+        batch: int = 4,
+        seed: int = 0,
+        wrap: Callable[[GPT], torch.nn.Module] = lambda model: model,
     ) -> None:
         self.recipe = recipe = RECIPES[recipe] if isinstance(recipe, str) else recipe
         self.batch, self.context = batch, 64
         torch.manual_seed(seed)
-        self.model = GPT(width, layers, self.context).to(recipe.dtype)
+        model = GPT(width, layers, self.context).to(recipe.dtype)
         if recipe.freeze:
-            self.model.requires_grad_(False)
-            self.model.head.requires_grad_(True)
+            model.requires_grad_(False)
+            model.head.requires_grad_(True)
+        self.model = wrap(model)
         self.trained = [weight for weight in self.model.parameters() if weight.requires_grad]
         self.stepped: list[Any] = (
             [weight.detach().float() for weight in self.trained] if recipe.masters else self.trained
