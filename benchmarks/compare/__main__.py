@@ -62,9 +62,7 @@ def _run(name: str, folder: Path) -> dict[str, Any]:
     for _ in range(warm_up):
         job.step()
     with Server(folder / "store") as server:
-        step, costs = training_cost.measure(
-            job, _makers(job, folder, server, options), rounds
-        )
+        step, costs = training_cost.measure(job, _makers(job, folder, server, options), rounds)
         torch.set_num_threads(2)  # Nothing is timed from here on but the restores.
         stored = sizes.measure(job, folder, server, steps, **options)
         restore = restores.measure(folder, server, steps - 1)

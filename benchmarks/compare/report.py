@@ -83,14 +83,18 @@ def tables(results: Results) -> str:
         ),
         "State over bytes written": _size_rows(),
         "Restore, s": each(restored, lambda one, name: f"{one['restore'][name]:.2f}"),
-        "Peak memory added to the trainer, MiB": each(
-            first["costs"], lambda one, name: f"{one['costs'][name]['peak_bytes'] / 2**20:.0f}"
-        ),
         "Peak memory of the process, MiB": each(
             first["peaks"], lambda one, name: f"{one['peaks'][name] / 2**20:.0f}"
         ),
     }
-    return "\n\n".join(_table(title, results, rows) for title, rows in sections.items())
+    found = [_table(title, results, rows) for title, rows in sections.items()]
+    # A smaller job's buffers partly fit in memory that the allocator already holds.
+    largest = max(results, key=lambda name: results[name]["sizes"]["state_bytes"])
+    added = each(
+        first["costs"], lambda one, name: f"{one['costs'][name]['peak_bytes'] / 2**20:.0f}"
+    )
+    found.append(_table("Peak added to the trainer, MiB", {largest: results[largest]}, added))
+    return "\n\n".join(found)
 
 
 def plot(results: Results, path: Path) -> None:
