@@ -8,7 +8,7 @@ that list says where the others are. zstd is slow by the byte, and this gives it
 
 import numpy as np
 
-from wdcp.codec.jit import Array, kernel, scalar, trailing_zeros, u32, u64
+from wdcp.codec.jit import Array, Word, kernel, scalar, trailing_zeros, u32, u64
 
 CODES, ESCAPES = 4, 5
 SLOTS = 6
@@ -130,7 +130,7 @@ def _find_escapes(codes: Array, width: int, found: Array) -> int:
 
 
 @scalar
-def _write_varint(out: Array, at: int, number: int) -> int:
+def _write_varint(out: Array, at: int, number: Word) -> int:
     while number >= 128:
         out[at] = number & 127 | 128
         number, at = number >> 7, at + 1
@@ -198,7 +198,7 @@ def _put_heads(row: Array, low: int, width: int, codes: Array, data: Array, spar
     for i in range(_find_escapes(codes, width, spare)):
         excess, at = _read_varint(data, at)
         row[spare[i]] = (excess + limit) << 8 * low
-    return at == data.size
+    return bool(at == data.size)
 
 
 @kernel

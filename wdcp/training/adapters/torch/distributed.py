@@ -50,7 +50,7 @@ def team(group: Any) -> Team:
 
 
 def check_supported(value: Any, path: Path) -> None:
-    inside = value.modules() if isinstance(value, nn.Module) and is_running() else [value]
+    inside: Any = value.modules() if isinstance(value, nn.Module) and is_running() else [value]
     for one in inside:
         partitioned = any(hasattr(p, "ds_id") for p in getattr(one, "_parameters", {}).values())
         if name := "DeepSpeed" if partitioned else _unsupported(type(one)):
