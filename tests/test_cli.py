@@ -62,6 +62,7 @@ def test_list_prints_what_users_wrote_as_text(copy):
 
     assert "[bold]x[/]\\x1b[2J=nan" in table
     assert "\x1b" not in table
+    assert "\n\n6 checkpoints in " in table
 
 
 def test_restore_writes_what_torch_and_safetensors_load(url, trained, tmp_path):
@@ -84,7 +85,9 @@ def test_a_dry_run_prints_the_plan_and_writes_nothing(copy, tmp_path):
 
     assert [file["kind"] for file in plan["files"]] == ["base", "delta", "delta"]
     assert all((copy / file["path"]).stat().st_size == file["bytes"] for file in plan["files"])
-    assert "a base and 2 deltas" in cli("restore", copy, "--step", 3, "--dry-run").stdout
+    assert (
+        "\n\nStep 3 is a base and 2 deltas" in cli("restore", copy, "--step", 3, "--dry-run").stdout
+    )
     assert files(tmp_path) == before
 
 

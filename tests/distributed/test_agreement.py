@@ -12,6 +12,7 @@ import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 
+import wdcp
 from benchmarks.ranks import measure
 from tests.helpers import steps
 from wdcp.format.part import Box
@@ -108,6 +109,8 @@ with wdcp.Checkpointer(sys.argv[1], {}) as checkpoints:
     for step in loops[0] if "keeps" in sys.argv[2] else loops.pop():
         if step == 6:
             os.kill(os.getpid(), signal.SIGTERM)
+            if "raises" in sys.argv[2]:
+                raise ZeroDivisionError
             if "breaks" in sys.argv[2]:
                 break
 print("trained to the end")
@@ -118,8 +121,9 @@ print("trained to the end")
     ("loop", "status", "saved"),
     [
         ("goes on", 143, [6, 7]),
-        ("breaks", -signal.SIGTERM, [6]),
-        ("breaks, and keeps the iterator", -signal.SIGTERM, [6]),
+        ("raises", 1, [6]),
+        ("breaks", 143, [6]),
+        ("breaks, and keeps the iterator", 143, [6]),
     ],
 )
 def test_sigterm_ends_a_single_process_as_interrupted(folder, loop, status, saved):
@@ -127,3 +131,19 @@ def test_sigterm_ends_a_single_process_as_interrupted(folder, loop, status, save
 
     assert (result.returncode, result.stdout) == (status, b"")
     assert steps(folder) == saved
+
+
+def test_leaving_the_loop_on_a_signal_does_not_hide_a_failed_save(folder):
+    def script():
+        with wdcp.Checkpointer(folder, {}) as checkpoints:
+            for step in checkpoints.steps(signals=[signal.SIGUSR2]):
+                if step == 1:
+                    checkpoints.wait()
+                    wdcp.rollback(folder, 1)
+                if step == 2:
+                    signal.raise_signal(signal.SIGUSR2)
+                    break
+
+    with pytest.raises(wdcp.ConflictError, match="Step 2 was not saved"):
+        script()
+    assert signal.getsignal(signal.SIGUSR2) == signal.SIG_DFL

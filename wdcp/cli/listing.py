@@ -36,7 +36,8 @@ def list_checkpoints(
     print_table(headings, (_row(catalog, checkpoint) for checkpoint in shown))
     stored = sum(part.size for part in catalog.parts.values())
     state = plan.state_bytes(catalog, catalog.timeline[-1])
-    say(f"\n{count(len(shown), 'checkpoint')} in {size(stored)}. The state is {size(state)}.")
+    print()
+    say(f"{count(len(shown), 'checkpoint')} in {size(stored)}. The state is {size(state)}.")
 
 
 def _facts(catalog: Catalog, checkpoint: Checkpoint) -> dict[str, Any]:

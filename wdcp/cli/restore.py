@@ -136,8 +136,9 @@ def _print_plan(catalog: Catalog, checkpoint: Checkpoint, as_json: bool) -> None
         print_json({"step": checkpoint.step, "replay": deltas, "files": listed})
         return
     print_table(["File", "Kind", ">Size"], ((*file[:2], size(file[2])) for file in files))
+    print()
     say(
-        f"\nStep {checkpoint.step} is a base and {count(deltas, 'delta')}: at most "
+        f"Step {checkpoint.step} is a base and {count(deltas, 'delta')}: at most "
         f"{size(sum(file[2] for file in files))} to read, for "
         f"{size(plan.state_bytes(catalog, checkpoint))} of state. Nothing was written."
     )

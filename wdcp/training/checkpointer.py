@@ -157,6 +157,8 @@ class Checkpointer:
         self._check_open()
         if not self._writer:
             self.resume()
+        if self._loop:
+            preemption.received = self._loop.preemption.received
         self._loop = Loop(f"loop{next(self._loops)}", total, fixed, overhead, preemption)
         return self._loop.run(
             self._position, self._team, self._saving.meter, self._finish_pass, self._finish_loop
@@ -192,7 +194,9 @@ class Checkpointer:
             self._saving.close()
             self._writer = None
             if self._loop:
-                self._loop.preemption.pass_on()
+                self._loop.preemption.unwatch()
+        if self._loop:
+            self._loop.preemption.exit_if_owed()
 
     def __enter__(self) -> Self:
         return self
@@ -200,6 +204,8 @@ class Checkpointer:
     def __exit__(self, kind: type[BaseException] | None, leaving: object, _: object) -> None:
         if kind is KeyboardInterrupt and not self._is_forked():
             self._background.hurry()
+        if kind and self._loop:
+            self._loop.preemption.received = 0  # The script is on its way out already.
         try:
             self.close()
         except Exception as error:

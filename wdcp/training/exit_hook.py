@@ -28,6 +28,8 @@ def _close_all() -> None:
         except KeyboardInterrupt:
             logger.error("Interrupted: the last save may not have been stored.")
             ending = KeyboardInterrupt
+        except SystemExit:
+            continue  # It is too late to set the status.
         except Exception as error:
             logger.error("The last save failed: %s", error)
 

@@ -71,14 +71,6 @@ class Loop:
                 done.save |= due or done.last
                 finish_pass(done)
             finish_loop(bool(agenda.signal))
-        except GeneratorExit:
-            # The loop was left early, so a signal is owed its usual effect.
-            if self.preemption.received:
-                try:
-                    finish_loop(True)
-                finally:
-                    self.preemption.pass_on()
-            raise
         finally:
             self.current = None
             self.preemption.unwatch()

@@ -155,8 +155,8 @@ class Resumption:
     def _report_what_is_per_rank(self, contents: Contents) -> None:
         checkpoint = contents.checkpoint
         change = (
-            f"Step {checkpoint.step} was saved by {len(checkpoint.parts)} ranks, and is being "
-            f"resumed by {self._team.size}"
+            f"Step {checkpoint.step} was saved at a world size of {len(checkpoint.parts)}, and is "
+            f"resumed at {self._team.size}"
         )
         if differing := sorted(entries_that_differ(contents) - set(self._skip)):
             raise MismatchError(

@@ -34,11 +34,11 @@ class Preemption:
                 if signal.getsignal(number) == self._handle:
                     signal.signal(number, handler)
 
-    def pass_on(self) -> None:
-        """Stop watching, and die of a signal that came if only this has kept it from killing."""
-        self.unwatch()
-        if self.received and self._before[self.received] == signal.SIG_DFL:
-            signal.raise_signal(self.received)
+    def exit_if_owed(self) -> None:
+        """A loop that was left early has not answered a signal that would have been fatal."""
+        number, self.received = self.received, 0
+        if number and self._before.get(number, signal.SIG_DFL) == signal.SIG_DFL:
+            raise SystemExit(128 + number)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         if os.getpid() != self._process:

@@ -235,7 +235,7 @@ class Round:
             # If all have spoken, the leader may be sitting out an outage of its own.
             seconds = 0 if silent else 2 * team.patience.timeout
             if not team.patience.until(lambda: team.has(key), seconds):
-                raise team.absent(silent or [0])
+                raise UnavailableError(f"{team.absent(silent or [0])} The leader may yet go ahead.")
         return team.take(key)
 
 

@@ -52,8 +52,9 @@ def team(group: Any) -> Team:
 def check_supported(value: Any, path: Path) -> None:
     inside: Any = value.modules() if isinstance(value, nn.Module) and is_running() else [value]
     for one in inside:
+        kind: type = type(one)
         partitioned = any(hasattr(p, "ds_id") for p in getattr(one, "_parameters", {}).values())
-        if name := "DeepSpeed" if partitioned else _unsupported(type(one)):
+        if name := "DeepSpeed" if partitioned else _unsupported(kind):
             way_out = "Use DDP, or FSDP2 (fully_shard), with an ordinary optimizer."
             raise refuse(path, f"sharded by {name}, which wdcp cannot put together", way_out)
 
