@@ -20,8 +20,8 @@ def freeze():
     input("freeze now\\n")
     patience._WORRYING_SECONDS = 0.3
 
-def freeze_while_decoding():
-    read, once = remote.RemoteRepository.read_decoded, threading.Lock()
+def freeze_while_decoding(method="read_decoded"):
+    read, once = getattr(remote.RemoteRepository, method), threading.Lock()
 
     def reading(*arguments):
         decoding = any(one.name.startswith("wdcp-codec") for one in threading.enumerate())
@@ -29,7 +29,7 @@ def freeze_while_decoding():
             freeze()
         return read(*arguments)
 
-    remote.RemoteRepository.read_decoded = reading
+    setattr(remote.RemoteRepository, method, reading)
 
 def resumed():
     checkpoints = wdcp.Checkpointer(url, state)
@@ -48,7 +48,7 @@ WAITS = {
     "load-halfway": "freeze_while_decoding(); wdcp.load(url)",
     "exit": "resumed().save(2)",
     "command": "from wdcp import cli; sys.argv[1:] = 'verify', url, '--timeout=300'\n"
-    "freeze_while_decoding(); cli.main()",
+    "freeze_while_decoding('read'); cli.main()",
 }
 
 

@@ -49,7 +49,7 @@ def test_an_upload_whose_source_fails_stores_nothing(own_server):
         until(lambda: parts(own_server))
         raise MemoryError
 
-    repository = remote.RemoteRepository(own_server.address, "run")
+    repository = remote.RemoteRepository([own_server.address], "run")
     with pytest.raises(MemoryError):
         repository.upload(PART, blocks())
     repository.close()
