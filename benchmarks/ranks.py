@@ -23,6 +23,7 @@ from wdcp.format.part import Box, Piece
 from wdcp.history.changes import Save
 from wdcp.replay import decoder
 from wdcp.replay.contents import opened
+from wdcp.repository.interface import Selection
 from wdcp.repository.run import Run
 from wdcp.repository.stored import StoredRepository
 from wdcp.repository.stores import open_store
@@ -70,7 +71,7 @@ def measure(ranks: int, folder: Path, saves: int = 9) -> dict[str, tuple[float, 
                 standing(catalog, catalog.timeline[-1], range(ranks))
         for _ in range(3):
             for name, planned in (("plan one rank", names[:1]), ("plan the whole", names)):
-                with stage(name), opened(run) as contents:
+                with stage(name), opened(run, Selection()) as contents:
                     contents.plan(
                         dict.fromkeys(_NAMES, None if planned[1:] else Box((0, 0), (1, _WIDTH)))
                     )

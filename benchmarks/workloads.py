@@ -11,7 +11,7 @@ import torch
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from wdcp.cli.demo.model import GPT, next_byte_loss, random_rows
+from wdcp.cli.demo.model import GPT, TEXT, next_byte_loss, random_rows
 
 Factory = Callable[..., torch.optim.Optimizer]
 ADAMW: Factory = partial(torch.optim.AdamW, lr=6e-4, betas=(0.9, 0.95), weight_decay=0.1)
@@ -76,7 +76,7 @@ class Training:
         wrap: Callable[[GPT], torch.nn.Module] = lambda model: model,
     ) -> None:
         self.recipe = recipe = RECIPES[recipe] if isinstance(recipe, str) else recipe
-        self.batch, self.context = batch, 64
+        self.batch, self.context, self.text = batch, 64, TEXT
         torch.manual_seed(seed)
         model = GPT(width, layers, self.context).to(recipe.dtype)
         if recipe.freeze:
@@ -111,7 +111,7 @@ class Training:
         short = recipe.autocast or recipe.dtype != torch.float32
         self.model.zero_grad()
         for _ in range(recipe.accumulate):
-            rows = random_rows(self.batch, self.context)
+            rows = random_rows(self.batch, self.context, self.text)
             with WidenMatmul() if short else nullcontext():
                 with torch.autocast("cpu", recipe.autocast, enabled=bool(recipe.autocast)):
                     logits = self.model(rows[:, :-1])

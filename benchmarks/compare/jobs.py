@@ -10,6 +10,7 @@ import torch
 from benchmarks.workloads import Training
 
 _MODEL = "distilbert/distilgpt2"
+_TEXT = "".join(topics[name] for name in sorted(topics))
 
 
 class Job(Protocol):
@@ -19,17 +20,15 @@ class Job(Protocol):
 
 
 class FineTune:
-    """distilgpt2 in float32 on the Python documentation, in batches of 4 by 128 tokens."""
+    """distilgpt2 in float32, by default on the Python documentation in batches of 4 by 128."""
 
-    def __init__(self, *, lora: bool) -> None:
+    def __init__(self, *, lora: bool, text: str = _TEXT, batch: tuple[int, int] = (4, 128)) -> None:
         from peft import LoraConfig, get_peft_model
         from transformers import AutoModelForCausalLM, AutoTokenizer
 
         torch.manual_seed(0)
-        text = "".join(topics[name] for name in sorted(topics))
-        self._tokens = torch.tensor(
-            AutoTokenizer.from_pretrained(_MODEL)(text, verbose=False).input_ids
-        )
+        self._tokenizer, self._batch = AutoTokenizer.from_pretrained(_MODEL), batch
+        self._tokens = self.tokens(text)
         model: Any = AutoModelForCausalLM.from_pretrained(_MODEL)
         if lora:
             model = get_peft_model(
@@ -39,8 +38,13 @@ class FineTune:
         optimizer = torch.optim.AdamW(trained, lr=3e-4 if lora else 5e-5)
         self.state: dict[str, Any] = {"model": model.train(), "optimizer": optimizer}
 
+    def tokens(self, text: str) -> torch.Tensor:
+        return torch.tensor(self._tokenizer(text, verbose=False).input_ids)
+
     def step(self) -> float:
-        rows = self._tokens[torch.randint(len(self._tokens) - 128, (4, 1)) + torch.arange(128)]
+        count, length = self._batch
+        starts = torch.randint(len(self._tokens) - length, (count, 1))
+        rows = self._tokens[starts + torch.arange(length)]
         self.state["optimizer"].zero_grad()
         loss = self.state["model"](input_ids=rows, labels=rows).loss
         loss.backward()

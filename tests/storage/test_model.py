@@ -15,6 +15,7 @@ from tests.helpers import assert_same
 from tests.storage.runs import Trainer, decoded, listed, state_at
 from wdcp.history import plan
 from wdcp.replay.contents import opened
+from wdcp.repository.interface import Selection
 from wdcp.repository.run import Run
 
 WRITERS = st.sampled_from([0, 0, 0, 1])
@@ -140,7 +141,9 @@ class Machine(RuleBasedStateMachine):
     @rule(pick=PICKS)
     def begin_reading(self, pick):
         one, lease = self.model.live[pick % len(self.model.live)], ExitStack()
-        contents = self.stack.enter_context(lease).enter_context(opened(self.run, one.step))
+        contents = self.stack.enter_context(lease).enter_context(
+            opened(self.run, Selection(one.step))
+        )
         self.readers.append((contents, lease, state_at(one.step, one.version)))
 
     @precondition(lambda self: self.readers)
@@ -155,7 +158,7 @@ class Machine(RuleBasedStateMachine):
         self.run.sweep()
         held = self.run.head().catalog
         for checkpoint, one in zip(held.checkpoints, self.model.kept, strict=True):
-            with opened(self.run, checkpoint_id=checkpoint.id) as contents:
+            with opened(self.run, Selection(id=checkpoint.id)) as contents:
                 assert_same(decoded(contents), state_at(one.step, one.version))
         leased = {part for contents, *_ in self.readers for part in contents.reader.needed}
         assert listed(self.url, "parts") == {*held.parts, *leased}

@@ -12,6 +12,7 @@ from tests.helpers import assert_same, verified
 from tests.storage.runs import Trainer, decoded, intercept, listed, resumed, state_at
 from wdcp.replay import reader
 from wdcp.replay.contents import opened
+from wdcp.repository.interface import Selection
 from wdcp.repository.run import Run
 
 OPTIONS = {"window": 2, "max_replay": 1, "keep_older": 0}
@@ -120,7 +121,7 @@ def test_a_long_read_stays_under_a_lease(folder, monkeypatch, renewal_fails):
     with Trainer(folder, **OPTIONS) as trainer:
         trainer.store(1, 2, 3, 4)
         intercept(monkeypatch, hook)
-        with Run.open(folder) as run, opened(run) as contents:
+        with Run.open(folder) as run, opened(run, Selection()) as contents:
             trainer.store(5, 6, 7, 8)
             assert_same(decoded(contents), state_at(4))
             assert len(leases) > 1

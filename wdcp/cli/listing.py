@@ -47,7 +47,8 @@ def _facts(catalog: Catalog, checkpoint: Checkpoint) -> dict[str, Any]:
         "id": checkpoint.id,
         "kind": "delta" if replay else "base",
         "replay": replay,
-        "exact": True,
+        "exact": checkpoint.exact,
+        "tolerance": checkpoint.tolerance,
         "state_bytes": plan.state_bytes(catalog, checkpoint),
         "stored_bytes": plan.stored_bytes(catalog, checkpoint),
         "ranks": len(checkpoint.parts),
@@ -65,6 +66,7 @@ def _facts(catalog: Catalog, checkpoint: Checkpoint) -> dict[str, Any]:
 def _row(catalog: Catalog, checkpoint: Checkpoint) -> list[object]:
     facts = _facts(catalog, checkpoint)
     notes = [f"abandoned (id {checkpoint.id})"] if checkpoint.abandoned else []
+    notes += [] if checkpoint.exact else [f"approximate ({checkpoint.tolerance:g})"]
     notes += ["pinned"] if checkpoint.pinned else []
     notes += [f"{name}={value:.5g}" for name, value in checkpoint.metrics.items()]
     return [

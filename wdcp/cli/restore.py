@@ -13,6 +13,7 @@ from wdcp.errors import StorageError, UsageError
 from wdcp.format.catalog import Catalog, Checkpoint
 from wdcp.format.names import PARTS
 from wdcp.history import plan
+from wdcp.repository.interface import Selection
 from wdcp.repository.run import Run
 
 _SUFFIXES = (".pt", ".pth", ".safetensors")
@@ -28,6 +29,7 @@ def restore(
     checkpoint_id: Annotated[
         int | None, typer.Option("--id", min=0, help="A checkpoint that `list --all` shows.")
     ] = None,
+    exact: Annotated[bool, typer.Option("--exact", help="Leave out approximate steps.")] = False,
     rank: Annotated[int, typer.Option(min=0, help="Whose per-rank state to write.")] = 0,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only print the plan.")] = False,
     force: Annotated[bool, typer.Option("--force", help="Overwrite OUT.")] = False,
@@ -38,26 +40,38 @@ def restore(
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
     """Write one checkpoint to a file."""
-    if step is not None and checkpoint_id is not None:
-        raise UsageError("Give --step or --id, not both.")
+    if checkpoint_id is not None and (step is not None or exact):
+        raise UsageError("--id names one checkpoint, so leave out --step and --exact.")
+    wanted = Selection(step, checkpoint_id, exact)
     with Run.open(url, timeout=timeout) as run:
         if dry_run:
             head = run.existing_head()
-            _print_plan(head.catalog, head.select(step, checkpoint_id), as_json)
+            _print_plan(head.catalog, head.select(wanted), as_json)
             return
         output = _checked_output(output, force)
         with _written_whole(output, force) as temporary:
-            step, deltas = _write(run, step, checkpoint_id, rank, temporary, allow_pickle)
+            checkpoint, deltas = _write(run, wanted, rank, temporary, allow_pickle)
     written = output.stat().st_size
     if as_json:
-        print_json({"step": step, "replay": deltas, "output": str(output), "bytes": written})
+        print_json({**_facts(checkpoint, deltas), "output": str(output), "bytes": written})
     else:
-        say(f"Wrote step {step} to {output} ({size(written)}), replaying {count(deltas, 'delta')}.")
+        say(
+            f"Wrote step {checkpoint.step} to {output} ({size(written)}), replaying "
+            f"{count(deltas, 'delta')}.{_caveat(checkpoint)}"
+        )
+
+
+def _facts(checkpoint: Checkpoint, deltas: int) -> dict[str, object]:
+    return {"step": checkpoint.step, "replay": deltas, "exact": checkpoint.exact}
+
+
+def _caveat(checkpoint: Checkpoint) -> str:
+    return "" if checkpoint.exact else f" It is {plan.describe_accuracy(checkpoint)}."
 
 
 def _write(
-    run: Run, step: int | None, checkpoint_id: int | None, rank: int, path: Path, allow_pickle: bool
-) -> tuple[int, int]:
+    run: Run, wanted: Selection, rank: int, path: Path, allow_pickle: bool
+) -> tuple[Checkpoint, int]:
     from wdcp.codec.workers import Workers
     from wdcp.replay import safetensors
     from wdcp.replay.contents import opened
@@ -66,7 +80,7 @@ def _write(
 
     with (
         Workers() as workers,
-        opened(run, step, checkpoint_id=checkpoint_id, rank=rank) as contents,
+        opened(run, wanted, rank=rank) as contents,
         progress_bar("Restoring") as progress,
     ):
         if path.suffix == ".safetensors":
@@ -83,7 +97,7 @@ def _write(
                     torch.save(state, file)
                 except RuntimeError as error:  # How torch reports a full disk.
                     raise OSError(error.__context__ or error) from error
-        return contents.checkpoint.step, plan.replay(contents.reader.catalog, contents.checkpoint)
+        return contents.checkpoint, plan.replay(contents.reader.catalog, contents.checkpoint)
 
 
 def _checked_output(output: Path | None, force: bool) -> Path:
@@ -133,12 +147,13 @@ def _print_plan(catalog: Catalog, checkpoint: Checkpoint, as_json: bool) -> None
     deltas = plan.replay(catalog, checkpoint)
     if as_json:
         listed = [{"path": path, "kind": kind, "bytes": nbytes} for path, kind, nbytes in files]
-        print_json({"step": checkpoint.step, "replay": deltas, "files": listed})
+        print_json({**_facts(checkpoint, deltas), "files": listed})
         return
     print_table(["File", "Kind", ">Size"], ((*file[:2], size(file[2])) for file in files))
     print()
     say(
         f"Step {checkpoint.step} is a base and {count(deltas, 'delta')}: at most "
         f"{size(sum(file[2] for file in files))} to read, for "
-        f"{size(plan.state_bytes(catalog, checkpoint))} of state. Nothing was written."
+        f"{size(plan.state_bytes(catalog, checkpoint))} of state.{_caveat(checkpoint)} "
+        "Nothing was written."
     )

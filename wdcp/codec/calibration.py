@@ -34,15 +34,17 @@ class _Reading(NamedTuple):
 
 
 def predictions(old: dict[Pieces, Arrays], new: dict[Pieces, Arrays]) -> dict[Pieces, list[Term]]:
-    """Candidate terms, likeliest first, for each bundle that may be one optimizer step on."""
+    """Candidate terms, likeliest first, for each bundle that is on grids or may be a step on."""
+    found: dict[Pieces, list[Term]] = {}
     by_optimizer: dict[int, dict[Pieces, _Step]] = defaultdict(dict)
     for pieces, arrays in old.items():
         before, after = arrays.update, new[pieces].update
-        if before and after and type(before) is type(after) and after.may_follow(before):
+        if new[pieces].grids:
+            found[pieces] = list(new[pieces].grids)
+        elif before and after and type(before) is type(after) and after.may_follow(before):
             step = _Step(before, after, tuple(piece.dtype for piece in pieces))
             if pieces[0].elements and _terms(step, _Reading(True)):
                 by_optimizer[after.optimizer][pieces] = step
-    found: dict[Pieces, list[Term]] = {}
     for steps in by_optimizer.values():
         by_size = sorted(steps, key=lambda pieces: -pieces[0].elements)
         alike = [pieces for pieces in by_size if steps[pieces] == steps[by_size[0]]]

@@ -62,13 +62,7 @@ class PartEncoder:
         self.written: dict[Pieces, dict[int, Stored]] = defaultdict(dict)
         self.size, self.digest = 0, b""
         self.snapshot, self.past, self._workers = snapshot, past, workers
-        # A buffer that both saves share has been overwritten, and no longer holds the old value.
-        self._old = {
-            pieces: old
-            for pieces, new in snapshot.bundles.items()
-            if (old := past.arrays.get(pieces))
-            and not any(a is b for a, b in zip(old.words, new.words, strict=True))
-        }
+        self._old = snapshot.comparable(past.arrays)
         self._hasher = Hasher()
 
     def __iter__(self) -> Iterator[bytes]:

@@ -12,7 +12,7 @@ from wdcp.codec.streams import ESCAPES, PADDING, SLOTS
 from wdcp.errors import DamagedError
 from wdcp.format.records import Buffer, inflate
 
-MAX_STREAMS = 4
+MAX_STREAMS = 6
 # A word's varint, and one for the gap before it.
 _MOST_ESCAPE_BYTES = 6
 _WORTH_COMPRESSING = 512

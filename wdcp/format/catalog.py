@@ -42,6 +42,12 @@ class Checkpoint(Struct, frozen=True, omit_defaults=True):
     pinned: bool = False
     # Set once a rollback has abandoned it: how many more saves it will outlive.
     grace: Count | None = None
+    # The bound that its trained values were quantised within, or 0 if it is exact.
+    tolerance: Annotated[float, Meta(ge=0, le=limits.MAX_TOLERANCE)] = 0.0
+
+    @property
+    def exact(self) -> bool:
+        return not self.tolerance
 
     @property
     def abandoned(self) -> bool:

@@ -29,6 +29,7 @@ class Save:
     resumed: int
     metrics: Mapping[str, float]
     settings: Mapping[str, Any]
+    tolerance: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,8 @@ def check_save(save: Save) -> None:
         raise UsageError("A save needs one part of its own for each rank, in rank order.")
     if not 0 <= save.step <= limits.MAX_STEP or len(save.metrics) > limits.MAX_METRICS:
         raise UsageError(f"A save needs a step from 0 up and at most {limits.MAX_METRICS} metrics.")
+    if not 0 <= save.tolerance <= limits.MAX_TOLERANCE:
+        raise UsageError(f"A save needs a tolerance from 0 to {limits.MAX_TOLERANCE}.")
 
 
 def save(
@@ -97,7 +100,15 @@ def save(
     _check_lineage(catalog, previous, entries, 0 if milestone else catalog.settings.max_replay)
 
     pinned = milestone or bool(replaced and replaced.pinned)
-    added = Checkpoint(number, change.step, time, change.parts, dict(change.metrics), pinned=pinned)
+    added = Checkpoint(
+        number,
+        change.step,
+        time,
+        change.parts,
+        dict(change.metrics),
+        pinned=pinned,
+        tolerance=change.tolerance,
+    )
     others = [
         structs.replace(one, grace=one.grace - 1) if one.grace else one
         for one in catalog.checkpoints

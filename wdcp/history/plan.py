@@ -23,6 +23,17 @@ def find(catalog: Catalog, step: int | None = None) -> Checkpoint:
     )
 
 
+def find_exact(catalog: Catalog, step: int | None = None) -> Checkpoint:
+    """The newest exact checkpoint, or that of `step` if it is exact."""
+    found, exact = find(catalog, step), [one for one in catalog.timeline if one.exact]
+    if found.exact:
+        return found
+    if step is None and exact:
+        return exact[-1]
+    others = describe_steps([one.step for one in exact]) if exact else "no step"
+    raise MissingStepError(f"Step {found.step} is approximate. The run holds {others} exactly.")
+
+
 def find_id(catalog: Catalog, checkpoint_id: int) -> Checkpoint:
     for checkpoint in catalog.checkpoints:
         if checkpoint.id == checkpoint_id:
@@ -73,6 +84,10 @@ def state_bytes(catalog: Catalog, checkpoint: Checkpoint) -> int:
 def stored_bytes(catalog: Catalog, checkpoint: Checkpoint) -> int:
     """Everything that this save added to the store."""
     return checkpoint.commit_bytes + sum(catalog.parts[part].size for part in checkpoint.parts)
+
+
+def describe_accuracy(checkpoint: Checkpoint) -> str:
+    return "exact" if checkpoint.exact else f"approximate, at tolerance {checkpoint.tolerance:g}"
 
 
 def describe_steps(steps: Sequence[int]) -> str:

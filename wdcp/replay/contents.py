@@ -14,10 +14,12 @@ from wdcp.format import tree
 from wdcp.format.catalog import Checkpoint
 from wdcp.format.dtypes import Words, words_per_element
 from wdcp.format.part import Box, Piece, Pieces, Stored, chunk_count
+from wdcp.history.plan import describe_accuracy
 from wdcp.replay import decoder
 from wdcp.replay.boxes import Runs, box_of
 from wdcp.replay.decoder import History
 from wdcp.replay.reader import DamagedPartError, Reader, blaming, reading
+from wdcp.repository.interface import Selection
 from wdcp.repository.run import Run
 
 # Given a tensor's name, a position in words in the wanted block, and the words that go there.
@@ -170,14 +172,14 @@ def _holds_any(history: History, runs: dict[Piece, Runs]) -> bool:
 
 
 @contextmanager
-def opened(
-    run: Run, step: int | None = None, *, checkpoint_id: int | None = None, rank: int = 0
-) -> Iterator[Contents]:
+def opened(run: Run, wanted: Selection, *, rank: int = 0) -> Iterator[Contents]:
     """Open exactly the checkpoint asked for, or the newest. This never falls back."""
-    with reading(run, lambda head: [head.select(step, checkpoint_id)]) as reader:
+    with reading(run, lambda head: [head.select(wanted)]) as reader:
         checkpoint = reader.checkpoints[0]
         for path in reader.head.damaged:
             logger.warning("%s is damaged. Reading the run as it was before that.", path)
         if checkpoint.abandoned:
             logger.warning("Step %d was abandoned by a rollback.", checkpoint.step)
+        if not checkpoint.exact:
+            logger.warning("Step %d is %s.", checkpoint.step, describe_accuracy(checkpoint))
         yield Contents(reader, checkpoint, rank)

@@ -36,6 +36,8 @@ def write(contents: Contents, path: Path, workers: Workers, progress: Progress |
     header: dict[str, Any] = {
         "__metadata__": {"format": "pt", "step": str(contents.checkpoint.step)}
     }
+    if not contents.checkpoint.exact:
+        header["__metadata__"]["tolerance"] = str(contents.checkpoint.tolerance)
     offsets: dict[str, list[int]] = defaultdict(list)
     end = 0
     for name, stored_as in named:

@@ -33,22 +33,31 @@ class Receipt:
 
 
 @dataclass(frozen=True)
+class Selection:
+    """The checkpoint with this id, or of this step, or else the newest."""
+
+    step: int | None = None
+    id: int | None = None
+    # Leave approximate checkpoints out.
+    exact: bool = False
+
+
+@dataclass(frozen=True)
 class Head:
     """The newest readable commit, and what is wrong with any commits that were not readable."""
 
     catalog: Catalog
     damaged: Mapping[str, str] = field(default_factory=dict)
 
-    def select(self, step: int | None, checkpoint_id: int | None = None) -> Checkpoint:
-        """The checkpoint with this id, or of this step, or else the newest."""
-        if checkpoint_id is not None:
-            return plan.find_id(self.catalog, checkpoint_id)
-        if self.damaged and (step is None or step > self.catalog.timeline[-1].step):
+    def select(self, wanted: Selection) -> Checkpoint:
+        if wanted.id is not None:
+            return plan.find_id(self.catalog, wanted.id)
+        if self.damaged and (wanted.step is None or wanted.step > self.catalog.timeline[-1].step):
             raise DamagedError(
                 f"{next(iter(self.damaged))} is damaged, so the newest step is unknown. Name a "
                 f"step: the newest that can be found is {self.catalog.timeline[-1].step}."
             )
-        return plan.find(self.catalog, step)
+        return (plan.find_exact if wanted.exact else plan.find)(self.catalog, wanted.step)
 
 
 class Repository(Protocol):

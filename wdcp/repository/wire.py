@@ -59,6 +59,7 @@ def change_to_request(run: str, change: Change) -> pb.CommitRequest:
                 resumed=change.resumed,
                 metrics=change.metrics,
                 settings=pb.Settings(**settings),
+                tolerance=change.tolerance,
             )
             return pb.CommitRequest(run=run, save=save)
         case Rollback():
@@ -82,6 +83,7 @@ def change_from_request(request: pb.CommitRequest) -> Change:
                 save.resumed,
                 dict(sorted(save.metrics.items())),
                 settings,
+                save.tolerance,
             )
         case "rollback":
             return Rollback(SaveId.parse(request.rollback.id), request.rollback.step)

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Iterable, Mapping
+from numbers import Real
 from typing import Any
 
 from wdcp.errors import UsageError
@@ -24,6 +25,18 @@ def as_share(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value <= 1:
         raise UsageError(
             f"{name} must be a share above 0 and up to 1, such as 0.05, not {value!r}."
+        )
+    return float(value)
+
+
+def as_tolerance(value: Any) -> float:
+    if value is None:
+        return 0.0
+    most = limits.MAX_TOLERANCE
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) <= most:
+        raise UsageError(
+            f"tolerance must be a number up to {most}, such as 0.25, or 0 for exact "
+            f"checkpoints, not {value!r}."
         )
     return float(value)
 

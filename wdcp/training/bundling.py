@@ -46,13 +46,20 @@ def bundle(
         (piece for piece in buffers if piece in weights),
         (piece for piece in left if piece in moving and piece not in owned),
     )
+    stepped = (sources[one.weight] for one in capture.stepped if one.weight in sources)
+    trained = {source.piece for source in stepped if not source.frozen}
     bundles = {}
     for pieces, update in updates.items():
         pieces = (*pieces, *followers.get(pieces[0], ()))[:MAX_BUNDLE_PIECES]
-        bundles[pieces] = Arrays([buffers[piece].words for piece in pieces], update)
+        bundles[pieces] = Arrays(
+            [buffers[piece].words for piece in pieces], update, trained=pieces[0] in trained
+        )
         for piece in pieces:
             left.pop(piece, None)
-    alone = {(one,): Arrays([buffers[one].words], unchanged=one in unchanged) for one in left}
+    alone = {
+        (one,): Arrays([buffers[one].words], unchanged=one in unchanged, trained=one in trained)
+        for one in left
+    }
     return bundles | alone
 
 

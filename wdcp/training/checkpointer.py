@@ -10,6 +10,7 @@ from typing import Any, Literal, Self
 
 from wdcp.codec.workers import Workers
 from wdcp.errors import ConflictError, UsageError
+from wdcp.history.plan import describe_accuracy
 from wdcp.repository.location import Location, StorageOptions
 from wdcp.repository.run import DEFAULT_TIMEOUT, Run
 from wdcp.training import arguments
@@ -22,7 +23,7 @@ from wdcp.training.ranks.preemption import Preemption
 from wdcp.training.resuming import Resumption, check_one_run
 from wdcp.training.saving import Saving
 from wdcp.training.stats import Stats
-from wdcp.training.writer import Writer
+from wdcp.training.writer import Request, Writer
 
 logger = logging.getLogger("wdcp")
 
@@ -51,6 +52,7 @@ class Checkpointer:
         group: Any = None,
         overlap: bool = False,
         frozen: Literal["check", "trust"] = "check",
+        tolerance: float | None = None,
         allow_pickle: bool = False,
     ) -> None:
         check_state(state)
@@ -64,6 +66,7 @@ class Checkpointer:
         arguments.check_choice("on_error", on_error, "raise", "warn")
         arguments.check_choice("overlap", overlap, True, False)
         arguments.check_choice("frozen", frozen, "check", "trust")
+        self._tolerance = arguments.as_tolerance(tolerance)
         self._state, self._allow_pickle = state, allow_pickle
         self._workers = Workers()
         self._team = find_team(group)
@@ -114,25 +117,35 @@ class Checkpointer:
         finally:
             # Ctrl-C cancels a reader's waits, but someone in a notebook may go on afterwards.
             self._run.patience.renew()
-        self._writer = Writer(self._run, self._workers, self._team, self._overrides)
+        self._writer = self._new_writer()
         self._saving.durable_step = resumed.standing.step if resumed else None
         self._position = self._saving.durable_step or 0
         if resumed:
             self._writer.continue_from(
-                resumed.after, resumed.checkpoint, resumed.standing, resumed.chunks
+                resumed.after, resumed.checkpoint.id, resumed.standing, resumed.chunks
             )
-            message = "Resumed %s at step %d, replaying %d deltas."
-            logger.info(message, self._run.name, self._position, resumed.standing.replay)
+            logger.log(
+                logging.INFO if resumed.checkpoint.exact else logging.WARNING,
+                "Resumed %s at step %d, replaying %d deltas. It is %s.",
+                self._run.name,
+                self._position,
+                resumed.standing.replay,
+                describe_accuracy(resumed.checkpoint),
+            )
         else:
             logger.info("%s is a new run.", self._run.name)
         return self._position
 
-    def save(self, step: int, metrics: Mapping[str, float] | None = None) -> Future[int]:
+    def save(
+        self, step: int, metrics: Mapping[str, float] | None = None, *, exact: bool = False
+    ) -> Future[int]:
         """Copy the state as it is after `step` finished steps, and store it in the background.
 
-        This first waits for the previous save, and raises if that failed.
+        This first waits for the previous save, and raises if that failed. With `exact`, the
+        `tolerance` does not apply.
         """
-        return self._save(arguments.as_step(step), arguments.as_metrics(metrics), may_skip=True)
+        request = Request(arguments.as_step(step), arguments.as_metrics(metrics), bool(exact))
+        return self._save(request, may_skip=True)
 
     def steps(
         self,
@@ -216,7 +229,7 @@ class Checkpointer:
 
     def _finish_pass(self, done: Pass) -> None:
         if done.save:
-            self._save(done.step, done.metrics, may_skip=not done.last)
+            self._save(Request(done.step, done.metrics, exact=done.last), may_skip=not done.last)
         self._position = done.step
 
     def _finish_loop(self, exiting: bool) -> None:
@@ -225,11 +238,11 @@ class Checkpointer:
         else:
             self._background.settle(may_skip=False)
 
-    def _save(self, step: int, metrics: dict[str, float], *, may_skip: bool) -> Future[int]:
+    def _save(self, request: Request, *, may_skip: bool) -> Future[int]:
         self._check_open()
         self._writer = self._writer or self._writer_for_new_run()
-        future = self._saving.save(self._writer, self._state, step, metrics, may_skip=may_skip)
-        self._position = step
+        future = self._saving.save(self._writer, self._state, request, may_skip=may_skip)
+        self._position = request.step
         return future
 
     def _writer_for_new_run(self) -> Writer:
@@ -244,7 +257,10 @@ class Checkpointer:
 
         self._team.join(self._run.patience)
         self._team.round("new").decide(self._run.identity, check_new, bool)
-        return Writer(self._run, self._workers, self._team, self._overrides)
+        return self._new_writer()
+
+    def _new_writer(self) -> Writer:
+        return Writer(self._run, self._workers, self._team, self._overrides, self._tolerance)
 
     def _current_pass(self, method: str) -> Pass:
         if not (self._loop and self._loop.current):

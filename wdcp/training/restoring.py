@@ -8,6 +8,7 @@ from wdcp.errors import MismatchError
 from wdcp.format import tree
 from wdcp.format.part import Box
 from wdcp.replay.contents import Contents, Progress, opened
+from wdcp.repository.interface import Selection
 from wdcp.repository.location import Location, StorageOptions
 from wdcp.repository.run import DEFAULT_TIMEOUT, Run
 from wdcp.training.adapters import active_adapters
@@ -23,6 +24,7 @@ def load(
     *,
     only: str | Iterable[str] | None = None,
     into: Mapping[str, Any] | None = None,
+    exact: bool = False,
     rank: int = 0,
     allow_pickle: bool = False,
     storage_options: StorageOptions = None,
@@ -32,7 +34,8 @@ def load(
 
     `only` names the entries to read. With `into`, the entries that it names are loaded into its
     live objects, and it is returned. Random states are left alone, and nothing falls back.
-    Sharded tensors come back whole, and whatever was per rank is that of `rank`.
+    With `exact`, approximate checkpoints do not count. Sharded tensors come back whole, and
+    whatever was per rank is that of `rank`.
     """
     step = None if step is None else as_step(step)
     if into is not None:
@@ -40,7 +43,7 @@ def load(
     with (
         Run.open(url, storage_options, timeout) as run,
         Workers() as workers,
-        opened(run, step, rank=as_step(rank, "rank")) as contents,
+        opened(run, Selection(step, exact=exact), rank=as_step(rank, "rank")) as contents,
     ):
         names = as_names(only if only is not None else contents.state if into is None else into)
         if missing := [name for name in names if name not in contents.state]:

@@ -36,9 +36,9 @@ logger = logging.getLogger("wdcp")
 
 @dataclass(frozen=True)
 class Resumed:
-    # The last move that the leader saw, and the checkpoint's id.
+    # The last move that the leader saw.
     after: int
-    checkpoint: int
+    checkpoint: Checkpoint
     standing: Standing
     # Where the next base may find the chunks that have not changed.
     chunks: dict[Pieces, list[Stored]]
@@ -148,7 +148,7 @@ class Resumption:
                 active_adapters()[library].set_random_state(values)
             chunks = contents.decoded(CHUNK_ELEMENTS) if same_ranks else {}
             stands = standing(reader.catalog, checkpoint, ranks=[contents.rank])[0]
-            return Resumed(choice.after, checkpoint.id, stands, chunks)
+            return Resumed(choice.after, checkpoint, stands, chunks)
 
         return load
 

@@ -15,7 +15,7 @@ from wdcp.training.buffers import Buffers
 from wdcp.training.capture import Capture
 from wdcp.training.copying import LateCopy
 from wdcp.training.stats import Meter, why_not_predicted
-from wdcp.training.writer import Draft, Turn, Writer
+from wdcp.training.writer import Draft, Request, Turn, Writer
 
 
 class Saving:
@@ -30,16 +30,10 @@ class Saving:
         self._unhook: list[Callable[[], None]] = []
 
     def save(
-        self,
-        writer: Writer,
-        state: Mapping[str, Any],
-        step: int,
-        metrics: dict[str, float],
-        *,
-        may_skip: bool,
+        self, writer: Writer, state: Mapping[str, Any], request: Request, *, may_skip: bool
     ) -> Future[int]:
         # The turn is taken whatever happens next, so that the ranks stay in step.
-        turn, called = writer.next_turn(), time.perf_counter()
+        step, turn, called = request.step, writer.next_turn(), time.perf_counter()
         with turn.round:
             if not self._background.settle(may_skip=may_skip):
                 skipped = self._background.skip(step)
@@ -50,7 +44,7 @@ class Saving:
                 raise UsageError(going_back(step, self.durable_step))
             capture = Capture(state, allow_pickle=self._allow_pickle, members=writer.team.members)
             try:
-                draft = self._copy(capture, step, metrics, writer.base_is_due(step))
+                draft = self._copy(capture, request, writer.base_is_due(step))
                 copied = time.perf_counter()
                 self.meter.note_save(waited=started - called, copied=copied - started)
                 write = partial(
@@ -63,14 +57,14 @@ class Saving:
                     self._late.abandon()
                 raise
 
-    def _copy(self, capture: Capture, step: int, metrics: dict[str, float], is_base: bool) -> Draft:
+    def _copy(self, capture: Capture, request: Request, is_base: bool) -> Draft:
         snapshot, later = self._buffers.snapshot(capture, trust=self._trust_frozen and not is_base)
         late = self._late = LateCopy(later) if later else None
         if late and not self._unhook:
             adapters = active_adapters().values()
             self._unhook = [adapter.before_steps(self.finish_copy) for adapter in adapters]
         replicas = capture.replica_digests() if is_base else {}
-        return Draft(snapshot, step, metrics, replicas, late.confirm if late else None)
+        return Draft(snapshot, request, replicas, late.confirm if late else None)
 
     def _write(
         self,
@@ -90,9 +84,10 @@ class Saving:
                 raise
         part, stored = writer.write(turn, draft)
         self._buffers.note_moved(part.changed())
-        seconds, gap = time.perf_counter() - copied, draft.step - (self.durable_step or 0)
+        step = draft.request.step
+        seconds, gap = time.perf_counter() - copied, step - (self.durable_step or 0)
         self.meter.note_stored(part, stored, seconds, gap, why_not_predicted(part, stepped))
-        self.durable_step = draft.step
+        self.durable_step = step
 
     def finish_copy(self) -> None:
         """After this, the live state may change."""

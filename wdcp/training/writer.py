@@ -10,6 +10,7 @@ from typing import Any
 from msgspec import Struct, structs
 
 from wdcp.codec.encoder import PartEncoder, Past
+from wdcp.codec.quantising import quantise
 from wdcp.codec.snapshot import Snapshot
 from wdcp.codec.workers import Workers
 from wdcp.errors import BaseRequiredError, UnstorableError, UsageError
@@ -58,10 +59,17 @@ class Turn:
 
 
 @dataclass(frozen=True)
-class Draft:
-    snapshot: Snapshot
+class Request:
     step: int
     metrics: dict[str, float]
+    # Whatever the tolerance.
+    exact: bool = False
+
+
+@dataclass(frozen=True)
+class Draft:
+    snapshot: Snapshot
+    request: Request
     # At a base, the digests of what other ranks are meant to hold too.
     replicas: dict[str, bytes]
     # Can still call the save off, just before its commit.
@@ -73,15 +81,16 @@ class _Uploaded(Struct):
     part: str
     metrics: dict[str, float]
     replicas: dict[str, bytes]
+    tolerance: float
 
 
 class Writer:
     """Only `next_turn` may be called while a `write` is under way."""
 
     def __init__(
-        self, run: Run, workers: Workers, team: Team, overrides: Mapping[str, Any]
+        self, run: Run, workers: Workers, team: Team, overrides: Mapping[str, Any], tolerance: float
     ) -> None:
-        self.team = team
+        self.team, self._tolerance = team, tolerance
         self._run, self._workers, self._overrides = run, workers, overrides
         self._turns = itertools.count(1)
         self._after = self._resumed = 0
@@ -102,9 +111,12 @@ class Writer:
         """Make the next save a base."""
         self._past = replace(self._past, parent=None, arrays={})
 
+    @property
+    def _settings(self) -> Settings:
+        return with_overrides(self._standing.settings, self._overrides)
+
     def base_is_due(self, step: int) -> bool:
-        last = self._standing
-        settings = with_overrides(last.settings, self._overrides)
+        last, settings = self._standing, self._settings
         return (
             last.step is None
             or not self._past.parent
@@ -114,17 +126,32 @@ class Writer:
 
     def write(self, turn: Turn, draft: Draft) -> tuple[PartEncoder, int]:
         """Make a save durable. Return the part that was sent, and the bytes stored for it."""
-        base_is_due, delta = self.base_is_due(draft.step), self._past
+        base_is_due, delta = self.base_is_due(draft.request.step), self._past
         # Until this save is known to have committed, the next cannot build on anything.
         self.doubt_parent()
+        this_round = turn.round
+        if self._tolerance:
+            exact = this_round.decide(base_is_due or self._needs_exact(draft.request), _any, bool)
+            with this_round.again() as this_round:
+                if not exact:
+                    snapshot = quantise(
+                        draft.snapshot, delta.arrays, self._tolerance, self._workers
+                    )
+                    draft = replace(draft, snapshot=snapshot)
         # A server with a replica makes the base from a delta.
         as_delta = delta.parent and (self._replicated or not base_is_due)
         pasts = [*([delta] if as_delta else []), self._past, Past()]
         try:
-            return self._save(2 * turn.number, turn.round, draft, pasts, base_is_due)
+            return self._save(2 * turn.number, this_round, draft, pasts, base_is_due)
         except BaseRequiredError as error:
-            logger.info("Step %d is sent again, in full. %s", draft.step, error)
-        return self._save(2 * turn.number + 1, turn.round.again(), draft, [Past()], True)
+            logger.info("Step %d is sent again, in full. %s", draft.request.step, error)
+        return self._save(2 * turn.number + 1, this_round.again(), draft, [Past()], True)
+
+    def _needs_exact(self, request: Request) -> bool:
+        metric, _, count = self._settings.keep_best
+        # Saving a step again replaces it, and it may have had to be exact.
+        again = request.step == self._standing.step
+        return request.exact or again or bool(count and metric in request.metrics)
 
     def _save(
         self, serial: int, this_round: Round, draft: Draft, pasts: list[Past], base_is_due: bool
@@ -134,7 +161,10 @@ class Writer:
             part, receipt = self._upload(save, draft, pasts, base_is_due)
             if draft.confirm:
                 draft.confirm()
-            uploaded = _Uploaded(draft.step, part.name, draft.metrics, draft.replicas)
+            request, tolerance = draft.request, self._tolerance * draft.snapshot.quantised
+            uploaded = _Uploaded(
+                request.step, part.name, request.metrics, draft.replicas, tolerance
+            )
             stands = this_round.decide(uploaded, partial(self._commit, save), Standing)
         self._rechecker.note_written(part.size)
         self._standing, self._replicated = stands, receipt.replicated
@@ -151,9 +181,11 @@ class Writer:
             try:
                 return self._send(names, draft.snapshot, past, base_is_due)
             except BaseRequiredError as error:
-                logger.info("Step %d is sent again, as a base. %s", draft.step, error)
+                logger.info("Step %d is sent again, as a base. %s", draft.request.step, error)
             except DamagedPartError as error:
-                logger.warning("%s Step %d is stored in full, without it.", error, draft.step)
+                logger.warning(
+                    "%s Step %d is stored in full, without it.", error, draft.request.step
+                )
         return self._send(names, draft.snapshot, pasts[-1], base_is_due)
 
     def _send(
@@ -173,13 +205,19 @@ class Writer:
         _check_agreement(uploads, self.team.members)
         parts = tuple(one.part for one in uploads)
         metrics = {name: value for one in uploads[::-1] for name, value in one.metrics.items()}
+        tolerance = max(one.tolerance for one in uploads)
         catalog = self._run.commit(
-            Save(save, uploads[0].step, parts, self._resumed, metrics, self._overrides)
+            Save(save, uploads[0].step, parts, self._resumed, metrics, self._overrides, tolerance)
         )
         for checkpoint in catalog.checkpoints:
             if checkpoint.parts == parts:
                 return standing(catalog, checkpoint, range(len(parts)))
         return [Standing()] * len(parts)  # Another writer has dropped it already.
+
+
+def _any(votes: list[bool]) -> list[bool]:
+    """Only one rank may have the metric that a save competes on."""
+    return [any(votes)] * len(votes)
 
 
 def _check_agreement(uploads: list[_Uploaded], members: tuple[int, ...]) -> None:

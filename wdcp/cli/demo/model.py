@@ -39,10 +39,10 @@ class GPT(nn.Module):
         return logits
 
 
-def random_rows(batch: int, context: int) -> Tensor:
+def random_rows(batch: int, context: int, text: Tensor = TEXT) -> Tensor:
     """Stretches of the text, one byte longer than the context, from torch's global generator."""
-    starts = torch.randint(len(TEXT) - context - 1, (batch, 1))
-    return TEXT[starts + torch.arange(context + 1)]
+    starts = torch.randint(len(text) - context - 1, (batch, 1))
+    return text[starts + torch.arange(context + 1)]
 
 
 def next_byte_loss(logits: Tensor, rows: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """One module per family of predictors, and the table of them all."""
 
-from wdcp.codec.predictors import adam, followers, plain, sgd
+from wdcp.codec.predictors import adam, followers, grid, plain, sgd
 
 PREDICTORS = {
     predictor.name: predictor
@@ -14,5 +14,7 @@ PREDICTORS = {
         sgd.SGD_SHORT,
         followers.AVERAGE,
         followers.ROUNDED,
+        *grid.GRID.values(),
+        *grid.ADAM_GRID.values(),
     )
 }

@@ -87,7 +87,7 @@ class CommitRequest(_message.Message):
     def __init__(self, run: _Optional[str] = ..., save: _Optional[_Union[Save, _Mapping]] = ..., rollback: _Optional[_Union[Rollback, _Mapping]] = ..., pin: _Optional[_Union[Pin, _Mapping]] = ...) -> None: ...
 
 class Save(_message.Message):
-    __slots__ = ("id", "step", "parts", "resumed", "metrics", "settings")
+    __slots__ = ("id", "step", "parts", "resumed", "metrics", "settings", "tolerance")
     class MetricsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -101,13 +101,15 @@ class Save(_message.Message):
     RESUMED_FIELD_NUMBER: _ClassVar[int]
     METRICS_FIELD_NUMBER: _ClassVar[int]
     SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    TOLERANCE_FIELD_NUMBER: _ClassVar[int]
     id: str
     step: int
     parts: _containers.RepeatedScalarFieldContainer[str]
     resumed: int
     metrics: _containers.ScalarMap[str, float]
     settings: Settings
-    def __init__(self, id: _Optional[str] = ..., step: _Optional[int] = ..., parts: _Optional[_Iterable[str]] = ..., resumed: _Optional[int] = ..., metrics: _Optional[_Mapping[str, float]] = ..., settings: _Optional[_Union[Settings, _Mapping]] = ...) -> None: ...
+    tolerance: float
+    def __init__(self, id: _Optional[str] = ..., step: _Optional[int] = ..., parts: _Optional[_Iterable[str]] = ..., resumed: _Optional[int] = ..., metrics: _Optional[_Mapping[str, float]] = ..., settings: _Optional[_Union[Settings, _Mapping]] = ..., tolerance: _Optional[float] = ...) -> None: ...
 
 class Settings(_message.Message):
     __slots__ = ("window", "max_replay", "keep_older", "keep_every", "keep_best")

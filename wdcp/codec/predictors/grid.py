@@ -1,0 +1,231 @@
+"""Values that lie on a grid around their prediction, as `quantising` leaves them.
+
+These predictors are as lossless as any. Each value has a code, which names a point of its grid,
+and a fix for whatever is left. A `snap` kernel moves values onto their points where that keeps
+within a bound, so that the fixes are zero. All kernels take float32 or bfloat16 words.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from wdcp.codec.jit import (
+    Array,
+    Float,
+    Word,
+    corrected,
+    f32,
+    fma,
+    guess,
+    guess_bfloat16,
+    i32,
+    kernel,
+    real,
+    residual,
+    scalar,
+    u32,
+    word_bytes,
+)
+from wdcp.codec.predictors.base import Predictor
+
+MANTISSA_BITS = {"float32": 23, "bfloat16": 7}
+
+
+class Constants(NamedTuple):
+    """Of `ADAM_GRID`. The weight's move is predicted from itself and from both normed moments."""
+
+    v_shift: Float
+    v_unit: Float
+    m_keep: Float
+    m_unit: Float  # In roots of the new second moment.
+    p_unit: Float
+    eps: Float
+    decay: Float = 0.0
+    old_pull: Float = 0.0
+    new_pull: Float = 0.0
+
+
+@scalar
+def _named(c: Array) -> Constants:
+    return Constants(c[0], c[1], c[2], c[3], c[4], c[5], c[6], c[7], c[8])
+
+
+@scalar
+def value(word: Word, size: int) -> Float:
+    return real(u32(u32(word) << u32(32 - 8 * size)))
+
+
+@scalar
+def _whole(number: Float) -> Word:
+    """CPUs disagree on how to convert a float that is out of range, so it counts as zero."""
+    return i32(np.rint(number) if abs(number) < f32(1 << 30) else f32(0))
+
+
+@scalar
+def _code(new: Word, centre: Float, unit: Float, size: int) -> Word:
+    return _whole(f32(f32(value(new, size) - centre) / unit))
+
+
+@scalar
+def _point(code: Word, centre: Float, unit: Float, size: int) -> Word:
+    exact = fma(f32(code), unit, centre)
+    return guess(exact) if size == 4 else guess_bfloat16(exact)
+
+
+@scalar
+def _snapped(new: Word, centre: Float, unit: Float, bound: Float, size: int) -> Word:
+    """Every comparison with NaN fails, which is what keeps it and the infinities exact."""
+    point = _point(_code(new, centre, unit, size), centre, unit, size)
+    return point if abs(f32(value(point, size) - value(new, size))) < bound else u32(new)
+
+
+@scalar
+def _coded(new: Word, centre: Float, unit: Float, size: int) -> tuple[Word, Word]:
+    code = _code(new, centre, unit, size)
+    return residual(u32(code), u32(0)), residual(u32(new), _point(code, centre, unit, size))
+
+
+@scalar
+def _decoded(code: Word, fix: Word, centre: Float, unit: Float, size: int) -> Word:
+    return corrected(_point(i32(corrected(u32(0), code)), centre, unit, size), fix)
+
+
+@scalar
+def _unit_at(old: Word, unit: Float, size: int) -> Float:
+    """A grid finer than the floats themselves would waste bits."""
+    binade = real(u32(u32(u32(old) << u32(32 - 8 * size)) & 0x7F800000))
+    spacing = f32(binade * f32(2.0**-23 if size == 4 else 2.0**-7))
+    return unit if unit > spacing else spacing
+
+
+@kernel
+def snap(old: Array, new: Array, c: Array, bound: Float) -> None:
+    unit, size = c[0], word_bytes(old)
+    for i in range(old.size):
+        new[i] = _snapped(new[i], value(old[i], size), _unit_at(old[i], unit, size), bound, size)
+
+
+@kernel
+def _encode(old: Array, new: Array, c: Array, streams: Array) -> None:
+    unit, size, codes, fixes = c[0], word_bytes(old), streams[0], streams[1]
+    for i in range(old.size):
+        codes[i], fixes[i] = _coded(new[i], value(old[i], size), _unit_at(old[i], unit, size), size)
+
+
+@kernel
+def _decode(state: Array, c: Array, streams: Array) -> None:
+    unit, size, codes, fixes = c[0], word_bytes(state), streams[0], streams[1]
+    for i in range(state.size):
+        old = state[i]
+        state[i] = _decoded(codes[i], fixes[i], value(old, size), _unit_at(old, unit, size), size)
+
+
+# A float's bits are close to its logarithm, so the second moment's grid is even in them.
+@scalar
+def _v_centre(v0: Word, k: Constants, size: int) -> Word:
+    """Zeros and denormals have mostly stopped moving."""
+    return u32(u32(v0) + (u32(_whole(k.v_shift)) if u32(v0) >> u32(8 * size - 9) else u32(0)))
+
+
+@scalar
+def _v_code(v1: Word, centre: Word, k: Constants) -> Word:
+    return _whole(f32(f32(i32(u32(u32(v1) - centre))) * f32(f32(1) / k.v_unit)))
+
+
+@scalar
+def _v_point(code: Word, centre: Word, k: Constants, size: int) -> Word:
+    return u32(u32(centre + u32(u32(code) * u32(_whole(k.v_unit)))) & u32((1 << 8 * size) - 1))
+
+
+@scalar
+def _m_centre(m0: Word, k: Constants, size: int) -> Float:
+    return f32(k.m_keep * value(m0, size))
+
+
+@scalar
+def _m_unit(v1: Word, k: Constants, size: int) -> Float:
+    return f32(k.m_unit * np.sqrt(value(v1, size)))
+
+
+@scalar
+def _normed(m: Word, v: Word, k: Constants, size: int) -> Float:
+    return f32(value(m, size) / f32(np.sqrt(value(v, size)) + k.eps))
+
+
+@scalar
+def _p_centre(p0: Word, old: Float, new: Float, k: Constants, size: int) -> Float:
+    p = value(p0, size)
+    return f32(p + fma(k.new_pull, new, fma(k.old_pull, old, f32(k.decay * p))))
+
+
+@kernel
+def snap_adam(
+    p0: Array, m0: Array, v0: Array, p1: Array, m1: Array, v1: Array, c: Array, bounds: Array
+) -> None:
+    """The bounds are a distance for `p`, roots of `v` for `m`, and a factor for `v`."""
+    k, size, p_bound, m_bound, v_bound = _named(c), word_bytes(p0), bounds[0], bounds[1], bounds[2]
+    for i in range(p0.size):
+        v, centre = u32(v1[i]), _v_centre(v0[i], k, size)
+        point = _v_point(_v_code(v, centre, k), centre, k, size)
+        factor = f32(value(point, size) / value(v, size))
+        near = (factor < v_bound) & (f32(factor * v_bound) > 1) & (value(v, size) > 0)
+        new_v, bound = point if near else v, f32(m_bound * np.sqrt(value(v, size)))
+        m1[i] = _snapped(m1[i], _m_centre(m0[i], k, size), _m_unit(new_v, k, size), bound, size)
+        v1[i] = new_v
+    for i in range(p0.size):
+        old, new = _normed(m0[i], v0[i], k, size), _normed(m1[i], v1[i], k, size)
+        unit = _unit_at(p0[i], k.p_unit, size)
+        p1[i] = _snapped(p1[i], _p_centre(p0[i], old, new, k, size), unit, p_bound, size)
+
+
+@kernel
+def _encode_adam(
+    p0: Array, m0: Array, v0: Array, p1: Array, m1: Array, v1: Array, c: Array, streams: Array
+) -> None:
+    k, size = _named(c), word_bytes(p0)
+    codes, fixes = streams[0], streams[1]
+    for i in range(p0.size):
+        v, centre = u32(v1[i]), _v_centre(v0[i], k, size)
+        code = _v_code(v, centre, k)
+        codes[i] = residual(u32(code), u32(0))
+        fixes[i] = residual(v, _v_point(code, centre, k, size))
+    codes, fixes = streams[2], streams[3]
+    for i in range(p0.size):
+        codes[i], fixes[i] = _coded(m1[i], _m_centre(m0[i], k, size), _m_unit(v1[i], k, size), size)
+    codes, fixes = streams[4], streams[5]
+    for i in range(p0.size):
+        old, new = _normed(m0[i], v0[i], k, size), _normed(m1[i], v1[i], k, size)
+        unit = _unit_at(p0[i], k.p_unit, size)
+        codes[i], fixes[i] = _coded(p1[i], _p_centre(p0[i], old, new, k, size), unit, size)
+
+
+@kernel
+def _decode_adam(ps: Array, ms: Array, vs: Array, c: Array, streams: Array) -> None:
+    k, size = _named(c), word_bytes(ps)
+    # The weight needs both moments as they were, so the new ones wait in their codes' places.
+    new_v, fixes = streams[0], streams[1]
+    for i in range(ps.size):
+        point = _v_point(corrected(u32(0), new_v[i]), _v_centre(vs[i], k, size), k, size)
+        new_v[i] = corrected(point, fixes[i])
+    new_m, fixes = streams[2], streams[3]
+    for i in range(ps.size):
+        unit = _m_unit(new_v[i], k, size)
+        new_m[i] = _decoded(new_m[i], fixes[i], _m_centre(ms[i], k, size), unit, size)
+    codes, fixes = streams[4], streams[5]
+    for i in range(ps.size):
+        old, new = _normed(ms[i], vs[i], k, size), _normed(new_m[i], new_v[i], k, size)
+        unit = _unit_at(ps[i], k.p_unit, size)
+        ps[i] = _decoded(codes[i], fixes[i], _p_centre(ps[i], old, new, k, size), unit, size)
+    for i in range(ps.size):
+        ms[i], vs[i] = new_m[i], new_v[i]
+
+
+_CONSTANTS = len(Constants._fields)
+GRID = {
+    "float32": Predictor("grid", _encode, _decode, ("float32",), 2, 1),
+    "bfloat16": Predictor("grid-bfloat16", _encode, _decode, ("bfloat16",), 2, 1),
+}
+ADAM_GRID = {
+    dtype: Predictor(f"adam-{one.name}", _encode_adam, _decode_adam, (dtype,) * 3, 6, _CONSTANTS)
+    for dtype, one in GRID.items()
+}

@@ -1,0 +1,197 @@
+"""The one lossy step: moving a snapshot's trained values onto grids, within stated bounds.
+
+The grids lie around the previous snapshot, which was itself quantised and so is what a restore
+gives. Errors therefore never add up, and all that follows is the exact codec.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from wdcp.codec import chunks
+from wdcp.codec.choice import Sample
+from wdcp.codec.chunks import CHUNK_ELEMENTS
+from wdcp.codec.jit import Array, f32, kernel, word_bytes
+from wdcp.codec.predictors import grid
+from wdcp.codec.predictors.adam import AdamUpdate
+from wdcp.codec.predictors.base import Floats
+from wdcp.codec.snapshot import Arrays, Snapshot
+from wdcp.codec.workers import Span, Workers, batches
+from wdcp.format.dtypes import Words
+from wdcp.format.part import Pieces, Term
+
+# A grid's constants would cost a smaller tensor more than they save.
+_FEWEST_ELEMENTS = 32
+_SAMPLE = 512
+_LANES = 256
+_SMALLEST_NORMAL = 2.0**-126
+# The bounds are checked in float32, and must hold in exact arithmetic too.
+_MARGIN = 1 - 2.0**-16
+
+
+class _Grid(NamedTuple):
+    term: Term
+    # Takes the old and then the new words of the term's members.
+    snap: Callable[..., None]
+
+
+@dataclass(frozen=True)
+class _Bundle:
+    pieces: Pieces
+    old: list[Words]
+    new: Arrays
+
+    @property
+    def adam(self) -> AdamUpdate | None:
+        alike = len({piece.dtype for piece in self.pieces[:3]}) == 1
+        return self.new.update if alike and isinstance(self.new.update, AdamUpdate) else None
+
+    @property
+    def measured(self) -> list[int]:
+        """The members whose bound is a share of their own move: the weight, and SGD's momentum."""
+        has_momentum = self.new.update and not isinstance(self.new.update, AdamUpdate)
+        return [0, 1] if has_momentum and self.pieces[1].dtype in grid.GRID else [0]
+
+    def cut(self, numbers: range) -> tuple[list[Words], list[Words]]:
+        where = numbers.start * CHUNK_ELEMENTS, numbers.stop * CHUNK_ELEMENTS
+        return chunks.cut(self.pieces, self.old, *where), chunks.cut(
+            self.pieces, self.new.words, *where
+        )
+
+
+def quantise(
+    snapshot: Snapshot, previous: dict[Pieces, Arrays], tolerance: float, workers: Workers
+) -> Snapshot:
+    """Change the snapshot's words in place, and return it with the grids that they now lie on."""
+    bundles = {
+        pieces: _Bundle(pieces, old.words, new)
+        for pieces, old in snapshot.comparable(previous).items()
+        if (new := snapshot.bundles[pieces]).trained
+        and pieces[0].dtype in grid.GRID
+        and pieces[0].elements >= _FEWEST_ELEMENTS
+    }
+    squares: dict[tuple[Pieces, int], float] = defaultdict(float)
+    for found in workers.map(partial(_measure, bundles), batches(bundles, CHUNK_ELEMENTS)):
+        for key, square in found:
+            squares[key] += square
+
+    def lay_out(bundle: _Bundle) -> list[_Grid]:
+        count = bundle.pieces[0].elements
+        moves = [math.sqrt(squares[bundle.pieces, one] / count) for one in bundle.measured]
+        return _grids(bundle, moves, tolerance)
+
+    grids = workers.run(lambda all_: {key: lay_out(one) for key, one in all_.items()}, bundles)
+    for _ in workers.map(partial(_snap, bundles, grids), batches(bundles, CHUNK_ELEMENTS)):
+        pass
+    quantised = {
+        pieces: replace(bundle.new, grids=tuple(one.term for one in grids[pieces]))
+        for pieces, bundle in bundles.items()
+    }
+    return replace(snapshot, bundles=snapshot.bundles | quantised)
+
+
+def _measure(
+    bundles: dict[Pieces, _Bundle], batch: list[Span]
+) -> list[tuple[tuple[Pieces, int], float]]:
+    found = []
+    for pieces, numbers in batch:
+        old, new = bundles[pieces].cut(numbers)
+        found += [
+            ((pieces, one), _squared_move(old[one], new[one])) for one in bundles[pieces].measured
+        ]
+    return found
+
+
+def _snap(
+    bundles: dict[Pieces, _Bundle], grids: dict[Pieces, list[_Grid]], batch: list[Span]
+) -> None:
+    for pieces, numbers in batch:
+        for number in numbers:
+            sides = bundles[pieces].cut(range(number, number + 1))
+            for term, snap in grids[pieces]:
+                snap(*(side[member] for side in sides for member in term.members))
+
+
+@kernel
+def _squared_move(old: Array, new: Array) -> float:
+    """Of the finite moves. A plain sum would not be vectorised, since its order matters."""
+    sums, size = np.zeros(_LANES), word_bytes(old)
+    for start in range(0, old.size, _LANES):
+        before, after = old[start : start + _LANES], new[start : start + _LANES]
+        for i in range(before.size):
+            move = f32(grid.value(after[i], size) - grid.value(before[i], size))
+            finite = np.float64(move if abs(move) < f32(np.inf) else f32(0))
+            sums[i] += finite * finite
+    return float(sums.sum())
+
+
+def _grids(bundle: _Bundle, moves: Sequence[float], tolerance: float) -> list[_Grid]:
+    # Among denormals, rounding could widen a bound. Nor must a unit overflow.
+    bounds = [min(tolerance * move * _MARGIN, 1e38) for move in moves]
+    bounds = [bound if bound >= _SMALLEST_NORMAL else 0.0 for bound in bounds]
+    if adam := bundle.adam:
+        return [_adam_grid(bundle, adam, bounds[0], tolerance)]
+    grids = []
+    for member, bound in enumerate(bounds):
+        term = grid.GRID[bundle.pieces[member].dtype].term([2 * bound], [member])
+        grids.append(_Grid(term, partial(grid.snap, c=_constants(term), bound=f32(bound))))
+    return grids
+
+
+def _adam_grid(bundle: _Bundle, adam: AdamUpdate, p_bound: float, tolerance: float) -> _Grid:
+    dtype, m_bound, v_bound = bundle.pieces[0].dtype, tolerance * M_SHARE, 1 + tolerance
+    bounds = np.array([p_bound, m_bound * _MARGIN, v_bound * _MARGIN], np.float32)
+    sample = Sample.take(bundle.old[:3], bundle.new.words[:3], _SAMPLE)
+    shifts = np.sort(sample.new[2].astype(np.int64) - sample.old[2])
+
+    def laid_out(constants: grid.Constants) -> _Grid:
+        term = grid.ADAM_GRID[dtype].term(constants)
+        return _Grid(term, partial(grid.snap_adam, c=_constants(term), bounds=bounds))
+
+    with np.errstate(all="ignore"):
+        eps = max(adam.eps, 1e-30)
+        p0, m0, v0, p1, m1, v1 = map(_values, (*sample.old, *sample.new))
+        root = np.sqrt(v1) + eps
+        constants = grid.Constants(
+            v_shift=shifts[shifts.size // 2],
+            # Floats whose bits are a share `s` of a binade apart differ by at most 1 + s times.
+            v_unit=max(int(2 * min(tolerance, 1) * 0.999 * 2 ** grid.MANTISSA_BITS[dtype]), 1),
+            m_keep=_fit([m0 / root], m1 / root)[0],
+            m_unit=2 * m_bound * _MARGIN / math.sqrt(v_bound),
+            p_unit=2 * p_bound,
+            eps=eps,
+        )
+        # The weight is predicted from the moments as a restore will have them.
+        laid_out(constants).snap(*sample.old, *sample.new)
+        m1, v1 = map(_values, sample.new[1:])
+        decay, old, new = _fit([p0, m0 / (np.sqrt(v0) + eps), m1 / (np.sqrt(v1) + eps)], p1 - p0)
+    return laid_out(constants._replace(decay=decay, old_pull=old, new_pull=new))
+
+
+M_SHARE = 1.0
+
+
+def _fit(features: Sequence[Floats], target: Floats) -> list[float]:
+    """Least squares. A poor fit costs bytes, and cannot break a bound."""
+    rows = np.array([*features, target])
+    rows[:, ~np.isfinite(rows).all(axis=0)] = 0
+    products = rows @ rows.T
+    gram = products[:-1, :-1]
+    try:
+        damped = gram + np.diag(1e-3 * gram.diagonal() + 1e-300)
+        return list(np.nan_to_num(np.linalg.solve(damped, products[:-1, -1])))
+    except np.linalg.LinAlgError:
+        return [0.0] * len(features)
+
+
+def _values(words: Words) -> Floats:
+    return (words.astype(np.uint32) << 32 - 8 * words.itemsize).view(np.float32).astype(np.float64)
+
+
+def _constants(term: Term) -> Array:
+    return np.frombuffer(term.constants, np.float32).copy()
