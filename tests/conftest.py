@@ -29,9 +29,10 @@ hypothesis.settings.load_profile("seeded")
 def pytest_sessionstart(session):
     """Compile every kernel first, or a server doing so could outlast a test's short timeout."""
     if not hasattr(session.config, "workerinput"):
-        with tempfile.TemporaryDirectory() as folder:
-            write(Path(folder))
-            verified(Path(folder, "run"))
+        for tolerance in (0, 0.25):
+            with tempfile.TemporaryDirectory() as folder:
+                write(Path(folder), tolerance)
+                verified(Path(folder, "run"))
 
 
 @dataclass(frozen=True)

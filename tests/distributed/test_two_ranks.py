@@ -14,6 +14,7 @@ from benchmarks.workloads import Training
 from tests.distributed.jobs import copied, gathered, parallel
 from tests.distributed.launch import assert_passed, torchrun
 from tests.helpers import assert_same, catalog, snippets, steps
+from tests.tolerance.bounds import assert_near
 from wdcp.history import plan
 
 SCENARIOS = []
@@ -74,6 +75,24 @@ def overlap_and_trust_work_on_shards(folder):
                 expected[step + 1] = gathered(run.state)
         for step, state in expected.items():
             assert_same(wdcp.load(folder / kind, step), state)
+
+
+@scenario
+def a_metric_on_one_rank_makes_every_rank_save_exactly(folder):
+    for kind in ("ddp", "fsdp"):
+        run, saved, url = parallel(kind), {}, folder / kind
+        options = {"tolerance": 0.25, "keep_best": ("val", "min", 1)}
+        with wdcp.Checkpointer(url, run.state, **options) as checkpoints:
+            for step in checkpoints.steps(5):
+                run.step()
+                saved[step + 1] = gathered(run.state)
+                if step + 1 == 3 and dist.get_rank() == 1:
+                    checkpoints.report(val=1.0)
+
+        assert [one.step for one in catalog(url).timeline if one.exact] == [1, 3, 5]
+        assert_same(wdcp.load(url, 3), saved[3])
+        # Each of two shards is bounded by its own move, which is at most this much larger.
+        assert assert_near(wdcp.load(url, 4), saved[4], saved[3], 0.25 * 2**0.5)
 
 
 @scenario

@@ -1,4 +1,4 @@
-"""Writes a small run with every codec mode in it: `python -m tests.stored_runs.write NAME`.
+"""Writes a run with every codec mode: `python -m tests.stored_runs.write NAME [TOLERANCE]`.
 
 Add one whenever the format or the predictors grow. Never write over one that has been released.
 """
@@ -34,10 +34,10 @@ def fingerprint(value):
     return hashlib.sha256(json.dumps([type(value).__name__, described]).encode()).hexdigest()
 
 
-def write(folder):
+def write(folder, tolerance=0.0):
     torch.manual_seed(0)
     weights = {name: torch.randn(SIZE) for name in ("adam", "adam-short", "sgd", "sgd-short")}
-    weights["bfloat16"] = torch.randn(SIZE).bfloat16()
+    weights |= {name: torch.randn(SIZE).bfloat16() for name in ("bfloat16", "sgd-bfloat16")}
     optimizers = {
         name: torch.optim.SGD([weight], lr=0.01, momentum=0.9, weight_decay=0.01, nesterov=True)
         if "sgd" in name
@@ -58,7 +58,8 @@ def write(folder):
         "plain": {1: (2.5, None), "é": [b"x", 1 << 70, 1j], "c": Counter("aa"), "d": deque([1], 2)},
     }
     expected = {}
-    with wdcp.Checkpointer(folder / "run", state, max_replay=4, window=3) as checkpoints:
+    options = {"max_replay": 4, "window": 3, "tolerance": tolerance}
+    with wdcp.Checkpointer(folder / "run", state, **options) as checkpoints:
         for step in checkpoints.steps(7):
             for name, weight in weights.items():
                 gradient = torch.randn_like(weight) * (torch.rand(weight.shape) > 0.1)
@@ -71,9 +72,11 @@ def write(folder):
             checkpoints.report(loss=1 / (step + 1))
             saved = saved_form(state | {"optimizers": saved_form(optimizers)})
             expected[step + 1] = fingerprint(saved)
+    if tolerance:  # The one approximate step that is kept must go on decoding to the same bits.
+        expected[5] = fingerprint(wdcp.load(folder / "run", 5))
     (folder / "expected.json").write_text(json.dumps(expected, indent=2) + "\n")
 
 
 if __name__ == "__main__":
     (HERE / sys.argv[1]).mkdir()
-    write(HERE / sys.argv[1])
+    write(HERE / sys.argv[1], *map(float, sys.argv[2:]))
