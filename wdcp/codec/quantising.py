@@ -144,7 +144,7 @@ def _grids(bundle: _Bundle, moves: Sequence[float], tolerance: float) -> list[_G
 
 
 def _adam_grid(bundle: _Bundle, adam: AdamUpdate, p_bound: float, tolerance: float) -> _Grid:
-    dtype, m_bound, v_bound = bundle.pieces[0].dtype, tolerance * M_SHARE, 1 + tolerance
+    dtype, m_bound, v_bound = bundle.pieces[0].dtype, tolerance, 1 + tolerance
     bounds = np.array([p_bound, m_bound * _MARGIN, v_bound * _MARGIN], np.float32)
     sample = Sample.take(bundle.old[:3], bundle.new.words[:3], _SAMPLE)
     shifts = np.sort(sample.new[2].astype(np.int64) - sample.old[2])
@@ -171,9 +171,6 @@ def _adam_grid(bundle: _Bundle, adam: AdamUpdate, p_bound: float, tolerance: flo
         m1, v1 = map(_values, sample.new[1:])
         decay, old, new = _fit([p0, m0 / (np.sqrt(v0) + eps), m1 / (np.sqrt(v1) + eps)], p1 - p0)
     return laid_out(constants._replace(decay=decay, old_pull=old, new_pull=new))
-
-
-M_SHARE = 1.0
 
 
 def _fit(features: Sequence[Floats], target: Floats) -> list[float]:
