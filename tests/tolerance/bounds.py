@@ -23,9 +23,9 @@ def assert_near_moments(restored, saved, tolerance):
     v, true_v = restored["exp_avg_sq"].double(), saved["exp_avg_sq"].double()
     assert_same(restored["step"], saved["step"])
     assert not ((v <= 0) & (true_v > 0)).any()
-    v_bound = torch.where(v > true_v, true_v, v) * tolerance
+    v_bound = torch.where(v > true_v, true_v, v) * min(2 * tolerance, 1)
     return assert_within(
-        restored["exp_avg"], saved["exp_avg"], tolerance * true_v.sqrt()
+        restored["exp_avg"], saved["exp_avg"], tolerance / 2 * true_v.sqrt()
     ) + assert_within(restored["exp_avg_sq"], saved["exp_avg_sq"], v_bound)
 
 

@@ -144,7 +144,9 @@ def _grids(bundle: _Bundle, moves: Sequence[float], tolerance: float) -> list[_G
 
 
 def _adam_grid(bundle: _Bundle, adam: AdamUpdate, p_bound: float, tolerance: float) -> _Grid:
-    dtype, m_bound, v_bound = bundle.pieces[0].dtype, tolerance, 1 + tolerance
+    # Training minds an error in the first moment most, and one in the second least.
+    m_bound, v_share = tolerance / 2, min(2 * tolerance, 1)
+    dtype, v_bound = bundle.pieces[0].dtype, 1 + v_share
     bounds = np.array([p_bound, m_bound * _MARGIN, v_bound * _MARGIN], np.float32)
     sample = Sample.take(bundle.old[:3], bundle.new.words[:3], _SAMPLE)
     shifts = np.sort(sample.new[2].astype(np.int64) - sample.old[2])
@@ -160,7 +162,7 @@ def _adam_grid(bundle: _Bundle, adam: AdamUpdate, p_bound: float, tolerance: flo
         constants = grid.Constants(
             v_shift=shifts[shifts.size // 2],
             # Floats whose bits are a share `s` of a binade apart differ by at most 1 + s times.
-            v_unit=max(int(2 * min(tolerance, 1) * 0.999 * 2 ** grid.MANTISSA_BITS[dtype]), 1),
+            v_unit=max(int(2 * v_share * 0.999 * 2 ** grid.MANTISSA_BITS[dtype]), 1),
             m_keep=_fit([m0 / root], m1 / root)[0],
             m_unit=2 * m_bound * _MARGIN / math.sqrt(v_bound),
             p_unit=2 * p_bound,
