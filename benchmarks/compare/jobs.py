@@ -22,7 +22,14 @@ class Job(Protocol):
 class FineTune:
     """distilgpt2 in float32, by default on the Python documentation in batches of 4 by 128."""
 
-    def __init__(self, *, lora: bool, text: str = _TEXT, batch: tuple[int, int] = (4, 128)) -> None:
+    def __init__(
+        self,
+        *,
+        lora: bool,
+        text: str = _TEXT,
+        batch: tuple[int, int] = (4, 128),
+        fused: bool | None = None,
+    ) -> None:
         from peft import LoraConfig, get_peft_model
         from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -35,7 +42,7 @@ class FineTune:
                 model, LoraConfig(r=8, task_type="CAUSAL_LM", fan_in_fan_out=True)
             )
         trained = [weight for weight in model.parameters() if weight.requires_grad]
-        optimizer = torch.optim.AdamW(trained, lr=3e-4 if lora else 5e-5)
+        optimizer = torch.optim.AdamW(trained, lr=3e-4 if lora else 5e-5, fused=fused)
         self.state: dict[str, Any] = {"model": model.train(), "optimizer": optimizer}
 
     def tokens(self, text: str) -> torch.Tensor:

@@ -40,14 +40,14 @@ class Scratch(Training):
 
 
 class Tuned(FineTune):
-    every = 5
+    every = 4
 
     def __init__(self) -> None:
-        super().__init__(lora=False, text=_TRAINED, batch=(2, 64))
+        super().__init__(lora=False, text=_TRAINED, batch=(2, 64), fused=True)
 
     @torch.no_grad()
     def held_out_loss(self) -> float:
-        model, rows = self.state["model"].eval(), _rows(self.tokens(_HELD_OUT), 64)
+        model, rows = self.state["model"].eval(), _rows(self.tokens(_HELD_OUT), 64)[::3]
         losses = [model(input_ids=some, labels=some).loss * len(some) for some in rows.split(8)]
         return float(sum(losses) / len(rows))
 
