@@ -56,6 +56,8 @@ def _plan_entries(live: Any, saved: Any, keys: Any, path: Path, loading: Loading
 
 def _plan(live: Any, saved: Any, path: Path, loading: Loading) -> Any:
     """Plan to load `saved` in place. If that cannot be, return what to put in `live`'s stead."""
+    if is_stateful(live) and isinstance(saved, Mapping):
+        saved = SavedObject(type(saved).__name__, saved)  # A bare `state_dict`, as from an import.
     if any(adapter.plan_load(live, saved, path, loading) for adapter in active_adapters().values()):
         return _IN_PLACE
     if is_stateful(live) and isinstance(saved, SavedObject):

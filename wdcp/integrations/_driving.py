@@ -1,0 +1,43 @@
+"""`Checkpointer.steps` turned inside out, for frameworks that own the loop."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
+
+from wdcp.repository.location import Location
+from wdcp.training import arguments
+from wdcp.training.checkpointer import Checkpointer
+
+_LOOP_OPTIONS = ("every", "overhead", "signals")
+
+
+class Driven(Checkpointer):
+    """Takes the options of both `Checkpointer` and `steps()`.
+
+    Call `resume`, `begin`, `finish_step` after each step and `end`, all within a `with` block.
+    """
+
+    def __init__(self, url: Location, state: Mapping[str, Any], **options: Any) -> None:
+        self._loop_options = {key: options.pop(key) for key in _LOOP_OPTIONS if key in options}
+        super().__init__(url, state, **options)
+        self._passes: Iterator[int] = iter(())
+        self._last_metrics: dict[str, float] | None = None
+
+    def begin(self) -> Self:
+        self._passes = self.steps(**self._loop_options)
+        next(self._passes)
+        return self
+
+    def finish_step(
+        self, metrics: Mapping[str, float] | None = None, *, save: bool = False
+    ) -> None:
+        """Count a step, and save it if it is due. After a signal, this raises `SystemExit`."""
+        current = self._current_pass("finish_step")
+        current.metrics = self._last_metrics = arguments.as_metrics(metrics)
+        current.save = save
+        next(self._passes)
+
+    def end(self, metrics: Mapping[str, float] | None = None) -> None:
+        """Save the last step exactly. Only now is it known to be the last, and complete."""
+        if self._last_metrics is not None:
+            self.save(self._position, {**self._last_metrics, **(metrics or {})}, exact=True)
+        self.wait()
