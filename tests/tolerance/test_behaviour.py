@@ -145,6 +145,41 @@ def test_the_newest_exact_checkpoint_outlives_the_window(on_disk):
         wdcp.load(on_disk.url, 6, exact=True)
 
 
+def test_a_rollback_within_the_window_leaves_an_exact_checkpoint(folder):
+    run = tiny()
+    with wdcp.Checkpointer(folder, run.state, tolerance=0.25, window=3, keep_older=0) as saves:
+        for _ in saves.steps(6):
+            run.step()
+    wdcp.rollback(folder, 5)
+
+    assert exact_steps(folder) == [1]
+
+
+def test_saving_a_resumed_approximate_step_again_does_not_make_it_exact(folder):
+    approximate_run(folder)
+    with wdcp.Checkpointer(folder, tiny().state) as checkpoints:
+        checkpoints.save(checkpoints.resume(), {"val": 1.0})
+
+    assert (steps(folder), exact_steps(folder)) == ([1, 2, 3, 4], [1])
+
+
+def test_idle_rows_come_back_as_they_were_though_gradients_are_off_between_steps(folder):
+    torch.manual_seed(0)
+    model = torch.nn.Embedding(600, 96)
+    optimizer = torch.optim.Adam(model.parameters())
+    state = {"model": model, "optimizer": optimizer}
+    with wdcp.Checkpointer(folder, state, tolerance=0.25) as checkpoints:
+        for step in range(1, 5):
+            model.requires_grad_(True).zero_grad()
+            model(torch.arange(200)).square().sum().backward()
+            optimizer.step()
+            model.requires_grad_(False)
+            checkpoints.save(step)
+
+    assert exact_steps(folder) == [1]
+    assert_same(wdcp.load(folder)["model"]["weight"][200:], model.weight[200:])
+
+
 def test_a_replica_serves_what_the_store_holds(server, tmp_path):
     approximate_run(url := server.url(tmp_path.name))
 
@@ -171,7 +206,7 @@ def test_everything_that_reads_an_approximate_checkpoint_says_so(folder, tmp_pat
     assert caplog.text.count("approximate, at tolerance 0.25") == 2
 
 
-@pytest.mark.parametrize("wrong", [-0.1, 25, float("nan"), "0.25", True])
+@pytest.mark.parametrize("wrong", [-0.1, 25, 10**400, float("nan"), "0.25", True])
 def test_a_wrong_tolerance_is_refused(folder, wrong):
     with pytest.raises(wdcp.UsageError, match=r"tolerance must be a number up to 2, such as 0\.25"):
         wdcp.Checkpointer(folder, {}, tolerance=wrong)

@@ -71,7 +71,7 @@ def quantise(
     bundles = {
         pieces: _Bundle(pieces, old.words, new)
         for pieces, old in snapshot.comparable(previous).items()
-        if (new := snapshot.bundles[pieces]).trained
+        if _is_training(old, new := snapshot.bundles[pieces])
         and pieces[0].dtype in grid.GRID
         and pieces[0].elements >= _FEWEST_ELEMENTS
     }
@@ -93,6 +93,14 @@ def quantise(
         for pieces, bundle in bundles.items()
     }
     return replace(snapshot, bundles=snapshot.bundles | quantised)
+
+
+def _is_training(old: Arrays, new: Arrays) -> bool:
+    """A weight may need no gradient just now, as a GAN's do by turns, and yet have been stepped."""
+    before, after = old.update, new.update
+    if isinstance(before, AdamUpdate) and isinstance(after, AdamUpdate):
+        return new.trained or before.step != after.step
+    return new.trained
 
 
 def _measure(
@@ -171,7 +179,10 @@ def _adam_grid(bundle: _Bundle, adam: AdamUpdate, p_bound: float, tolerance: flo
         # The weight is predicted from the moments as a restore will have them.
         laid_out(constants).snap(*sample.old, *sample.new)
         m1, v1 = map(_values, sample.new[1:])
-        decay, old, new = _fit([p0, m0 / (np.sqrt(v0) + eps), m1 / (np.sqrt(v1) + eps)], p1 - p0)
+        # Without decay an idle weight stands still, and must come back as it was.
+        decaying = p0 * bool(adam.weight_decay)
+        normed = m0 / (np.sqrt(v0) + eps), m1 / (np.sqrt(v1) + eps)
+        decay, old, new = _fit([decaying, *normed], p1 - p0)
     return laid_out(constants._replace(decay=decay, old_pull=old, new_pull=new))
 
 

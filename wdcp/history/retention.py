@@ -13,8 +13,9 @@ def retain(catalog: Catalog) -> Catalog:
     """Drop the checkpoints that no rule keeps, and the parts that only they needed."""
     settings, timeline = catalog.settings, catalog.timeline
     window, behind = timeline[-settings.window :], timeline[: -settings.window]
-    newest_exact = [one for one in timeline if one.exact][-1:]
-    kept = {one.id for one in (*window, *newest_exact, *best(timeline, settings.keep_best))}
+    # So that an exact one is left after any rollback within the window.
+    exact = [one for one in (*behind, window[0]) if one.exact][-1:]
+    kept = {one.id for one in (*window, *exact, *best(timeline, settings.keep_best))}
     kept |= {one.id for one in catalog.checkpoints if one.pinned or one.grace}
     bases = {
         one.step: one.id for one in behind if one.id not in kept and not plan.replay(catalog, one)

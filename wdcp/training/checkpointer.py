@@ -122,7 +122,7 @@ class Checkpointer:
         self._position = self._saving.durable_step or 0
         if resumed:
             self._writer.continue_from(
-                resumed.after, resumed.checkpoint.id, resumed.standing, resumed.chunks
+                resumed.after, resumed.checkpoint, resumed.standing, resumed.chunks
             )
             logger.log(
                 logging.INFO if resumed.checkpoint.exact else logging.WARNING,

@@ -93,14 +93,15 @@ class Writer:
         self.team, self._tolerance = team, tolerance
         self._run, self._workers, self._overrides = run, workers, overrides
         self._turns = itertools.count(1)
-        self._after = self._resumed = 0
+        self._after = 0
+        self._resumed: Checkpoint | None = None
         self._standing, self._past, self._replicated = Standing(), Past(), False
         self._rechecker = Rechecker()
 
     def continue_from(
-        self, after: int, checkpoint: int, stands: Standing, chunks: dict[Pieces, list[Stored]]
+        self, after: int, resumed: Checkpoint, stands: Standing, chunks: dict[Pieces, list[Stored]]
     ) -> None:
-        self._after, self._resumed = after, checkpoint
+        self._after, self._resumed = after, resumed
         self._standing, self._past = stands, Past(chunks, stands.sources)
 
     def next_turn(self) -> Turn:
@@ -162,6 +163,8 @@ class Writer:
             if draft.confirm:
                 draft.confirm()
             request, tolerance = draft.request, self._tolerance * draft.snapshot.quantised
+            if self._resumed and request.step == self._resumed.step:
+                tolerance = self._resumed.tolerance  # Saving it again does not undo its error.
             uploaded = _Uploaded(
                 request.step, part.name, request.metrics, draft.replicas, tolerance
             )
@@ -206,8 +209,9 @@ class Writer:
         parts = tuple(one.part for one in uploads)
         metrics = {name: value for one in uploads[::-1] for name, value in one.metrics.items()}
         tolerance = max(one.tolerance for one in uploads)
+        resumed = self._resumed.id if self._resumed else 0
         catalog = self._run.commit(
-            Save(save, uploads[0].step, parts, self._resumed, metrics, self._overrides, tolerance)
+            Save(save, uploads[0].step, parts, resumed, metrics, self._overrides, tolerance)
         )
         for checkpoint in catalog.checkpoints:
             if checkpoint.parts == parts:
