@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from msgspec import structs
 
+from wdcp.errors import MissingStepError
 from wdcp.format.catalog import Best, Catalog, Checkpoint
 from wdcp.history import plan
 
@@ -40,6 +41,18 @@ def best(timeline: Sequence[Checkpoint], rule: Best) -> list[Checkpoint]:
     metric, mode, count = rule
     scored = [one for one in timeline if not math.isnan(one.metrics.get(metric, math.nan))]
     return sorted(scored, key=lambda one: one.metrics[metric], reverse=mode == "max")[:count]
+
+
+def find_best(catalog: Catalog, *, exact: bool) -> Checkpoint:
+    """The best checkpoint by the run's own `keep_best`."""
+    metric, mode, _ = catalog.settings.keep_best
+    way_out = "`wdcp list` shows each step's metrics; name one with --step."
+    if not metric:
+        raise MissingStepError(f"The run was saved without keep_best, so none is best. {way_out}")
+    candidates = [one for one in catalog.timeline if one.exact or not exact]
+    if found := best(candidates, (metric, mode, 1)):
+        return found[0]
+    raise MissingStepError(f"No checkpoint has a number for {metric!r}. {way_out}")
 
 
 def thin(steps: Sequence[int], keep: int, window_start: int, newest: int) -> list[int]:

@@ -8,6 +8,7 @@ from wdcp.errors import DamagedError
 from wdcp.format.catalog import Catalog, Checkpoint
 from wdcp.history import plan
 from wdcp.history.changes import Change
+from wdcp.history.retention import find_best
 
 LEASE_SECONDS = 300
 # An offset and a size.
@@ -34,12 +35,13 @@ class Receipt:
 
 @dataclass(frozen=True)
 class Selection:
-    """The checkpoint with this id, or of this step, or else the newest."""
+    """The checkpoint with this id, or of this step, or the best, or else the newest."""
 
     step: int | None = None
     id: int | None = None
     # Leave approximate checkpoints out.
     exact: bool = False
+    best: bool = False
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,8 @@ class Head:
     def select(self, wanted: Selection) -> Checkpoint:
         if wanted.id is not None:
             return plan.find_id(self.catalog, wanted.id)
+        if wanted.best and not self.damaged:
+            return find_best(self.catalog, exact=wanted.exact)
         if self.damaged and (wanted.step is None or wanted.step > self.catalog.timeline[-1].step):
             raise DamagedError(
                 f"{next(iter(self.damaged))} is damaged, so the newest step is unknown. Name a "

@@ -1,0 +1,95 @@
+"""Outputs that appear whole or not at all."""
+
+import os
+import secrets
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from wdcp.errors import StorageError, UsageError
+
+
+@contextmanager
+def written_whole(output: Path, force: bool) -> Iterator[Path]:
+    """Yield a file to write, which becomes `output` if the block ends well."""
+    output = output.expanduser()
+    with _staging(output) as staging:
+        _check_file(output, force)
+        yield staging / output.name
+        _sync(staging / output.name)
+        _check_file(output, force)
+        (staging / output.name).replace(output)
+
+
+@contextmanager
+def folder_written_whole(output: Path, force: bool, replaceable: Sequence[str]) -> Iterator[Path]:
+    """The same for a folder. Even `force` replaces only files that match `replaceable`."""
+    output = output.expanduser()
+    target = Path(os.path.realpath(output))
+    with _staging(target, shown=output) as staging:
+        _check_folder(output, force, replaceable)
+        new, old = staging / "new", staging / "old"
+        new.mkdir()
+        yield new
+        for path in (*new.iterdir(), new):
+            _sync(path)
+        _check_folder(output, force, replaceable)
+        try:
+            if target.exists():
+                target.rename(old)
+            new.rename(target)
+        finally:
+            if old.exists() and not target.exists():
+                old.rename(target)
+
+
+@contextmanager
+def _staging(output: Path, shown: Path | None = None) -> Iterator[Path]:
+    staging = output.parent / f".wdcp-{secrets.token_hex(4)}"
+    try:
+        staging.mkdir()
+        try:
+            yield staging
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+    except OSError as error:
+        raise StorageError(
+            f"Cannot write {shown or output}: {error.strerror or error}. Check its folder and the "
+            "room left."
+        ) from error
+
+
+def _check_file(output: Path, force: bool) -> None:
+    if output.is_dir():
+        raise UsageError(f"{output} is a folder. Name a file to write.")
+    if os.path.lexists(output) and not force:
+        raise _exists(output)
+
+
+def _check_folder(output: Path, force: bool, replaceable: Sequence[str]) -> None:
+    if not os.path.lexists(output):
+        return
+    if not output.is_dir():
+        raise UsageError(f"{output} is a file. Name a folder to write.")
+    if output.samefile("."):
+        raise UsageError(f"{output} is the current folder, and cannot be replaced. Name a new one.")
+    held = sorted(output.iterdir())
+    for path in held:
+        if path.is_dir() or not any(fnmatchcase(path.name, one) for one in replaceable):
+            raise UsageError(f"{output} holds {path.name}, which would be lost. Name a new folder.")
+    if held and not force:
+        raise _exists(output)
+
+
+def _exists(output: Path) -> UsageError:
+    return UsageError(f"{output} exists. Pass --force to overwrite it, or choose another name.")
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
