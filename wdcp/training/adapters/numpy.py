@@ -1,6 +1,8 @@
 """NumPy arrays, scalars and generators, and Python's own generator."""
 
+import importlib
 import random
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -9,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
+from wdcp.errors import UsageError
 from wdcp.format.dtypes import ITEM_BYTES, Words, word_type, words_per_element
 from wdcp.format.part import Piece
 from wdcp.format.records import Hasher
@@ -28,7 +31,20 @@ _BIT_GENERATORS = {
     name: getattr(np.random, name) for name in ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 }
 # Asking a dtype for its name is slow.
-_NAMES = {np.dtype(name): name for name in ITEM_BYTES if name in np.sctypeDict}
+_NAMES = {
+    np.dtype(name): name
+    for name in ITEM_BYTES
+    if name in np.sctypeDict and np.dtype(name).isbuiltin == 1
+}
+# ml_dtypes gives NumPy these, under the names that torch has for them.
+_ADDED = ("bfloat16", "float8_")
+
+
+class ArrayOptimizer(ABC):
+    """An entry whose `state_dict` is of arrays, and that knows which of them move together."""
+
+    @abstractmethod
+    def stepped(self, walk: Walk) -> Iterable[Stepped]: ...
 
 
 def empty_words(piece: Piece) -> Words:
@@ -38,8 +54,8 @@ def empty_words(piece: Piece) -> Words:
 class _NumPy:
     def flatten(self, value: Any, path: Path, walk: Walk) -> Node | None:
         kind = type(value)
-        if kind in (np.ndarray, np.memmap) and _is_plain(value.dtype):
-            if name := _NAMES.get(value.dtype):
+        if kind in (np.ndarray, np.memmap) and _is_storable(value.dtype):
+            if name := _name(value.dtype):
                 return ["numpy.array", walk.add(self, value, path, name)]
             # Text, dates, records and the other byte order go as their bytes.
             raw = walk.add(self, np.frombuffer(value.tobytes(), np.uint8), path, "uint8")
@@ -62,7 +78,7 @@ class _NumPy:
     def build(self, tag: str, children: list[Any]) -> Any:
         match tag, children:
             case "numpy.array", [(piece, words)]:
-                return words.view(piece.dtype).reshape(piece.shape)
+                return _as_array(words, piece)
             case "numpy.raw", [(_, words), (descr, shape)]:
                 return np.frombuffer(words, _plain_dtype(descr)).reshape(shape)
             case "numpy.scalar", [descr, data]:
@@ -86,7 +102,7 @@ class _NumPy:
         return None
 
     def stepped(self, value: Any, walk: Walk) -> Sequence[Stepped]:
-        return ()
+        return list(value.stepped(walk)) if isinstance(value, ArrayOptimizer) else ()
 
     def sharing(self, objects: Sequence[Any], values: Mapping[str, Any]) -> Sharing:
         return Sharing([], [])
@@ -99,7 +115,7 @@ class _NumPy:
 
     def allocate(self, source: Source) -> Buffer:
         words = empty_words(source.piece)
-        return Buffer(words, words.view(source.piece.dtype).reshape(source.piece.shape), self)
+        return Buffer(words, _as_array(words, source.piece), self)
 
     @contextmanager
     def copying(self) -> Iterator[Callable[[Any, Buffer], None]]:
@@ -116,7 +132,7 @@ class _NumPy:
 
     def loads_in_place(self, live: Any) -> bool:
         if isinstance(live, np.ndarray):
-            return live.flags.writeable and _is_plain(live.dtype)
+            return live.flags.writeable and _is_storable(live.dtype)
         return _generator_state(live) is not None
 
     def plan_load(self, live: Any, saved: Any, path: Path, loading: Loading) -> bool:
@@ -137,6 +153,28 @@ class _NumPy:
     def set_random_state(self, state: Any) -> None:
         random.setstate(_unpacked(state["python"]))
         np.random.set_state(state["numpy"])
+
+
+def _name(dtype: np.dtype[Any]) -> str | None:
+    if name := _NAMES.get(dtype):
+        return name
+    is_added = dtype.isbuiltin == 2 and dtype.name.startswith(_ADDED)
+    return dtype.name if is_added and dtype.name in ITEM_BYTES else None
+
+
+def _as_array(words: Words, piece: Piece) -> Any:
+    if piece.dtype.startswith(_ADDED):
+        try:
+            importlib.import_module("ml_dtypes")
+        except ImportError as error:
+            raise UsageError(
+                f"{piece.name} is a NumPy array of {piece.dtype}. Install ml_dtypes to load it."
+            ) from error
+    return words.view(piece.dtype).reshape(piece.shape)
+
+
+def _is_storable(dtype: np.dtype[Any]) -> bool:
+    return bool(_name(dtype)) or _is_plain(dtype)
 
 
 def _is_plain(dtype: np.dtype[Any]) -> bool:
