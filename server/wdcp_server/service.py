@@ -12,8 +12,9 @@ from wdcp.codec.workers import Workers
 from wdcp.errors import StorageError, UnavailableError, UsageError, WdcpError
 from wdcp.format.records import Hasher
 from wdcp.repository import wire
-from wdcp.repository.interface import Head, Offer, Range, Repository
+from wdcp.repository.interface import Found, Head, Offer, Range, Repository
 from wdcp.repository.location import check_run_name
+from wdcp.repository.stored import StoredRepository
 from wdcp.repository.stores import open_store
 from wdcp.repository.stubs import checkpoints_pb2 as pb
 from wdcp_server.replicas import Replicas
@@ -35,6 +36,7 @@ class Service:
             return ReplicatingRepository(open_store(f"{root}/{run}"), replicas, workers)
 
         self._repository: Callable[[str], Repository] = repository
+        self._root = StoredRepository(open_store(root))
 
     def Head(self, request: pb.HeadRequest, context: Context) -> Iterator[pb.HeadReply]:
         with _reported(context):
@@ -94,6 +96,20 @@ class Service:
         with _reported(context):
             for path in self._repository(request.run).sweep(dry_run=request.dry_run):
                 yield pb.SweepReply(path=path)
+
+    def Search(self, request: pb.SearchRequest, context: Context) -> Iterator[pb.SearchReply]:
+        with _reported(context):
+            for found in (self._repository(request.run) if request.run else self._root).search():
+                runs = [run for run in found.runs if not run.name or _can_be_named(run.name)]
+                yield wire.found_to_reply(Found(runs, found.unsearched))
+
+
+def _can_be_named(run: str) -> bool:
+    try:
+        check_run_name(run)
+    except UsageError:
+        return False
+    return True
 
 
 @contextmanager

@@ -1,78 +1,122 @@
 import logging
-import math
-from datetime import UTC, datetime
 from typing import Annotated, Any
 
 import typer
 
-from wdcp.cli.options import DEFAULT_TIMEOUT, Json, Timeout, Url
-from wdcp.cli.output import count, print_json, print_table, say, size
+from wdcp.cli.facts import facts, notes, ratio, warned_head
+from wdcp.cli.options import DEFAULT_TIMEOUT, Json, Timeout
+from wdcp.cli.output import count, iso_time, local_time, print_json, print_table, say, size
+from wdcp.errors import NotARunError
 from wdcp.format.catalog import Catalog, Checkpoint
 from wdcp.history import plan
+from wdcp.repository.interface import Found, RunSummary
+from wdcp.repository.location import is_whole_server, run_url
 from wdcp.repository.run import Run
 
 logger = logging.getLogger("wdcp")
 
 
 def list_checkpoints(
-    url: Url,
+    url: Annotated[
+        str, typer.Argument(metavar="URL", help="A run, or a folder, bucket or server of runs.")
+    ],
     show_all: Annotated[
         bool, typer.Option("--all", help="Include steps that a rollback abandoned.")
     ] = False,
     as_json: Json = False,
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
-    """List a run's checkpoints, oldest first."""
-    with Run.open(url, timeout=timeout) as run:
-        head = run.existing_head()
-    for path, problem in head.damaged.items():
-        logger.warning("%s is damaged: %s. This is the run as it was before.", path, problem)
-    catalog = head.catalog
+    """List a run's checkpoints, oldest first, or the runs under a root."""
+    with Run.open(url, timeout=timeout, as_root=True) as run:
+        held = _held(run)
+    if isinstance(held, Found):
+        _print_runs(url, held, as_json)
+    else:
+        _print_checkpoints(held, show_all, as_json)
+
+
+def _held(run: Run) -> Catalog | Found:
+    if is_whole_server(run.name):
+        return _searched(run)
+    try:
+        return warned_head(run).catalog
+    except NotARunError:
+        if (found := _searched(run)).runs:
+            return found
+        raise
+
+
+def _searched(root: Run) -> Found:
+    try:
+        found = root.search()
+    except NotARunError:
+        return Found([])
+    if found.unsearched:
+        logger.warning(
+            "%s could not be read, or held too much else to search. Runs in there are not "
+            "listed: name a folder nearer to them.",
+            count(found.unsearched, "folder"),
+        )
+    return found
+
+
+def _print_checkpoints(catalog: Catalog, show_all: bool, as_json: bool) -> None:
     shown = catalog.checkpoints if show_all else catalog.timeline
     if as_json:
-        print_json([_facts(catalog, checkpoint) for checkpoint in shown])
+        print_json([facts(catalog, checkpoint) for checkpoint in shown])
         return
     headings = [">Step", "Kind", ">Replay", ">Stored", ">Ratio", "Saved", "Notes"]
-    print_table(headings, (_row(catalog, checkpoint) for checkpoint in shown))
+    print_table(headings, (_checkpoint_row(catalog, checkpoint) for checkpoint in shown))
     stored = sum(part.size for part in catalog.parts.values())
     state = plan.state_bytes(catalog, catalog.timeline[-1])
     print()
     say(f"{count(len(shown), 'checkpoint')} in {size(stored)}. The state is {size(state)}.")
 
 
-def _facts(catalog: Catalog, checkpoint: Checkpoint) -> dict[str, Any]:
-    replay = plan.replay(catalog, checkpoint)
+def _checkpoint_row(catalog: Catalog, checkpoint: Checkpoint) -> list[object]:
+    known = facts(catalog, checkpoint)
+    return [
+        *(known[name] for name in ("step", "kind", "replay")),
+        size(known["stored_bytes"]),
+        ratio(known["state_bytes"], known["stored_bytes"]),
+        local_time(checkpoint.time),
+        notes(checkpoint),
+    ]
+
+
+def _print_runs(root: str, found: Found, as_json: bool) -> None:
+    if as_json:
+        print_json([_run_facts(root, run) for run in found.runs])
+        return
+    if found.runs:
+        headings = ["Run", ">Step", ">Kept", ">State", ">Stored", "Saved"]
+        print_table(headings, map(_run_row, found.runs))
+        print()
+    for run in found.runs:
+        if run.problem:
+            say(f"{run.name}: {run.problem}")
+    stored = sum(run.stored_bytes for run in found.runs)
+    say(f"{count(len(found.runs), 'run')} in {size(stored)}.")
+
+
+def _run_facts(root: str, run: RunSummary) -> dict[str, Any]:
+    known = {
+        "step": run.step,
+        "checkpoints": run.checkpoints,
+        "state_bytes": run.state_bytes,
+        "stored_bytes": run.stored_bytes,
+        "time": iso_time(run.time),
+    }
     return {
-        "step": checkpoint.step,
-        "id": checkpoint.id,
-        "kind": "delta" if replay else "base",
-        "replay": replay,
-        "exact": checkpoint.exact,
-        "tolerance": checkpoint.tolerance,
-        "state_bytes": plan.state_bytes(catalog, checkpoint),
-        "stored_bytes": plan.stored_bytes(catalog, checkpoint),
-        "ranks": len(checkpoint.parts),
-        "time": datetime.fromtimestamp(checkpoint.time, UTC).isoformat(timespec="seconds"),
-        "pinned": checkpoint.pinned,
-        "abandoned": checkpoint.abandoned,
-        # JSON has no NaN or infinity.
-        "metrics": {
-            name: value if math.isfinite(value) else None
-            for name, value in checkpoint.metrics.items()
-        },
+        "name": run.name,
+        "url": run_url(root, run.name),
+        **(known if run.checkpoints else dict.fromkeys(known)),
+        "problem": run.problem or None,
     }
 
 
-def _row(catalog: Catalog, checkpoint: Checkpoint) -> list[object]:
-    facts = _facts(catalog, checkpoint)
-    notes = [f"abandoned (id {checkpoint.id})"] if checkpoint.abandoned else []
-    notes += [] if checkpoint.exact else [f"approximate ({checkpoint.tolerance:g})"]
-    notes += ["pinned"] if checkpoint.pinned else []
-    notes += [f"{name}={value:.5g}" for name, value in checkpoint.metrics.items()]
-    return [
-        *(facts[name] for name in ("step", "kind", "replay")),
-        size(facts["stored_bytes"]),
-        f"{facts['state_bytes'] / max(facts['stored_bytes'], 1):.1f}x",
-        f"{datetime.fromtimestamp(checkpoint.time):%b %d %H:%M:%S}",
-        ", ".join(notes),
-    ]
+def _run_row(run: RunSummary) -> list[object]:
+    if not run.checkpoints:
+        return [run.name, *"????", "unreadable"]
+    sizes = size(run.state_bytes), size(run.stored_bytes)
+    return [run.name, run.step, run.checkpoints, *sizes, local_time(run.time)]

@@ -1,8 +1,10 @@
 """Tables, progress bars and JSON. Whatever came from a user is printed as plain text."""
 
 import json
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import UTC, datetime
 
 from rich import box, progress
 from rich.console import Console
@@ -10,7 +12,18 @@ from rich.filesize import decimal as size
 from rich.table import Column, Table
 from rich.text import Text
 
-__all__ = ["count", "print_json", "print_table", "printable", "progress_bar", "say", "size"]
+__all__ = [
+    "count",
+    "finite",
+    "iso_time",
+    "local_time",
+    "print_json",
+    "print_table",
+    "printable",
+    "progress_bar",
+    "say",
+    "size",
+]
 
 
 def printable(text: str) -> str:
@@ -24,6 +37,19 @@ def say(text: str) -> None:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def local_time(seconds: float) -> str:
+    return f"{datetime.fromtimestamp(seconds):%b %d %H:%M:%S}"
+
+
+def iso_time(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds")
+
+
+def finite(number: float | None) -> float | None:
+    """JSON has no NaN or infinity."""
+    return number if number is not None and math.isfinite(number) else None
 
 
 def print_json(value: object) -> None:

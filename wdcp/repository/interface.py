@@ -1,6 +1,6 @@
 """What a folder, a bucket and a server all offer."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -64,6 +64,26 @@ class Head:
         return (plan.find_exact if wanted.exact else plan.find)(self.catalog, wanted.step)
 
 
+@dataclass(frozen=True)
+class RunSummary:
+    """A run under some root, by its newest checkpoint. One that cannot be read has none."""
+
+    name: str
+    checkpoints: int = 0
+    step: int = 0
+    time: float = 0.0
+    state_bytes: int = 0
+    stored_bytes: int = 0
+    problem: str = ""
+
+
+@dataclass(frozen=True)
+class Found:
+    runs: Sequence[RunSummary]
+    # Folders that were left out, or not read to their end.
+    unsearched: int = 0
+
+
 class Repository(Protocol):
     """One run. Every call can be repeated after an `UnavailableError`."""
 
@@ -92,5 +112,8 @@ class Repository(Protocol):
 
     def sweep(self, *, dry_run: bool) -> list[str]:
         """Delete the files that nothing needs, and return their paths within the run."""
+
+    def search(self) -> Iterator[Found]:
+        """The runs here and beneath, a few folders at a time. This need not be a run itself."""
 
     def close(self) -> None: ...

@@ -4,29 +4,39 @@ import os
 import re
 from collections.abc import Mapping
 from typing import Any
-from urllib.parse import unquote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 from wdcp.errors import UsageError
 from wdcp.format.names import FOLDERS, MARKER
+from wdcp.repository import near_misses
 from wdcp.repository.interface import Repository
 from wdcp.repository.stored import StoredRepository
-from wdcp.repository.stores import open_store
+from wdcp.repository.stores import local_path, open_store
 
 Location = str | os.PathLike[str]
 StorageOptions = Mapping[str, Any] | None
 
 DEFAULT_PORT = 7411
 _EXAMPLE = f"wdcp://localhost:{DEFAULT_PORT}/my-run"
-# `Path("s3://bucket")` has lost a slash, and would quietly become a local folder.
-_MANGLED_URL = re.compile(r"(wdcps?|s3a?|gs|gcs|abfs|az):/(?!/)")
-_BARE_ADDRESS = re.compile(r"[\w.-]+:[0-9]{2,5}(/|$)")
 
 
 def open_repository(
-    location: Location, storage_options: StorageOptions = None, rank: int = 0
+    location: Location,
+    storage_options: StorageOptions = None,
+    rank: int = 0,
+    *,
+    as_root: bool = False,
 ) -> Repository:
-    if not isinstance(location, str | os.PathLike) or not (url := os.fspath(location)):
+    """With `as_root` it is only to be searched, so a server's URL needs no name."""
+    if not isinstance(location, str | os.PathLike) or not (url := os.fsdecode(location)):
         raise UsageError(f"A run is a folder or a URL such as {_EXAMPLE}, not {location!r}.")
+    if mistake := near_misses.misspelling(url):
+        raise UsageError(mistake)
+    if is_whole_server(url) and not as_root:
+        raise UsageError(
+            f"A run's URL is a host and a run's name, like {run_url(url, 'my-run')}. "
+            f"{near_misses.list_command(url)} shows that server's runs."
+        )
     if url.startswith("wdcp://"):
         from wdcp.repository.remote import RemoteRepository  # gRPC is slow to import.
 
@@ -35,13 +45,18 @@ def open_repository(
         return RemoteRepository(*_addresses_and_run(url), first=rank)
     if url.startswith("wdcps://"):
         raise UsageError("This wdcp has no TLS. Use wdcp:// with a server on this machine.")
-    if _MANGLED_URL.match(url):
-        raise UsageError(f"Did you mean {url.replace(':/', '://', 1)}? Give a URL as a string.")
-    if _BARE_ADDRESS.match(url):
-        raise UsageError(f"For a server write wdcp://{url}, and for a folder ./{url}.")
-    if "\0" in url:
-        raise UsageError(f"{url!r} holds a NUL character, which no location can.")
     return StoredRepository(open_store(url, storage_options))
+
+
+def is_whole_server(url: str) -> bool:
+    return url.startswith("wdcp://") and not _addresses_and_run(url)[1]
+
+
+def run_url(root: str, name: str) -> str:
+    """What to type for a run that was found under a root."""
+    if root.lower().startswith(("file:/", "local:/")):
+        name = quote(name, errors="surrogateescape")
+    return f"{root.removesuffix('/')}/{name}" if name else root
 
 
 def check_run_name(name: str) -> None:
@@ -64,14 +79,15 @@ def run_identity(url: str) -> str:
     """The same for all who name one run, though each may reach it by other servers."""
     if url.startswith("wdcp://"):
         return f"wdcp:///{_addresses_and_run(url)[1]}"
-    return url.rstrip("/") if "://" in url else os.path.abspath(os.path.expanduser(url))
+    return local_path(url) or url.rstrip("/")
 
 
 def _addresses_and_run(url: str) -> tuple[list[str], str]:
     servers, _, path = url.removeprefix("wdcp://").partition("/")
-    if not (run := unquote(path).strip("/")) or set("?#") & set(url) or "@" in servers:
+    if set("?#") & set(url) or "@" in servers:
         raise UsageError(f"A server's URL is a host and a run's name, like {_EXAMPLE}.")
-    check_run_name(run)
+    if run := unquote(path).strip("/"):
+        check_run_name(run)
     return [_address(server.strip(), url) for server in servers.split(",")], run
 
 

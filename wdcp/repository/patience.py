@@ -30,6 +30,11 @@ class Attempt:
     def last_progress(self) -> float:
         return min(self._last_progress, time.monotonic())
 
+    def advance(self) -> None:
+        if self.abandoned:
+            raise StorageError("The call was given up.")
+        self._last_progress = time.monotonic()
+
     def watch(self, blocks: Iterable[bytes]) -> Iterator[bytes]:
         # The clock stands still while we make a block: compiling a kernel is not an outage.
         self._last_progress = math.inf

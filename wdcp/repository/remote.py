@@ -15,7 +15,7 @@ from wdcp.format.catalog import Catalog
 from wdcp.format.records import Hasher
 from wdcp.history.changes import Change
 from wdcp.repository import wire
-from wdcp.repository.interface import ChunkId, Head, Offer, Range, Receipt
+from wdcp.repository.interface import ChunkId, Found, Head, Offer, Range, Receipt
 from wdcp.repository.stubs import checkpoints_pb2 as pb
 from wdcp.repository.stubs.checkpoints_pb2_grpc import CheckpointsStub
 
@@ -100,6 +100,14 @@ class RemoteRepository:
         with self._calling() as stub:
             replies = stub.Sweep(pb.SweepRequest(run=self._run, dry_run=dry_run))
             return [reply.path for reply in replies]
+
+    def search(self) -> Iterator[Found]:
+        with self._calling() as stub:
+            replies = stub.Search(pb.SearchRequest(run=self._run))
+            try:
+                yield from map(wire.found_from_reply, replies)
+            finally:
+                replies.cancel()
 
     def close(self) -> None:
         for channel in self._channels:

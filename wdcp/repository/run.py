@@ -4,20 +4,31 @@ import math
 import os
 import secrets
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
 from typing import Protocol, Self, TypeVar
 
-from wdcp.errors import NotARunError, UsageError
+from wdcp.errors import NotARunError, UsageError, WdcpError
 from wdcp.format.catalog import Catalog
 from wdcp.format.names import SaveId
 from wdcp.history import plan
 from wdcp.history.changes import Change, Pin, Rollback
-from wdcp.repository.interface import ChunkId, Head, Offer, Range, Receipt, Repository
-from wdcp.repository.location import Location, StorageOptions, open_repository, run_identity
+from wdcp.repository import near_misses
+from wdcp.repository.interface import ChunkId, Found, Head, Offer, Range, Receipt, Repository
+from wdcp.repository.location import (
+    Location,
+    StorageOptions,
+    open_repository,
+    run_identity,
+    run_url,
+)
 from wdcp.repository.patience import Attempt, Patience
 
 DEFAULT_TIMEOUT = 300.0
 # A mistyped address should not take the whole timeout to show.
 _FIRST_CONTACT_SECONDS = 10.0
+# Enough of a search to tell a root of runs from a folder of other things.
+_GLANCE_REPORTS = 4
 
 
 class Part(Protocol):
@@ -43,16 +54,24 @@ class Run:
         storage_options: StorageOptions = None,
         timeout: float = DEFAULT_TIMEOUT,
         rank: int = 0,
+        *,
+        as_root: bool = False,
     ) -> Self:
         if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
             raise UsageError(f"timeout must be a positive number of seconds, not {timeout!r}.")
-        return cls(open_repository(url, storage_options, rank), os.fspath(url), timeout)
+        repository = open_repository(url, storage_options, rank, as_root=as_root)
+        return cls(repository, os.fsdecode(url), timeout)
 
     def head(self, *, check_all: bool = False) -> Head:
-        head = self.patience.call(
-            lambda _: self._repository.head(check_all=check_all),
-            retry_for=None if self._reached else _FIRST_CONTACT_SECONDS,
-        )
+        try:
+            head = self.patience.call(
+                lambda _: self._repository.head(check_all=check_all),
+                retry_for=None if self._reached else _FIRST_CONTACT_SECONDS,
+            )
+        except NotARunError:
+            if advice := self._what_to_type():
+                raise NotARunError(advice) from None
+            raise
         self._reached = True
         return head
 
@@ -60,9 +79,23 @@ class Run:
         head = self.head(check_all=check_all)
         if not head.catalog.number:
             raise NotARunError(
-                f"There is no run at {self.name}: nothing has been saved there. Check the name."
+                near_misses.inside_a_run(self.name) or near_misses.nothing_saved(self.name)
             )
         return head
+
+    def search(self, most_reports: int | None = None) -> Found:
+        """The runs here and beneath, by name. It may outlast the timeout while it gets on."""
+
+        def gather(attempt: Attempt) -> list[Found]:
+            reports = []
+            for report in islice(self._repository.search(), most_reports):
+                attempt.advance()
+                reports.append(report)
+            return reports
+
+        reports = self.patience.call(gather)
+        runs = sorted((run for one in reports for run in one.runs), key=lambda run: run.name)
+        return Found(runs, sum(one.unsearched for one in reports))
 
     def upload(self, make_part: Callable[[], P], offer: Offer | None = None) -> tuple[P, Receipt]:
         """Upload a part, making it anew for each attempt, and return the one that was stored."""
@@ -105,6 +138,12 @@ class Run:
     def close(self) -> None:
         self.patience.cancel()
         self._repository.close()
+
+    def _what_to_type(self) -> str | None:
+        with suppress(WdcpError):
+            if runs := self.search(_GLANCE_REPORTS).runs:
+                return near_misses.holds_runs(self.name, run_url(self.name, runs[0].name))
+        return near_misses.inside_a_run(self.name)
 
     def __enter__(self) -> Self:
         return self

@@ -24,7 +24,9 @@ from wdcp.format.part import read_summary
 from wdcp.format.records import seal, unseal
 from wdcp.history import changes, debris
 from wdcp.history.changes import Change, Pin, Rollback, Save
-from wdcp.repository.interface import LEASE_SECONDS, ChunkId, Head, Offer, Range, Receipt
+from wdcp.repository import survey
+from wdcp.repository.interface import LEASE_SECONDS, ChunkId, Found, Head, Offer, Range, Receipt
+from wdcp.repository.near_misses import CHECKPOINT_SUFFIXES
 from wdcp.repository.stores.base import Store, explain
 
 _MARKER_TEXT = b"This is a wdcp run. `wdcp list` shows its checkpoints.\n"
@@ -112,6 +114,10 @@ class StoredRepository:
                 self._delete(paths)
         return paths
 
+    def search(self) -> Iterator[Found]:
+        with self._explained():
+            yield from survey.search(self._store, lambda store: StoredRepository(store).head())
+
     def close(self) -> None:
         pass
 
@@ -122,7 +128,8 @@ class StoredRepository:
         except NotADirectoryError as error:
             raise NotARunError(
                 f"{self._store.root} is a file, or lies inside one, and a run is a folder. "
-                "Give the folder that was passed to Checkpointer."
+                "Give the folder that was passed to Checkpointer, or make a run from another "
+                "tool's file with `wdcp import FILE URL`."
             ) from error
         except OSError as error:
             raise explain(error, self._store.root) from error
@@ -155,9 +162,12 @@ class StoredRepository:
             )
         foreign = present - {*names.FOLDERS, "lost+found"}
         if foreign := {name for name in foreign if not name.startswith((".", MARKER))}:
+            weights = [name for name in foreign if name.endswith(CHECKPOINT_SUFFIXES)]
+            importing = " `wdcp import SOURCE URL` makes one from another tool's checkpoint."
             raise NotARunError(
                 f"{self._store.root} is not a wdcp run: it holds other things, such as "
-                f"{min(foreign)!r}. Name one run's own folder; a new run needs an empty one."
+                f"{min(weights or foreign)!r}. Name one run's own folder; a new run needs an "
+                f"empty one.{importing if weights else ''}"
             )
         return True
 

@@ -1,6 +1,7 @@
 """How changes, heads and errors cross gRPC. Client and server both use this."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import asdict, fields
 
 import grpc
 
@@ -9,7 +10,7 @@ from wdcp.format.catalog import read_catalog
 from wdcp.format.names import SaveId
 from wdcp.format.records import seal
 from wdcp.history.changes import Change, Pin, Rollback, Save
-from wdcp.repository.interface import Head
+from wdcp.repository.interface import Found, Head, RunSummary
 from wdcp.repository.stubs import checkpoints_pb2 as pb
 
 MESSAGE_BYTES = 1 << 20
@@ -44,6 +45,16 @@ def head_from_replies(stream: Iterable[pb.HeadReply]) -> Head:
     replies = list(stream)
     damaged = {path: why for reply in replies for path, why in reply.damaged.items()}
     return Head(read_catalog(b"".join(reply.commit for reply in replies)), damaged)
+
+
+def found_to_reply(found: Found) -> pb.SearchReply:
+    return pb.SearchReply(runs=map(asdict, found.runs), unsearched=found.unsearched)
+
+
+def found_from_reply(reply: pb.SearchReply) -> Found:
+    names = [field.name for field in fields(RunSummary)]
+    runs = [RunSummary(*(getattr(run, name) for name in names)) for run in reply.runs]
+    return Found(runs, reply.unsearched)
 
 
 def change_to_request(run: str, change: Change) -> pb.CommitRequest:

@@ -1,6 +1,7 @@
 """Files under one root, in a folder or on any fsspec file system."""
 
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote
@@ -11,17 +12,25 @@ from wdcp.repository.stores.local import LocalStore
 from wdcp.repository.stores.objects import ObjectStore
 from wdcp.repository.stores.s3 import S3Store
 
+_FILE_URL = re.compile(r"(?:file|local):(?://(?:localhost(?=/))?|(?=/))(.*)", re.I | re.DOTALL)
+
+
+def local_path(location: str) -> str | None:
+    """The absolute path of a folder, however it is written, or None if it is elsewhere."""
+    if url := _FILE_URL.fullmatch(location):
+        location = unquote(url[1], errors="surrogateescape")
+    elif "://" in location:
+        return None
+    return os.path.abspath(os.path.expanduser(location))
+
 
 def open_store(location: str, storage_options: Mapping[str, Any] | None = None) -> Store:
-    scheme, is_url, rest = location.partition("://")
-    if not is_url:
-        return LocalStore(os.path.abspath(os.path.expanduser(location)))
-    if scheme in ("file", "local"):
-        return open_store(unquote(rest).removeprefix("localhost"))
+    if path := local_path(location):
+        return LocalStore(path)
 
     import fsspec  # Slow to import, and a folder does without it.
 
-    is_s3 = scheme in ("s3", "s3a")
+    is_s3 = location.startswith(("s3://", "s3a://"))
     options = {**(storage_options or {}), "use_listings_cache": False}
     if is_s3:
         # We retry ourselves. botocore's retries draw on the training's own `random` state.

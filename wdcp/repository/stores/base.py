@@ -1,5 +1,5 @@
 import errno
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Protocol
 
 from wdcp.errors import StorageError, UnavailableError
@@ -15,6 +15,11 @@ class Store(Protocol):
 
     def names(self, folder: str) -> list[str]:
         """What a folder holds, which is nothing if it does not exist."""
+
+    def entries(self, folder: str) -> Iterator[tuple[str, bool]]:
+        """The same, no sooner than they are asked for, and whether each is a folder."""
+
+    def within(self, folder: str) -> "Store": ...
 
     def read(self, path: str, ranges: Sequence[Range]) -> bytes:
         """These ranges of a file, joined; fewer bytes if the file is shorter."""

@@ -5,11 +5,11 @@ import fcntl
 import logging
 import os
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 
-from wdcp.format.names import unfinished_name
+from wdcp.format.names import MARKER, unfinished_name
 from wdcp.repository.interface import Range
 
 _NO_HARD_LINKS = {errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP}
@@ -28,6 +28,16 @@ class LocalStore:
             return os.listdir(self._path(folder))
         except FileNotFoundError:
             return []
+
+    def entries(self, folder: str) -> Iterator[tuple[str, bool]]:
+        with suppress(FileNotFoundError), os.scandir(self._path(folder)) as entries:
+            for entry in entries:
+                # Any other link might lead in a circle, or to all of another disk.
+                to_a_run = entry.is_symlink() and os.path.exists(os.path.join(entry, MARKER))
+                yield entry.name, to_a_run or entry.is_dir(follow_symlinks=False)
+
+    def within(self, folder: str) -> "LocalStore":
+        return LocalStore(self._path(folder))
 
     def read(self, path: str, ranges: Sequence[Range]) -> bytes:
         with open(self._path(path), "rb") as file:

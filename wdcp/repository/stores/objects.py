@@ -5,7 +5,7 @@ import logging
 import secrets
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, Self
 
 from wdcp.errors import WdcpError
 from wdcp.format.names import LEASES, lease_name
@@ -32,13 +32,17 @@ class ObjectStore:
         self._fs, self._prefix = filesystem, prefix.rstrip("/")
         self._probed = False
 
-    @as_os_errors()
     def names(self, folder: str) -> list[str]:
-        try:
-            paths = [path.rstrip("/") for path in self._fs.ls(self._path(folder), detail=False)]
-        except FileNotFoundError:
-            return []
-        return [path.rpartition("/")[2] for path in paths if path != self._path(folder)]
+        return [name for name, _ in self.entries(folder)]
+
+    def entries(self, folder: str) -> Iterator[tuple[str, bool]]:
+        with as_os_errors(), suppress(FileNotFoundError):
+            for entry in self._fs.ls(self._path(folder), detail=True):
+                if (path := entry["name"].rstrip("/")) != self._path(folder):
+                    yield path.rpartition("/")[2], entry["type"] == "directory"
+
+    def within(self, folder: str) -> Self:
+        return type(self)(f"{self.root}/{folder}".rstrip("/"), self._fs, self._path(folder))
 
     @as_os_errors()
     def read(self, path: str, ranges: Sequence[Range]) -> bytes:

@@ -11,14 +11,15 @@ from wdcp.repository.stores.objects import ObjectStore, as_os_errors
 
 
 class S3Store(ObjectStore):
-    @as_os_errors()
-    def names(self, folder: str) -> list[str]:
-        found = []
-        for page in self._pages("list_objects_v2", folder, Delimiter="/"):
-            found += [entry["Key"] for entry in page.get("Contents", ())]
-            found += [entry["Prefix"] for entry in page.get("CommonPrefixes", ())]
+    def entries(self, folder: str) -> Iterator[tuple[str, bool]]:
         start = len(self._key_prefix(folder))
-        return [name for key in found if (name := key[start:].rstrip("/"))]
+        with as_os_errors():
+            for page in self._pages("list_objects_v2", folder, Delimiter="/"):
+                keys = [entry["Key"] for entry in page.get("Contents", ())]
+                keys += [entry["Prefix"] for entry in page.get("CommonPrefixes", ())]
+                for key in keys:
+                    if name := key[start:].rstrip("/"):
+                        yield name, key.endswith("/")
 
     @as_os_errors()
     def unfinished(self, folder: str) -> list[str]:

@@ -234,3 +234,35 @@ class SweepReply(_message.Message):
     PATH_FIELD_NUMBER: _ClassVar[int]
     path: str
     def __init__(self, path: _Optional[str] = ...) -> None: ...
+
+class SearchRequest(_message.Message):
+    __slots__ = ("run",)
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    run: str
+    def __init__(self, run: _Optional[str] = ...) -> None: ...
+
+class SearchReply(_message.Message):
+    __slots__ = ("runs", "unsearched")
+    RUNS_FIELD_NUMBER: _ClassVar[int]
+    UNSEARCHED_FIELD_NUMBER: _ClassVar[int]
+    runs: _containers.RepeatedCompositeFieldContainer[RunSummary]
+    unsearched: int
+    def __init__(self, runs: _Optional[_Iterable[_Union[RunSummary, _Mapping]]] = ..., unsearched: _Optional[int] = ...) -> None: ...
+
+class RunSummary(_message.Message):
+    __slots__ = ("name", "checkpoints", "step", "time", "state_bytes", "stored_bytes", "problem")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINTS_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    TIME_FIELD_NUMBER: _ClassVar[int]
+    STATE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    STORED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    checkpoints: int
+    step: int
+    time: float
+    state_bytes: int
+    stored_bytes: int
+    problem: str
+    def __init__(self, name: _Optional[str] = ..., checkpoints: _Optional[int] = ..., step: _Optional[int] = ..., time: _Optional[float] = ..., state_bytes: _Optional[int] = ..., stored_bytes: _Optional[int] = ..., problem: _Optional[str] = ...) -> None: ...

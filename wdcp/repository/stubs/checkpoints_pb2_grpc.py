@@ -54,6 +54,11 @@ class CheckpointsStub(object):
                 request_serializer=wdcp_dot_repository_dot_stubs_dot_checkpoints__pb2.SweepRequest.SerializeToString,
                 response_deserializer=wdcp_dot_repository_dot_stubs_dot_checkpoints__pb2.SweepReply.FromString,
                 )
+        self.Search = channel.unary_stream(
+                '/wdcp.v1.Checkpoints/Search',
+                request_serializer=wdcp_dot_repository_dot_stubs_dot_checkpoints__pb2.SearchRequest.SerializeToString,
+                response_deserializer=wdcp_dot_repository_dot_stubs_dot_checkpoints__pb2.SearchReply.FromString,
+                )
 
 
 class CheckpointsServicer(object):
@@ -116,6 +121,14 @@ class CheckpointsServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Search(self, request, context):
+        """Finds the runs at and under a name, nearest first. It replies after every few folders, even
+        with nothing, and gives up on a large tree of other things.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_CheckpointsServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -158,6 +171,11 @@ def add_CheckpointsServicer_to_server(servicer, server):
                     servicer.Sweep,
                     request_deserializer=wdcp_dot_repository_dot_stubs_dot_checkpoints__pb2.SweepRequest.FromString,
                     response_serializer=wdcp_dot_repository_dot_stubs_dot_checkpoints__pb2.SweepReply.SerializeToString,
+            ),
+            'Search': grpc.unary_stream_rpc_method_handler(
+                    servicer.Search,
+                    request_deserializer=wdcp_dot_repository_dot_stubs_dot_checkpoints__pb2.SearchRequest.FromString,
+                    response_serializer=wdcp_dot_repository_dot_stubs_dot_checkpoints__pb2.SearchReply.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -302,5 +320,22 @@ class Checkpoints(object):
         return grpc.experimental.unary_stream(request, target, '/wdcp.v1.Checkpoints/Sweep',
             wdcp_dot_repository_dot_stubs_dot_checkpoints__pb2.SweepRequest.SerializeToString,
             wdcp_dot_repository_dot_stubs_dot_checkpoints__pb2.SweepReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Search(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(request, target, '/wdcp.v1.Checkpoints/Search',
+            wdcp_dot_repository_dot_stubs_dot_checkpoints__pb2.SearchRequest.SerializeToString,
+            wdcp_dot_repository_dot_stubs_dot_checkpoints__pb2.SearchReply.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

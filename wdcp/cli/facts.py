@@ -1,0 +1,62 @@
+"""What several commands say of a checkpoint, or of a tensor."""
+
+import logging
+from typing import TYPE_CHECKING, Any
+
+from wdcp.cli.output import finite, iso_time
+from wdcp.format.catalog import Catalog, Checkpoint
+from wdcp.history import plan
+from wdcp.repository.interface import Head
+from wdcp.repository.run import Run
+
+if TYPE_CHECKING:
+    from wdcp.replay.inventory import Tensor
+
+logger = logging.getLogger("wdcp")
+
+
+def warned_head(run: Run) -> Head:
+    head = run.existing_head()
+    for path, problem in head.damaged.items():
+        logger.warning("%s is damaged: %s. This is the run as it was before.", path, problem)
+    return head
+
+
+def facts(catalog: Catalog, checkpoint: Checkpoint) -> dict[str, Any]:
+    replay = plan.replay(catalog, checkpoint)
+    return {
+        "step": checkpoint.step,
+        "id": checkpoint.id,
+        "kind": "delta" if replay else "base",
+        "replay": replay,
+        "exact": checkpoint.exact,
+        "tolerance": checkpoint.tolerance,
+        "state_bytes": plan.state_bytes(catalog, checkpoint),
+        "stored_bytes": plan.stored_bytes(catalog, checkpoint),
+        "ranks": len(checkpoint.parts),
+        "time": iso_time(checkpoint.time),
+        "pinned": checkpoint.pinned,
+        "abandoned": checkpoint.abandoned,
+        "metrics": {name: finite(value) for name, value in checkpoint.metrics.items()},
+    }
+
+
+def marks(checkpoint: Checkpoint) -> list[str]:
+    found = [f"abandoned (id {checkpoint.id})"] if checkpoint.abandoned else []
+    found += [] if checkpoint.exact else [f"approximate ({checkpoint.tolerance:g})"]
+    return found + (["pinned"] if checkpoint.pinned else [])
+
+
+def notes(checkpoint: Checkpoint) -> str:
+    metrics = (f"{name}={value:.5g}" for name, value in checkpoint.metrics.items())
+    return ", ".join([*marks(checkpoint), *metrics])
+
+
+def ratio(state_bytes: int, stored_bytes: int) -> str:
+    return f"{state_bytes / max(stored_bytes, 1):.1f}x"
+
+
+def tensor_notes(tensor: "Tensor") -> list[str]:
+    found = [f"rank {tensor.rank}"] if tensor.rank else []
+    found += [f"tied to {tensor.tied_to}"] if tensor.tied_to else []
+    return found + ([f"of {tensor.weight}"] if tensor.weight else [])

@@ -1,0 +1,33 @@
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from wdcp.cli.facts import warned_head
+from wdcp.cli.files import written_whole
+from wdcp.cli.options import DEFAULT_TIMEOUT, Json, Timeout, Url
+from wdcp.cli.output import count, print_json, say, size
+from wdcp.cli.report.page import page
+from wdcp.repository.run import Run
+
+
+def report(
+    url: Url,
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="OUT", help="The HTML file to write.")
+    ] = Path("report.html"),
+    force: Annotated[bool, typer.Option("--force", help="Overwrite OUT.")] = False,
+    as_json: Json = False,
+    timeout: Timeout = DEFAULT_TIMEOUT,
+) -> None:
+    """Write one web page with a run's chains, sizes and metrics."""
+    with Run.open(url, timeout=timeout) as run:
+        head = warned_head(run)
+    with written_whole(output, force) as path:
+        written = path.write_bytes(page(run.name, head, time.time()).encode())
+    checkpoints = len(head.catalog.timeline)
+    if as_json:
+        print_json({"output": str(output), "bytes": written, "checkpoints": checkpoints})
+    else:
+        say(f"Wrote {output} ({size(written)}), on {count(checkpoints, 'checkpoint')}.")
