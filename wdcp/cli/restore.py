@@ -1,35 +1,51 @@
-import os
-import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from wdcp.cli.choosing import Best, ById, ByStep, Exact, caveat, selection
 from wdcp.cli.options import DEFAULT_TIMEOUT, Json, Timeout, Url
 from wdcp.cli.output import count, print_json, print_table, progress_bar, say, size
-from wdcp.errors import StorageError, UsageError
+from wdcp.cli.targets import Format, Target
 from wdcp.format.catalog import Catalog, Checkpoint
 from wdcp.format.names import PARTS
 from wdcp.history import plan
-from wdcp.repository.interface import Selection
 from wdcp.repository.run import Run
 
-_SUFFIXES = (".pt", ".pth", ".safetensors")
+
+class Dtype(StrEnum):
+    float32 = "float32"
+    float16 = "float16"
+    bfloat16 = "bfloat16"
 
 
 def restore(
     url: Url,
     output: Annotated[
-        Path | None,
-        typer.Option("--output", "-o", metavar="OUT", help="A .pt or .safetensors file to write."),
+        str | None,
+        typer.Option(
+            "--output", "-o", metavar="OUT", help="A .pt or .safetensors file, or a folder."
+        ),
     ] = None,
-    step: Annotated[int | None, typer.Option(min=0, help="The newest if left out.")] = None,
-    checkpoint_id: Annotated[
-        int | None, typer.Option("--id", min=0, help="A checkpoint that `list --all` shows.")
+    step: ByStep = None,
+    checkpoint_id: ById = None,
+    best: Best = False,
+    exact: Exact = False,
+    only: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="An entry, a dotted name or a pattern. Can be repeated."),
     ] = None,
-    exact: Annotated[bool, typer.Option("--exact", help="Leave out approximate steps.")] = False,
+    dtype: Annotated[Dtype | None, typer.Option(help="Cast floating-point tensors.")] = None,
+    folder_format: Annotated[
+        Format | None, typer.Option("--format", help="What a folder holds; safetensors by default.")
+    ] = None,
+    max_shard_size: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Of a folder's safetensors; 5GB by default.")
+    ] = None,
+    config: Annotated[
+        Path | None, typer.Option(metavar="PATH", help="A config.json to put in the folder.")
+    ] = None,
     rank: Annotated[int, typer.Option(min=0, help="Whose per-rank state to write.")] = 0,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only print the plan.")] = False,
     force: Annotated[bool, typer.Option("--force", help="Overwrite OUT.")] = False,
@@ -39,99 +55,43 @@ def restore(
     as_json: Json = False,
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
-    """Write one checkpoint to a file."""
-    if checkpoint_id is not None and (step is not None or exact):
-        raise UsageError("--id names one checkpoint, so leave out --step and --exact.")
-    wanted = Selection(step, checkpoint_id, exact)
+    """Write one checkpoint to a file or a folder."""
+    wanted = selection(step, checkpoint_id, best, exact)
     with Run.open(url, timeout=timeout) as run:
         if dry_run:
             head = run.existing_head()
             _print_plan(head.catalog, head.select(wanted), as_json)
             return
-        output = _checked_output(output, force)
-        with _written_whole(output, force) as temporary:
-            checkpoint, deltas = _write(run, wanted, rank, temporary, allow_pickle)
-    written = output.stat().st_size
+        from wdcp.codec.workers import Workers
+        from wdcp.interchange.exporting import Export
+        from wdcp.replay.contents import opened
+
+        target = Target.parse(output, folder_format, max_shard_size, config)
+        with (
+            target.written_whole(force) as temporary,
+            Workers() as workers,
+            opened(run, wanted, rank=rank) as contents,
+            progress_bar("Restoring") as progress,
+        ):
+            only = only or target.default_entries(contents.state)
+            export = Export(contents, only, dtype and dtype.value, workers, progress)
+            target.write(export, temporary, allow_pickle=allow_pickle)
+            files = [*temporary.iterdir()] if temporary.is_dir() else [temporary]
+            written = sum(file.stat().st_size for file in files)
+    checkpoint = contents.checkpoint
+    deltas = plan.replay(contents.reader.catalog, checkpoint)
     if as_json:
-        print_json({**_facts(checkpoint, deltas), "output": str(output), "bytes": written})
+        print_json({**_facts(checkpoint, deltas), "output": str(target.path), "bytes": written})
     else:
+        what = f"{', '.join(only)} of " if only else ""
         say(
-            f"Wrote step {checkpoint.step} to {output} ({size(written)}), replaying "
-            f"{count(deltas, 'delta')}.{_caveat(checkpoint)}"
+            f"Wrote {what}step {checkpoint.step} to {target.path} ({size(written)}), replaying "
+            f"{count(deltas, 'delta')}.{caveat(checkpoint)}"
         )
 
 
 def _facts(checkpoint: Checkpoint, deltas: int) -> dict[str, object]:
     return {"step": checkpoint.step, "replay": deltas, "exact": checkpoint.exact}
-
-
-def _caveat(checkpoint: Checkpoint) -> str:
-    return "" if checkpoint.exact else f" It is {plan.describe_accuracy(checkpoint)}."
-
-
-def _write(
-    run: Run, wanted: Selection, rank: int, path: Path, allow_pickle: bool
-) -> tuple[Checkpoint, int]:
-    from wdcp.codec.workers import Workers
-    from wdcp.replay import safetensors
-    from wdcp.replay.contents import opened
-    from wdcp.training.adapters import adapter
-    from wdcp.training.restoring import read_values
-
-    with (
-        Workers() as workers,
-        opened(run, wanted, rank=rank) as contents,
-        progress_bar("Restoring") as progress,
-    ):
-        if path.suffix == ".safetensors":
-            safetensors.write(contents, path, workers, progress)
-        else:
-            adapter("torch")  # Says what to install, if torch is missing.
-            import torch
-
-            state = read_values(
-                contents, contents.state, workers, allow_pickle=allow_pickle, progress=progress
-            )
-            with path.open("wb") as file:
-                try:
-                    torch.save(state, file)
-                except RuntimeError as error:  # How torch reports a full disk.
-                    raise OSError(error.__context__ or error) from error
-        return contents.checkpoint, plan.replay(contents.reader.catalog, contents.checkpoint)
-
-
-def _checked_output(output: Path | None, force: bool) -> Path:
-    if output is None or output.suffix not in _SUFFIXES:
-        raise UsageError("Name a .pt or .safetensors file to write, as in -o checkpoint.pt.")
-    output = output.expanduser()
-    if output.is_dir():
-        raise UsageError(f"{output} is a folder. Name a file to write.")
-    _refuse_to_overwrite(output, force)
-    return output
-
-
-def _refuse_to_overwrite(output: Path, force: bool) -> None:
-    if not force and os.path.lexists(output):
-        raise UsageError(f"{output} exists. Pass --force to overwrite it, or choose another name.")
-
-
-@contextmanager
-def _written_whole(output: Path, force: bool) -> Iterator[Path]:
-    temporary = output.with_name(f".wdcp-{secrets.token_hex(4)}{output.suffix}")
-    try:
-        temporary.touch(exist_ok=False)
-        try:
-            yield temporary
-            with temporary.open("rb") as file:
-                os.fsync(file.fileno())
-            _refuse_to_overwrite(output, force)
-            temporary.replace(output)
-        finally:
-            temporary.unlink(missing_ok=True)
-    except OSError as error:
-        raise StorageError(
-            f"Cannot write {output}: {error.strerror or error}. Check its folder and the room left."
-        ) from error
 
 
 def _print_plan(catalog: Catalog, checkpoint: Checkpoint, as_json: bool) -> None:
@@ -154,6 +114,6 @@ def _print_plan(catalog: Catalog, checkpoint: Checkpoint, as_json: bool) -> None
     say(
         f"Step {checkpoint.step} is a base and {count(deltas, 'delta')}: at most "
         f"{size(sum(file[2] for file in files))} to read, for "
-        f"{size(plan.state_bytes(catalog, checkpoint))} of state.{_caveat(checkpoint)} "
+        f"{size(plan.state_bytes(catalog, checkpoint))} of state.{caveat(checkpoint)} "
         "Nothing was written."
     )

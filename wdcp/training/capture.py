@@ -37,9 +37,14 @@ def check_state(state: object) -> None:
 
 class Capture:
     def __init__(
-        self, state: Mapping[str, Any], *, allow_pickle: bool, members: Sequence[int] = (0,)
+        self,
+        state: Mapping[str, Any],
+        *,
+        allow_pickle: bool,
+        members: Sequence[int] = (0,),
+        random: Mapping[str, Any] | None = None,
     ) -> None:
-        """`members` are the ranks that are saving."""
+        """`members` are the ranks that are saving. `random` stands in for this process's own."""
         check_state(state)
         self.sources: dict[str, Source] = {}
         self._allow_pickle = allow_pickle
@@ -53,7 +58,8 @@ class Capture:
 
         values = tree.flatten(dict(state), (), self._flatten_outermost)
         # Only now: a `state_dict` may draw numbers, and the run goes on from after that.
-        random = {name: adapter.random_state() for name, adapter in self._adapters.items()}
+        if random is None:
+            random = {name: adapter.random_state() for name, adapter in self._adapters.items()}
         self.tree: Node = [
             "dict",
             *(tree.STATE, values),

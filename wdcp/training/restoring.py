@@ -14,6 +14,7 @@ from wdcp.repository.run import DEFAULT_TIMEOUT, Run
 from wdcp.training.adapters import active_adapters
 from wdcp.training.arguments import as_names, as_step
 from wdcp.training.capture import check_state
+from wdcp.training.fitting import fitted
 from wdcp.training.loading import plan_load
 from wdcp.training.values import Builder
 
@@ -81,6 +82,8 @@ def read_values(
     progress: Progress | None = None,
 ) -> dict[str, Any]:
     """With `into`, the values are made ready to be loaded there, and sharded as it is."""
+    if into:
+        nodes = {name: fitted(node, into.get(name), (name,)) for name, node in nodes.items()}
     live = {
         name: region
         for entry in nodes.keys() & (into or {}).keys()

@@ -1,0 +1,39 @@
+"""What the tests of import, restore and copy share."""
+
+import json
+import os
+import subprocess
+import sys
+
+import torch
+from typer.testing import CliRunner
+
+from wdcp.cli import app
+
+
+def run(*arguments):
+    """The command's JSON. Its errors are raised."""
+    result = CliRunner().invoke(app, [*map(str, arguments), "--json"], catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return json.loads(result.stdout)
+
+
+def run_without_torch(*commands):
+    script = (
+        "import json, sys; sys.modules['torch'] = None; from wdcp.cli import app\n"
+        "for arguments in json.loads(sys.argv[1]): app(arguments, standalone_mode=False)"
+    )
+    listed = json.dumps(commands, default=os.fspath)
+    subprocess.run([sys.executable, "-c", script, listed], check=True, timeout=300)
+
+
+def every_kind():
+    """Random bits, so NaNs with payloads too, and one tensor of several chunks."""
+    bits = torch.randint(256, (6, 64), dtype=torch.uint8)
+    names = ["float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "complex64", "int64"]
+    return {name: bits.clone().view(getattr(torch, name)) for name in names} | {
+        "mask": bits > 99,
+        "scalar": torch.tensor(2.5),
+        "empty": torch.zeros(0, 3),
+        "läng.weight": torch.randn(600, 500),
+    }

@@ -1,0 +1,42 @@
+from pathlib import Path
+from typing import Annotated
+from urllib.parse import unquote
+
+import typer
+
+from wdcp.cli.options import DEFAULT_TIMEOUT, Json, Timeout, Url
+from wdcp.cli.output import print_json, say, size
+from wdcp.format.limits import MAX_STEP
+from wdcp.history import plan
+from wdcp.repository.run import Run
+
+
+def import_checkpoint(
+    source: Annotated[
+        str,
+        typer.Argument(
+            metavar="SOURCE",
+            help="A torch.save or safetensors file, or a safetensors, Transformers or DCP folder.",
+        ),
+    ],
+    url: Url,
+    step: Annotated[
+        int | None,
+        typer.Option(min=0, max=MAX_STEP, help="Finished steps. If left out, SOURCE's own, or 0."),
+    ] = None,
+    as_json: Json = False,
+    timeout: Timeout = DEFAULT_TIMEOUT,
+) -> None:
+    """Start a new run from another tool's checkpoint."""
+    from wdcp.codec.workers import Workers
+    from wdcp.interchange.importing import import_into
+
+    path = Path(unquote(source[7:]) if source.startswith("file://") else source).expanduser()
+    with Run.open(url, timeout=timeout) as run, Workers() as workers:
+        catalog, entries = import_into(run, path, step, workers)
+    checkpoint = catalog.timeline[0]
+    state = plan.state_bytes(catalog, checkpoint)
+    if as_json:
+        print_json({"step": checkpoint.step, "entries": entries, "state_bytes": state})
+    else:
+        say(f"Imported {', '.join(entries)} ({size(state)}) as step {checkpoint.step} of {url}.")

@@ -1,0 +1,122 @@
+"""What `wdcp restore` is to write, going by the name of its output and its flags."""
+
+import json
+import re
+from collections.abc import Collection
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+from wdcp.cli.files import folder_written_whole, written_whole
+from wdcp.errors import UsageError
+
+if TYPE_CHECKING:
+    from wdcp.interchange.exporting import Export
+
+Kind = Literal["pt", "safetensors", "shards", "dcp"]
+
+_FILES: dict[str, Kind] = {".pt": "pt", ".pth": "pt", ".safetensors": "safetensors"}
+_WRITTEN = (
+    *("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors"),
+    *("adapter_model.safetensors", ".metadata", "__*.distcp"),
+)
+
+
+class Format(StrEnum):
+    safetensors = "safetensors"
+    dcp = "dcp"
+
+
+@dataclass(frozen=True)
+class Target:
+    path: Path
+    kind: Kind
+    shard_bytes: int
+    # The contents of each JSON file that goes into the folder.
+    configs: dict[str, dict[str, Any]]
+
+    @classmethod
+    def parse(
+        cls, output: str | None, chosen: Format | None, shard_size: str | None, config: Path | None
+    ) -> Self:
+        if "://" in (output or ""):
+            raise UsageError("-o takes a local path. To start a run elsewhere, use `wdcp copy`.")
+        path = Path(output or "").expanduser()
+        kind = _kind(output or "", path, chosen)
+        if kind != "shards" and (shard_size or config):
+            raise UsageError("--max-shard-size and --config are for a folder of safetensors.")
+        return cls(path, kind, _bytes(shard_size or "5GB"), _configs(config) if config else {})
+
+    def default_entries(self, entries: Collection[str]) -> list[str]:
+        """Given names such as `model.head.weight`, `from_pretrained` would start from scratch."""
+        weights = [name for name in ("model", "adapter") if name in entries]
+        return weights[:1] if self.kind == "shards" else []
+
+    def written_whole(self, force: bool) -> AbstractContextManager[Path]:
+        if self.kind in _FILES.values():
+            return written_whole(self.path, force)
+        return folder_written_whole(self.path, force, (*_WRITTEN, *self.configs))
+
+    def write(self, export: "Export", path: Path, *, allow_pickle: bool) -> None:
+        from wdcp.interchange import torch_files
+
+        if self.kind == "safetensors":
+            export.write_file(path)
+        elif self.kind == "shards":
+            export.write_shards(path, self.shard_bytes)
+            for name, config in self.configs.items():
+                # Or `from_pretrained` would cast the weights back.
+                cast = {key: export.dtype or config[key] for key in _dtype_keys(config)}
+                (path / name).write_text(json.dumps(config | cast, indent=2))
+        elif self.kind == "pt":
+            torch_files.save(export.values(allow_pickle=allow_pickle), path)
+        else:
+            state = export.values(allow_pickle=allow_pickle)
+            from wdcp.interchange import dcp
+
+            dcp.write(state, path)
+
+
+def _kind(output: str, path: Path, chosen: Format | None) -> Kind:
+    is_folder = output.endswith("/")
+    if (kind := _FILES.get(path.suffix)) and not is_folder:
+        if chosen and chosen != kind:
+            raise UsageError(f"--format {chosen} writes a folder. Name one, as in -o export/.")
+        return kind
+    if not output or (path.suffix and not (is_folder or chosen or path.is_dir())):
+        raise UsageError(
+            "Name a .pt or .safetensors file to write, as in -o checkpoint.pt, or a folder, as in "
+            "-o export/."
+        )
+    return "dcp" if chosen is Format.dcp else "shards"
+
+
+def _bytes(text: str) -> int:
+    match = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?) ?(?:([kmgt])(i)?)?b?", text.lower())
+    if not match or not float(match[1]):
+        raise UsageError(f"--max-shard-size takes a size such as 5GB or 500MiB, not {text!r}.")
+    power = " kmgt".index(match[2] or " ")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
+
+
+def _configs(path: Path) -> dict[str, dict[str, Any]]:
+    from wdcp.interchange.weights import read_json
+
+    path = path.expanduser()
+    if path.is_dir():
+        adapter = path / "adapter_config.json"
+        path = adapter if adapter.exists() else path / "config.json"
+    try:
+        config = read_json(path, dict[str, Any])
+    except OSError as error:
+        raise UsageError(
+            f"Cannot read {path}: {error.strerror}. Give --config the model's config.json, which "
+            "model.config.save_pretrained(folder) writes."
+        ) from error
+    return {"adapter_config.json" if "peft_type" in config else "config.json": config}
+
+
+def _dtype_keys(config: dict[str, Any]) -> list[str]:
+    return [key for key in ("dtype", "torch_dtype") if key in config]

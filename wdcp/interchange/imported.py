@@ -1,0 +1,65 @@
+"""Another tool's checkpoint once it has been read, and the snapshots that store it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from msgspec import structs
+from numpy.typing import NDArray
+
+from wdcp.codec.snapshot import Arrays, Snapshot
+from wdcp.format.dtypes import Words, word_type
+from wdcp.format.tree import Node, Path
+from wdcp.replay.boxes import box_of
+from wdcp.training.adapters.base import Source
+from wdcp.training.adapters.numpy import NUMPY
+from wdcp.training.capture import RANDOM_NAME, Capture
+from wdcp.training.copying import Copy, copy_now
+
+
+@dataclass(frozen=True)
+class RawTensor:
+    """A torch tensor without torch: integers of the same width and shape."""
+
+    dtype: str
+    bits: NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Imported:
+    state: dict[str, Any]
+    step: int | None = None
+    # For each rank, the random state of each library, as its adapter gives it.
+    random: Sequence[Mapping[str, Any]] = ({},)
+    tolerance: float = 0.0
+
+    def snapshots(self) -> Iterator[Snapshot]:
+        """Rank 0 stores the state for all, and each rank its own random states."""
+        for rank, random in enumerate(self.random):
+            capture = _Capture(self.state, allow_pickle=False, random=random)
+            bundles = {}
+            for name, source in capture.sources.items():
+                piece = source.piece
+                if len(self.random) > 1 and not name.startswith(f"{RANDOM_NAME}."):
+                    if rank:
+                        continue
+                    piece = structs.replace(piece, box=box_of(piece))
+                bundles[piece,] = Arrays([_words(source)])
+            yield Snapshot(capture.tree, {**bundles})
+
+
+class _Capture(Capture):
+    def _flatten_other(self, value: Any, path: Path) -> Node:
+        if isinstance(value, RawTensor):
+            return ["torch.tensor", self.add(NUMPY, value.bits, path, value.dtype)]
+        return super()._flatten_other(value, path)
+
+
+def _words(source: Source) -> Words:
+    if source.adapter is NUMPY:  # A mapped file need not be copied into memory.
+        dense = np.require(source.value, requirements="CAWE")
+        return dense.reshape(-1).view(word_type(source.piece.dtype))
+    buffer = source.adapter.allocate(source)
+    copy_now([Copy(source, buffer)])
+    return buffer.words
