@@ -1,0 +1,193 @@
+"""The position in the training data, which Lightning does not restore within an epoch.
+
+As `Batches` does, this goes back to the random states that decided the order, and loads and drops
+the batches that were used. Loaders that can save their own position are left to do so.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from lightning.pytorch import Trainer
+
+from wdcp.errors import MismatchError
+from wdcp.training.adapters import active_adapters
+from wdcp.training.capture import is_stateful
+
+_WAY_OUT = 'Build the loaders as they were, or pass skip="data" to start the epoch again.'
+
+
+def random_states() -> dict[str, Any]:
+    return {name: adapter.random_state() for name, adapter in active_adapters().items()}
+
+
+def set_random_states(states: dict[str, Any]) -> None:
+    for name, state in states.items():
+        active_adapters()[name].set_random_state(state)
+
+
+class Data:
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer, self._loop = trainer, trainer.fit_loop
+        self.has_validated = False
+        # The epoch and the random states in which the loaders were made.
+        self._built: tuple[int, dict[str, Any]] | None = None
+        self._at_start: dict[str, Any] = {}
+        # For each loader that has run out and begun again: the last fetch at which it did.
+        self._cycles: dict[int, tuple[int, dict[str, Any]]] = {}
+        self._saved: dict[str, Any] | None = None
+
+    def state(self) -> dict[str, Any]:
+        fetcher, loaders = self._loop._data_fetcher, self._loaders()
+        stateful = all(map(is_stateful, loaders))
+        return {
+            "ranks": self._trainer.world_size,
+            "has_validated": self.has_validated,
+            "built": self._built,
+            "at_start": self._at_start,
+            "cycles": self._cycles,
+            "fetched": fetcher.fetched,
+            "length": fetcher.length,
+            "generators": [one.get_state() for one in self._generators()],
+            "loaders": [loader.state_dict() for loader in loaders] if stateful else [],
+            # Without a length, Lightning reads a batch ahead, and the loader counts it as used.
+            "ahead": getattr(fetcher, "batches", []) if stateful else [],
+        }
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        """Make the loaders as they were made. Their position is set later, after some hooks."""
+        if saved["ranks"] != self._trainer.world_size:
+            raise MismatchError(
+                f"The data position was saved at a world size of {saved['ranks']}, and is resumed "
+                f'at {self._trainer.world_size}. Pass skip="data" to start the epoch again.'
+            )
+        epochs = self._loop.epoch_progress.current
+        now, (then, random) = epochs.completed, saved["built"]
+        set_random_states(random)
+        epochs.processed = epochs.completed = then
+        self._loop.setup_data()
+        epochs.processed = epochs.completed = now
+        self._saved, self.has_validated = saved, saved["has_validated"]
+        if self.has_validated:
+            self._start_validation_workers()
+
+    def build(self, build: Callable[[], None]) -> None:
+        if self._saved:
+            return  # A reload that is due has to wait for the saved random states.
+        if self._loop._combined_loader is None or self._loop._should_reload_train_dl:
+            self._built = self._trainer.current_epoch, random_states()
+        build()
+
+    def start_epoch(self, start: Callable[[Any], None], fetcher: Any) -> None:
+        self._at_start, self._cycles = self._random(), {}
+        start(fetcher)
+        if len(self._loaders()) > 1:
+            self._watch_cycles(fetcher)
+
+    def return_to_epoch_end(self) -> None:
+        if saved := self._saved:
+            if saved["loaders"]:
+                self._load_loaders(saved, self._loop._data_fetcher)
+            self._set_generators(saved["generators"])
+        self._saved = None
+
+    def return_to_batch(self, start: Callable[[Any], None], fetcher: Any) -> bool:
+        """Start the epoch and skip what was used. False if no position was loaded."""
+        saved, self._saved = self._saved, None
+        if not saved:
+            return False
+        if saved["length"] != fetcher.length:
+            raise MismatchError(
+                f"The run was saved within an epoch of {saved['length']} batches, and an epoch "
+                f"now has {fetcher.length}. {_WAY_OUT}"
+            )
+        self._set_random(saved["at_start"])
+        self.start_epoch(start, fetcher)
+        if saved["loaders"]:
+            self._load_loaders(saved, fetcher)
+        else:
+            self._replay(saved, fetcher)
+        self._set_generators(saved["generators"])
+        return True
+
+    def close(self) -> None:
+        """Lightning stops only the validation workers that it has used."""
+        validation = self._loop.epoch_loop.val_loop
+        if validation._data_fetcher is None and validation._combined_loader is not None:
+            validation._combined_loader.reset()
+
+    def _replay(self, saved: dict[str, Any], fetcher: Any) -> None:
+        cycles = dict(saved["cycles"].values())
+        # A `training_step` that takes `dataloader_iter` fetches through this wrapper.
+        batches = getattr(fetcher, "iterator_wrapper", fetcher)
+        while fetcher.fetched < saved["fetched"]:
+            if fetcher.fetched in cycles:
+                self._set_random(cycles[fetcher.fetched])
+            if next(batches, None) is None:
+                raise MismatchError(
+                    f"The run was saved {saved['fetched']} batches into an epoch, and the data now "
+                    f"ends after {fetcher.fetched}. {_WAY_OUT}"
+                )
+
+    def _load_loaders(self, saved: dict[str, Any], fetcher: Any) -> None:
+        if sum(map(is_stateful, self._loaders())) != len(saved["loaders"]):
+            raise MismatchError(f"The run was saved with other kinds of loader. {_WAY_OUT}")
+        fetcher.combined_loader._load_state_dicts(saved["loaders"])
+        fetcher.iterator = iter(fetcher.combined_loader)
+        fetcher.fetched, fetcher.batches = saved["fetched"], saved["ahead"]
+
+    def _watch_cycles(self, fetcher: Any) -> None:
+        """A shorter loader is shuffled anew within the epoch. The loop resets these two hooks."""
+        start, stop = fetcher._start_profiler, fetcher._stop_profiler
+        before: list[Any] = []
+
+        def before_fetch() -> None:
+            before[:] = list(fetcher.combined_loader._iterator.iterators), self._random()
+            start()
+
+        def after_fetch() -> None:
+            stop()
+            iterators, random = before
+            for number, iterator in enumerate(fetcher.combined_loader._iterator.iterators):
+                if iterator is not iterators[number]:
+                    self._cycles[number] = fetcher.fetched, random
+
+        fetcher._start_profiler, fetcher._stop_profiler = before_fetch, after_fetch
+
+    def _start_validation_workers(self) -> None:
+        """Persistent workers draw a seed when they start, which only the first validation did."""
+        validation = self._loop.epoch_loop.val_loop
+        self._trainer.validating = True
+        validation.setup_data()
+        self._trainer.training = True
+        for loader in getattr(validation._combined_loader, "flattened", ()):
+            if getattr(loader, "persistent_workers", False):
+                iter(loader)
+
+    def _loaders(self) -> list[Any]:
+        return list(self._loop._combined_loader.flattened)
+
+    def _generators(self) -> list[Any]:
+        found = []
+        for loader in self._loaders():
+            batch_sampler = getattr(loader, "batch_sampler", None)
+            samplers = [getattr(owner, "sampler", None) for owner in (loader, batch_sampler)]
+            for part in loader, getattr(loader, "dataset", None), batch_sampler, *samplers:
+                found.append(getattr(part, "generator", None))
+        return list({id(one): one for one in found if hasattr(one, "set_state")}.values())
+
+    def _random(self) -> dict[str, Any]:
+        generators = [one.get_state() for one in self._generators()]
+        return {"libraries": random_states(), "generators": generators}
+
+    def _set_random(self, random: dict[str, Any]) -> None:
+        set_random_states(random["libraries"])
+        self._set_generators(random["generators"])
+
+    def _set_generators(self, states: list[Any]) -> None:
+        if len(generators := self._generators()) != len(states):
+            raise MismatchError(
+                f"The loaders were saved with {len(states)} random generators of their own, and "
+                f"now have {len(generators)}. {_WAY_OUT}"
+            )
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state)
