@@ -33,8 +33,8 @@ BATCH, BATCHES = 4, 5
 class Shuffled(keras.utils.PyDataset):
     """As people write them: shuffled between epochs by NumPy's global generator."""
 
-    def __init__(self, x, y):
-        super().__init__()
+    def __init__(self, x, y, workers):
+        super().__init__(workers=workers)
         self.x, self.y, self.order = x, y, np.arange(len(x))
 
     def __len__(self):
@@ -92,8 +92,8 @@ class Watcher(keras.callbacks.Callback):
 def inputs(kind, x, y):
     if kind == "arrays":
         return {"x": x, "y": y, "batch_size": BATCH, "shuffle": True}
-    if kind == "PyDataset":
-        return {"x": Shuffled(x, y), "shuffle": True}
+    if kind in ("PyDataset", "workers"):
+        return {"x": Shuffled(x, y, workers=2 if kind == "workers" else 1), "shuffle": True}
     data = tf.data.Dataset.from_tensor_slices((x, y)).shuffle(len(x)).batch(BATCH)
     return {
         "tf.data": {"x": data},
@@ -142,10 +142,10 @@ def train(
     }
 
 
-def predict(url, optimizer, width=192, steps=12, dtype="float32", **settings):
+def predict(url, optimizer, width=192, steps=12, **settings):
     keras.utils.set_random_seed(0)
     x = np.random.randn(64 * steps * settings.get("gradient_accumulation_steps", 1), width)
-    model = keras.Sequential([keras.layers.Dense(width, "tanh", dtype=dtype) for _ in range(2)])
+    model = keras.Sequential([keras.layers.Dense(width, "tanh") for _ in range(2)])
     rate = keras.optimizers.schedules.CosineDecay(1e-3, 2 * len(x) // 64)
     model.compile(getattr(keras.optimizers, optimizer)(rate, **settings), "mse")
     checkpoint, reasons = WdcpCheckpoint(url), []

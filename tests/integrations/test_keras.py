@@ -72,11 +72,11 @@ def test_a_run_that_is_killed_again_and_again_equals_the_unbroken_one(job, unbro
     assert min(expected["final"]["history"]["val_loss"]) in kept
 
 
-@pytest.mark.parametrize("kind", ["PyDataset", "tf.data", "unknown length", "endless"])
+@pytest.mark.parametrize("kind", ["PyDataset", "workers", "tf.data", "unknown length", "endless"])
 def test_shuffled_input_goes_on_in_the_same_order(job, unbroken, folder, kind):
-    expected = unbroken(kind=kind)
-    assert job("train", url=folder, kind=kind, at=[2, 3])["status"] == -signal.SIGKILL
-    resumed = job("train", url=folder, kind=kind)
+    expected = unbroken(kind=kind, eager=True)
+    assert job("train", url=folder, kind=kind, eager=True, at=[2, 3])["status"] == -signal.SIGKILL
+    resumed = job("train", url=folder, kind=kind, eager=True)
 
     assert resumed["batches"][0] == [2, 2]
     assert resumed["final"] == expected["final"]

@@ -59,12 +59,18 @@ class Fit:
         The first batch also serves to create the variables that Keras creates in its first step.
         """
         # An epoch that starts a new iterator, and has a known length, need not be read.
-        must_read = bool(self._input.steps_per_epoch) or not self._input.data_adapter.num_batches
+        adapter = self._input.data_adapter
+        must_read = bool(self._input.steps_per_epoch) or not adapter.num_batches
+        workers = getattr(adapter, "enqueuer", None)
+        if workers and not must_read:
+            adapter.enqueuer = None  # They would keep their unread batches for the next epoch.
         for _ in range(epochs):
             with self._input.catch_stop_iteration():
                 for call in self._input._enumerate_iterator():
                     if must_read or not self._is_built:
                         self._read(call)
+        if workers:
+            adapter.enqueuer = workers
         if calls:
             rest = self._input._enumerate_iterator()
             with self._input.catch_stop_iteration():
