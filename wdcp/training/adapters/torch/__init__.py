@@ -63,12 +63,12 @@ class _Torch:
         raise unknown_tag(tag)
 
     def state_of(self, value: Any, path: Path) -> Any | None:
-        distributed.check_supported(value, path)
+        distributed.check_supported(optimizers.unwrapped(value), path)
         return modules.state_of(value) if isinstance(value, torch.nn.Module) else None
 
     def stepped(self, value: Any, walk: Walk) -> Sequence[Stepped]:
         is_optimizer = isinstance(value, torch.optim.Optimizer)
-        return list(updates.stepped(value, walk)) if is_optimizer else ()
+        return list(updates.stepped(optimizers.unwrapped(value), walk)) if is_optimizer else ()
 
     def before_steps(self, callback: Callable[[], None]) -> Callable[[], None]:
         return register_optimizer_step_pre_hook(lambda *_: callback()).remove
@@ -77,6 +77,7 @@ class _Torch:
         return isinstance(live, torch.Tensor | torch.Generator)
 
     def plan_load(self, live: Any, saved: Any, path: Path, loading: Loading) -> bool:
+        live = optimizers.unwrapped(live)
         if isinstance(live, torch.Tensor):
             tensors.plan_load(live, saved, path, loading)
         elif isinstance(live, torch.Generator):

@@ -14,7 +14,7 @@ from wdcp.errors import UsageError
 from wdcp.format.part import Box
 from wdcp.format.tree import Path, dotted
 from wdcp.training.adapters.base import Region, Share, Sharing, refuse
-from wdcp.training.adapters.torch import modules
+from wdcp.training.adapters.torch import modules, optimizers
 from wdcp.training.adapters.torch.tensors import is_dtensor
 from wdcp.training.ranks.team import Team
 
@@ -86,7 +86,7 @@ def sharing(objects: Sequence[Any], values: Mapping[str, Any]) -> Sharing:
             found.leading.extend(
                 one for n, one in wrapper.module.named_buffers() if n not in ignored
             )
-    for optimizer in objects:
+    for optimizer in map(optimizers.unwrapped, objects):
         # Only torch's own optimizers are known to keep the same state on every rank.
         if isinstance(optimizer, torch.optim.Optimizer) and type(optimizer).__module__.startswith(
             "torch.optim"

@@ -23,6 +23,14 @@ _AVERAGED_AXIS = {"row_var": -1, "col_var": -2}
 _SEQUENCES = (list, tuple, deque)
 # torch rebuilds whatever it can iterate, item by item, which garbles these or fails on them.
 _MANGLED = (str, range, np.ndarray)
+_WRAPPED = {"AcceleratedOptimizer": "optimizer", "AcceleratedScheduler": "scheduler"}
+
+
+def unwrapped(value: Any) -> Any:
+    """The optimizer or scheduler within Accelerate's wrappers, or else the value itself."""
+    while child := _WRAPPED.get(type(value).__name__):
+        value = getattr(value, child)
+    return value
 
 
 def plan_load(optimizer: Optimizer, saved: SavedObject, path: Path, loading: Loading) -> None:
