@@ -151,13 +151,13 @@ def test_a_model_whose_own_child_is_called_module_keeps_it(folder, tmp_path):
     assert_same(live.state_dict(), saved.state_dict())
 
 
-def test_a_resume_leaves_random_states_alone(anywhere, tmp_path):
+def test_a_resume_leaves_random_states_alone(on_disk, tmp_path):
     state = {"mean": np.arange(3.0), "best": np.float64(0.5), "global_step": 9}
     torch.save(state, tmp_path / "old.pt")
-    run("import", (tmp_path / "old.pt").as_uri(), anywhere.url)
+    run("import", (tmp_path / "old.pt").as_uri(), on_disk.url)
 
     drawn = [torch.rand(1).item(), np.random.rand(), random.random()]
-    with wdcp.Checkpointer(anywhere.url, live := {}) as checkpoints:
+    with wdcp.Checkpointer(on_disk.url, live := {}) as checkpoints:
         assert checkpoints.resume() == 9
     assert_same(live, state)
     assert not {torch.rand(1).item(), np.random.rand(), random.random()} & {*drawn}

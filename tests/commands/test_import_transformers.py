@@ -1,6 +1,7 @@
 import json
 import os
 import random
+import shlex
 import shutil
 
 import numpy as np
@@ -10,7 +11,7 @@ import torch
 
 import wdcp
 from tests.commands.moving import run
-from tests.helpers import assert_same, catalog, verified
+from tests.helpers import assert_same, catalog, snippets, verified
 
 
 def gpt(seed=0):
@@ -64,6 +65,28 @@ def test_a_trainers_checkpoint_comes_back_whole(original, source, folder, tmp_pa
         assert checkpoints.resume() == 2
     assert draws() == next_draws
     assert_same(live.state_dict(), model.state_dict())
+
+
+def test_weights_that_transformers_renames_on_saving_fit_the_live_model(folder, tmp_path):
+    from transformers import GPTNeoXConfig, GPTNeoXForCausalLM
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    model = GPTNeoXForCausalLM(GPTNeoXConfig(vocab_size=32, num_attention_heads=1, **sizes))
+    source = trained(model, tmp_path / "output")
+    model.gpt_neox.final_layer_norm.double().weight.data += 1e-12
+    model.save_pretrained(source)
+    assert {*safetensors.torch.load_file(source / "model.safetensors")} != {*model.state_dict()}
+
+    run("import", source, folder)
+    assert_same(wdcp.load(folder)["model"], dict(model.state_dict()))
+
+
+def test_a_model_that_transformers_lacks_is_imported_as_it_was_saved(source, folder):
+    (source / "config.json").write_text('{"architectures": ["MyOwnModel"]}')
+    run("import", source, folder)
+
+    saved = safetensors.torch.load_file(source / "model.safetensors")
+    assert_same(wdcp.load(folder)["model"], saved)
 
 
 def test_adapters_go_under_their_own_name_and_back_to_peft(folder, tmp_path):
@@ -155,3 +178,14 @@ def test_a_fine_tuned_distilgpt2_gives_the_same_logits(folder, tmp_path):
         assert_same(opened(tokens).logits, model(tokens).logits)
         assert not torch.equal(opened(tokens).logits, untuned)
     shutil.rmtree(tmp_path)  # About a gigabyte.
+
+
+def test_the_page_on_moving_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (before, after), names = snippets("docs/moving.md", "python"), {}
+    exec(before, names)
+    for line in "".join(snippets("docs/moving.md", "sh")).splitlines():
+        run(*shlex.split(line.removeprefix("wdcp ")))
+    exec(after, names)
+
+    assert_same(names["exported"].lm_head.weight, names["model"].lm_head.weight.bfloat16())

@@ -1,7 +1,6 @@
 """The folders that Transformers and PEFT write."""
 
 import logging
-import re
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,6 @@ from wdcp.interchange import torch_files, weights
 from wdcp.interchange.imported import Imported
 
 TRAINER_STATE = "trainer_state.json"
-CONFIG = "config.json"
 
 logger = logging.getLogger("wdcp")
 
@@ -27,7 +25,9 @@ def read_trainer(folder: Path, weights_file: Path) -> Imported:
     trainer = weights.read_json(folder / TRAINER_STATE, dict[str, Any])
     if type(step := trainer.get("global_step")) is not int or step < 0:
         raise UsageError(f"{folder / TRAINER_STATE} has no global_step. Is it a Trainer's?")
-    state = {entry_for(weights_file): with_ties(weights.read(weights_file).value, weights_file)}
+    state = {entry_for(weights_file): weights.read(weights_file).value}
+    if "model" in state:
+        state["model"] = _as_the_model_holds(state["model"], folder)
     for entry in ("optimizer", "scheduler", "scaler"):
         if (path := folder / f"{entry}.pt").is_file():
             state[entry] = torch_files.load(path, path)
@@ -38,29 +38,40 @@ def entry_for(weights_file: Path) -> str:
     return "adapter" if weights_file.name.startswith("adapter_model.") else "model"
 
 
-def with_ties(saved: Any, weights_file: Path) -> Any:
-    """Transformers leaves tied names out, and its class for the model says which they are."""
-    path = weights_file.with_name(CONFIG)
-    if entry_for(weights_file) != "model" or not path.is_file() or not isinstance(saved, dict):
-        return saved
-    for target, source in _ties(weights.read_json(path, dict[str, Any])).items():
-        # Other rules are patterns, which only a live model can expand. A resume does that.
-        if source in saved and re.fullmatch(r"[\w.]+", target):
-            saved.setdefault(target, saved[source])
-    return saved
-
-
-def _ties(config: dict[str, Any]) -> dict[str, str]:
-    if config.get("tie_word_embeddings") is False:
-        return {}
+def _as_the_model_holds(saved: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Transformers leaves tied names out, and renames or splits many architectures' weights."""
     try:
-        import transformers
+        live = _opened(folder).state_dict()
+    except Exception as error:  # Its own code, or no Transformers at all: the names may well fit.
+        logger.info("The weights of %s are imported as they were saved (%r).", folder, error)
+        return saved
+    # `from_pretrained` gives all weights one dtype, so take the file's where it had another.
+    return dict(live) | {
+        name: saved[name]
+        for name in live.keys() & saved.keys()
+        if str(live[name].dtype).rpartition(".")[2] != str(saved[name].dtype).rpartition(".")[2]
+    }
 
-        kind = getattr(transformers, config["architectures"][0])
-        tied = config.get("tie_word_embeddings") or kind.config_class.tie_word_embeddings
-        return dict(kind._tied_weights_keys) if tied else {}
-    except (ImportError, AttributeError, LookupError, TypeError, ValueError):
-        return {}  # Not a model that this installation knows.
+
+def _opened(folder: Path) -> Any:
+    """Only with Transformers' own classes, and with nothing that would fetch code."""
+    config = weights.read_json(folder / "config.json", dict[str, Any])
+    if "quantization_config" in config or "auto_map" in config:
+        raise ValueError("it is quantized, or has code of its own")
+    import transformers
+
+    model, problems = getattr(transformers, config["architectures"][0]).from_pretrained(
+        folder,
+        dtype="auto",
+        attn_implementation="eager",
+        local_files_only=True,
+        trust_remote_code=False,
+        weights_only=True,
+        output_loading_info=True,
+    )
+    if any(problems.values()):
+        raise ValueError(problems)
+    return model
 
 
 def _random_states(folder: Path) -> list[dict[str, Any]]:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from wdcp.codec.snapshot import Arrays, Snapshot
 from wdcp.format.dtypes import Words, word_type
+from wdcp.format.part import Pieces
 from wdcp.format.tree import Node, Path
 from wdcp.replay.boxes import box_of
 from wdcp.training.adapters.base import Source
@@ -38,7 +39,7 @@ class Imported:
         """Rank 0 stores the state for all, and each rank its own random states."""
         for rank, random in enumerate(self.random):
             capture = _Capture(self.state, allow_pickle=False, random=random)
-            bundles = {}
+            bundles: dict[Pieces, Arrays] = {}
             for name, source in capture.sources.items():
                 piece = source.piece
                 if len(self.random) > 1 and not name.startswith(f"{RANDOM_NAME}."):
@@ -46,7 +47,7 @@ class Imported:
                         continue
                     piece = structs.replace(piece, box=box_of(piece))
                 bundles[piece,] = Arrays([_words(source)])
-            yield Snapshot(capture.tree, {**bundles})
+            yield Snapshot(capture.tree, bundles)
 
 
 class _Capture(Capture):
@@ -58,8 +59,8 @@ class _Capture(Capture):
 
 def _words(source: Source) -> Words:
     if source.adapter is NUMPY:  # A mapped file need not be copied into memory.
-        dense = np.require(source.value, requirements="CAWE")
-        return dense.reshape(-1).view(word_type(source.piece.dtype))
+        dense = np.require(source.value, requirements=("C", "A", "W"))
+        return np.asarray(dense).reshape(-1).view(word_type(source.piece.dtype))
     buffer = source.adapter.allocate(source)
     copy_now([Copy(source, buffer)])
     return buffer.words

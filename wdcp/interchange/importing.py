@@ -51,10 +51,7 @@ def _read_folder(folder: Path, step: int | None) -> Imported:
         if step not in (None, found.step):
             raise UsageError(f"The Trainer in {folder} is at step {found.step}. Leave out --step.")
         return found
-    found = _read_weights(file)
-    if "model" in found.state:
-        huggingface.with_ties(found.state["model"], file)
-    return found
+    return _read_weights(file)
 
 
 def _read_weights(path: Path) -> Imported:
