@@ -100,7 +100,7 @@ class Service:
     def Search(self, request: pb.SearchRequest, context: Context) -> Iterator[pb.SearchReply]:
         with _reported(context):
             for found in (self._repository(request.run) if request.run else self._root).search():
-                runs = [run for run in found.runs if not run.name or _can_be_named(run.name)]
+                runs = [run for run in found.runs if _can_be_named(run.name or request.run)]
                 yield wire.found_to_reply(Found(runs, found.unsearched))
 
 

@@ -1,16 +1,13 @@
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
-import typer
-
+from wdcp.cli.choosing import Best, ById, ByStep, Exact, selection
 from wdcp.cli.facts import facts, notes, ratio, tensor_notes
 from wdcp.cli.options import DEFAULT_TIMEOUT, Json, Timeout, Url
 from wdcp.cli.output import count, local_time, print_json, print_table, say, size
-from wdcp.errors import UsageError
 from wdcp.format.catalog import Catalog, Checkpoint
 from wdcp.format.names import PARTS
 from wdcp.history import chains, plan
-from wdcp.repository.interface import Selection
 from wdcp.repository.run import Run
 
 if TYPE_CHECKING:
@@ -19,10 +16,10 @@ if TYPE_CHECKING:
 
 def show(
     url: Url,
-    step: Annotated[int | None, typer.Option(min=0, help="The newest if left out.")] = None,
-    checkpoint_id: Annotated[
-        int | None, typer.Option("--id", min=0, help="A checkpoint that `list --all` shows.")
-    ] = None,
+    step: ByStep = None,
+    checkpoint_id: ById = None,
+    best: Best = False,
+    exact: Exact = False,
     as_json: Json = False,
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
@@ -30,12 +27,8 @@ def show(
     from wdcp.replay.contents import opened
     from wdcp.replay.inventory import inventory
 
-    if checkpoint_id is not None and step is not None:
-        raise UsageError("--id names one checkpoint, so leave out --step.")
-    with (
-        Run.open(url, timeout=timeout) as run,
-        opened(run, Selection(step, checkpoint_id)) as contents,
-    ):
+    wanted = selection(step, checkpoint_id, best, exact)
+    with Run.open(url, timeout=timeout) as run, opened(run, wanted) as contents:
         tensors = inventory(contents)
     catalog, checkpoint = contents.reader.catalog, contents.checkpoint
     shown = facts(catalog, checkpoint) | {

@@ -34,20 +34,20 @@ def as_numbers(words: Words, dtype: str) -> NDArray[Any]:
     if dtype in _PAIRS:
         return as_numbers(words.view(np.uint16), _PAIRS[dtype]).view(np.complex128)
     if dtype == "bfloat16":
-        words, dtype = words.astype(np.uint32) << 16, "float32"
+        words, dtype = np.left_shift(words, 16, dtype=np.uint32), "float32"
     with np.errstate(invalid="ignore"):  # A signalling NaN.
         return words.view(dtype).astype(complex if dtype.startswith("complex") else float)
 
 
 @cache
-def _table(dtype: str) -> NDArray[np.float64]:
+def _table(dtype: str) -> NDArray[Any]:
     codes = np.arange(256, dtype=np.int32)
     if dtype == "float8_e5m2":
-        return as_numbers(codes.astype(np.uint16) << 8, "float16")
+        return as_numbers((codes << 8).astype(np.uint16), "float16")
     if dtype == "float8_e8m0fnu":
         return np.where(codes == 255, np.nan, np.ldexp(1.0, codes - 127))
     bits, bias, nans = _FLOAT8[dtype]
     exponent, fraction = (codes & 0x7F) >> bits, codes % (1 << bits) / (1 << bits)
     values = np.ldexp(fraction + (exponent > 0), np.maximum(exponent, 1) - bias)
     values[nans] = np.nan
-    return np.where(codes & 0x80, -values, values)
+    return np.asarray(np.where(codes & 0x80, -values, values))

@@ -29,8 +29,10 @@ class Columns:
     """A place for each checkpoint, or for a few in a row. Kept steps are too uneven for a scale."""
 
     def __init__(self, saves: Sequence[Saved]) -> None:
-        self.each = -(-len(saves) // MOST_COLUMNS)
-        self.groups = [saves[at : at + self.each] for at in range(0, len(saves), self.each)]
+        number = min(len(saves), MOST_COLUMNS)
+        edges = (len(saves) * at // number for at in range(number + 1))
+        self.groups = [saves[start:stop] for start, stop in pairwise(edges)]
+        self.each = max(map(len, self.groups))
         self.width = 100 / max(len(self.groups), _LEAST_COLUMNS)
         start = (100 - self.width * len(self.groups)) / 2
         self.middles = [start + (at + 0.5) * self.width for at in range(len(self.groups))]
@@ -57,6 +59,8 @@ def bytes_chart(columns: Columns) -> Markup:
             marks.append(columns.bar(middle, scale(both), scale(deltas), "base"))
         level = scale(fmean(one.state_bytes for one in group))
         full += [(middle + side * columns.width / 2, level) for side in (-1, 1)]
+
+    full = [(0, full[0][1]), *full, (100, full[-1][1])]
 
     def describe(group: Sequence[Saved]) -> str:
         stored = round(fmean(one.stored_bytes for one in group))
@@ -124,7 +128,7 @@ def _chart(
     marks: Content,
     describe: Callable[[Sequence[Saved]], str],
 ) -> Markup:
-    axis = []
+    axis: list[Markup] = []
     for tick, text in scale.ticks.items():
         y = f"{scale(tick)}%"
         axis += tag("line", x2="100%", y1=y, y2=y), tag("text", text, class_="y", x=-8, y=y)

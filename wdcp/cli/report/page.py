@@ -18,6 +18,7 @@ from wdcp.repository.interface import Head
 from wdcp.repository.location import run_identity
 
 _MOST_CHAINS, _MOST_METRICS, _MOST_ROWS = 12, 48, 500
+_STRUCK_OUT = " Steps that a rollback abandoned are struck out."
 _HEAD = Markup(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
     '<meta http-equiv="Content-Security-Policy" '
@@ -85,7 +86,9 @@ def _legend(**labels: str) -> Markup:
 
 
 def _sizes(columns: Columns) -> Markup:
-    place = "one kept checkpoint" if columns.each == 1 else f"the mean of {columns.each} saves"
+    place = (
+        "one kept checkpoint" if columns.each == 1 else f"the mean of up to {columns.each} saves"
+    )
     return _section(
         "Bytes per save",
         f"Each column is {place}, labelled by step. A dotted line marks steps that are not kept.",
@@ -95,7 +98,7 @@ def _sizes(columns: Columns) -> Markup:
 
 
 def _replay(columns: Columns, max_replay: int) -> Markup:
-    grouped = "" if columns.each == 1 else f" Each column is the deepest of {columns.each}."
+    grouped = "" if columns.each == 1 else f" Each column is the deepest of up to {columns.each}."
     return _section(
         "Replay depth",
         f"The deltas that a restore applies on top of its base.{grouped}",
@@ -143,6 +146,8 @@ def _chains(catalog: Catalog) -> Markup:
     return _section(
         "Chains",
         "Each row is a base and the deltas that build on it, oldest first."
+        + ("" if all(one.exact for one in catalog.checkpoints) else " ≈ is approximate.")
+        + ("" if len(catalog.timeline) == len(catalog.checkpoints) else _STRUCK_OUT)
         + _cut("newest", _MOST_CHAINS, len(on_base)),
         _legend(base="Base", delta="Delta", expired="Expired, but needed by later steps"),
         tag("ol", rows, class_="chains"),
