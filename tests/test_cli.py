@@ -107,7 +107,7 @@ def test_restore_overwrites_only_when_forced(copy, tmp_path):
         (["restore", "run", "--step", "99", "-o", "out.pt"], "Step 99 has not been saved"),
         (["restore", "run", "-o", "out.zip"], ".pt or .safetensors"),
         (["restore", "run", "-o", "no/such/out.pt"], "Cannot write no/such/out.pt"),
-        (["list", "."], "is not a wdcp run"),
+        (["verify", "."], "wdcp list"),
         (["verify", "typo"], "no run at typo"),
         (["rollback", "run", "99"], "steps 1-6"),
         (["pin", "run", "99"], "steps 1-6"),

@@ -1,6 +1,6 @@
 """Windowed incremental checkpointing: save every training step, and resume bit for bit.
 
-The names in `__all__` are the public interface. Every submodule is private.
+The names in `__all__` are the public interface. Every submodule but `integrations` is private.
 """
 
 from importlib import import_module

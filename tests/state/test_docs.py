@@ -5,11 +5,11 @@ import re
 import pytest
 import torch
 
-from tests.helpers import ROOT, assert_same, saved_form
+from tests.helpers import ROOT, assert_same, saved_form, snippets
 from wdcp.format import limits
 
 PAGE = (ROOT / "docs/state.md").read_text()
-SET_UP, *RECIPES = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+SET_UP, *RECIPES = snippets("docs/state.md", "python")
 
 
 class InjectedFailure(Exception):

@@ -2,20 +2,47 @@
 
 import logging
 import sys
+from collections.abc import Callable
 from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
-from wdcp.cli import demo, gc, listing, pin, restore, rollback, verify
+from wdcp.cli import (
+    copy,
+    demo,
+    diff,
+    gc,
+    importing,
+    listing,
+    pin,
+    report,
+    restore,
+    rollback,
+    show,
+    verify,
+)
 from wdcp.cli.output import printable
 from wdcp.errors import DamagedError, WdcpError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command("list")(listing.list_checkpoints)
-for command in (restore.restore, verify.verify, rollback.rollback, pin.pin, pin.unpin, gc.gc):
-    app.command()(command)
-app.command()(demo.demo)
+_COMMANDS: dict[str, Callable[..., None]] = {
+    "list": listing.list_checkpoints,
+    "show": show.show,
+    "diff": diff.diff,
+    "report": report.report,
+    "verify": verify.verify,
+    "restore": restore.restore,
+    "import": importing.import_checkpoint,
+    "copy": copy.copy,
+    "rollback": rollback.rollback,
+    "pin": pin.pin,
+    "unpin": pin.unpin,
+    "gc": gc.gc,
+    "demo": demo.demo,
+}
+for name, command in _COMMANDS.items():
+    app.command(name)(command)
 
 
 def _show_version(wanted: bool) -> None:
