@@ -1,5 +1,6 @@
 """What the tests of Transformers and Accelerate share."""
 
+import json
 import os
 import signal
 import time
@@ -8,9 +9,11 @@ from contextlib import suppress
 import pytest
 import torch
 from accelerate.state import AcceleratorState, GradientState
+from typer.testing import CliRunner
 
 import wdcp
 from tests.helpers import assert_same, steps
+from wdcp.cli import app
 
 
 class Crash(Exception):
@@ -28,6 +31,10 @@ def die_once_saved(url, step):
             if step in steps(url):
                 os.kill(os.getpid(), signal.SIGKILL)
         time.sleep(0.02)
+
+
+def listing(url):
+    return json.loads(CliRunner().invoke(app, ["list", str(url), "--json"]).stdout)
 
 
 def write_result(folder, name, result):

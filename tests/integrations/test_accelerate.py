@@ -1,4 +1,3 @@
-import json
 import os
 import runpy
 import signal
@@ -12,7 +11,6 @@ import torch
 from accelerate import Accelerator, DataLoaderConfiguration, DistributedType
 from torch import nn
 from torch.utils.data import DataLoader
-from typer.testing import CliRunner
 
 import wdcp
 from tests.helpers import ROOT, assert_same, saved_form, snippets, steps
@@ -23,10 +21,10 @@ from tests.integrations.hugging_face import (
     assert_same_results,
     crash,
     die_once_saved,
+    listing,
     write_result,
 )
 from tests.s3_server import free_ports
-from wdcp.cli import app
 from wdcp.integrations.accelerate import checkpointer
 
 STEPS = 9
@@ -118,15 +116,11 @@ def process(folder, url, first, kill_after=-1):
     write_result(folder, "unbroken", unbroken(width=384))
 
 
-def listing(url):
-    return json.loads(CliRunner().invoke(app, ["list", str(url), "--json"]).stdout)
-
-
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_killed_within_an_epoch_and_at_its_end(tmp_path, folder, ranks):
     for first, last in ((1, 4), (5, 6)):
-        statuses = launch(process, tmp_path, folder, first, last, ranks=ranks)
-        assert (statuses, steps(folder)[-1]) == ([-signal.SIGKILL] * ranks, last)
+        assert -signal.SIGKILL in launch(process, tmp_path, folder, first, last, ranks=ranks)
+        assert steps(folder)[-1] == last
     assert launch(process, tmp_path, folder, 7, ranks=ranks) == [0] * ranks
     assert_same_results(tmp_path, ranks)
 

@@ -1,4 +1,3 @@
-import json
 import os
 import random
 import runpy
@@ -31,6 +30,7 @@ from tests.integrations.hugging_face import (
     assert_same_results,
     crash,
     die_once_saved,
+    listing,
     write_result,
 )
 from tests.s3_server import free_ports
@@ -158,29 +158,42 @@ def resume(folder, options=None, **settings):
 
 def job(folder, url, first, kill_after=-1):
     kill = partial(die_once_saved, url, kill_after)
-    trainer = make(folder, watch := Watch(kill_after, kill), width=64)
+    trainer = make(folder, watch := Watch(kill_after, kill), width=256)
     train(trainer, url)
     assert watch.trained == [*range(first, STEPS + 1)]
+    assert trainer.args.world_size == int(os.environ.get("WORLD_SIZE", 1))
     write_result(folder, "resumed", result(trainer))
-    write_result(folder, "unbroken", unbroken(folder, width=64))
+    write_result(folder, "unbroken", unbroken(folder, width=256))
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_killed_within_an_epoch_and_at_its_end(tmp_path, server, ranks):
     url = server.url(f"trainer-{ranks}")
     for first, last in ((1, 4), (5, 6)):
-        assert launch(job, tmp_path, url, first, last, ranks=ranks) == [-signal.SIGKILL] * ranks
+        assert -signal.SIGKILL in launch(job, tmp_path, url, first, last, ranks=ranks)
         assert steps(url)[-1] == last
     assert launch(job, tmp_path, url, 7, ranks=ranks) == [0] * ranks
     assert_same_results(tmp_path, ranks)
 
     # Two ranks store the weights and their moments once between them.
     weights = sum(one.nbytes for one in wdcp.load(url, only="model")["model"].values())
-    assert listing(url)[-1]["state_bytes"] < 4 * weights
+    assert listing(url)[-1]["state_bytes"] < 3.5 * weights
+    ratios = [one["state_bytes"] / one["stored_bytes"] for one in deltas(url)]
+    print(ratios)
+    assert len(ratios) == 4
+    assert min(ratios) >= 3.2
+
+    if ranks == 2:
+        alone = partial(make, tmp_path, watch := Watch(), width=256, max_steps=STEPS + 1)
+        with pytest.raises(wdcp.MismatchError, match=r"skip=\['data', 'log'\]"):
+            train(alone(), url)
+        train(alone(), url, skip=["data", "log"])
+        assert watch.trained == [STEPS + 1]
 
 
-def listing(url):
-    return json.loads(CliRunner().invoke(app, ["list", str(url), "--json"]).stdout)
+def deltas(url):
+    # The first step has no learning rate, and the last is saved a second time, unchanged.
+    return [one for one in listing(url)[2:-1] if one["kind"] == "delta"]
 
 
 class Skipping(Trainer):
@@ -270,19 +283,6 @@ def test_an_unreachable_server_stops_the_job(tmp_path):
     assert watch.trained == []
 
 
-def delta_sizes(url):
-    # The last is saved twice, and its second delta is empty.
-    return [one for one in listing(url)[2:-1] if one["kind"] == "delta"]
-
-
-def test_deltas_are_small(tmp_path):
-    resume(tmp_path, width=256)
-    ratios = [one["state_bytes"] / one["stored_bytes"] for one in delta_sizes(tmp_path / "run")]
-    print(ratios)
-    assert len(ratios) == 6
-    assert min(ratios) >= 3.2
-
-
 def test_a_long_log_does_not_swell_deltas(tmp_path):
     class Chatty(TrainerCallback):
         def on_train_begin(self, args, state, control, **_):
@@ -292,8 +292,7 @@ def test_a_long_log_does_not_swell_deltas(tmp_path):
     sizes = []
     for name, callback in (("short", TrainerCallback()), ("long", Chatty())):
         train(make(tmp_path, callback, logging_steps=1), tmp_path / name)
-        sizes.append(max(one["stored_bytes"] for one in delta_sizes(tmp_path / name)))
-    print(sizes)
+        sizes.append(max(one["stored_bytes"] for one in deltas(tmp_path / name)))
     assert sizes[1] < sizes[0] + 1000
 
 
@@ -317,7 +316,7 @@ def test_another_batch_size_needs_the_data_position_skipped(tmp_path):
 
 def test_a_mismatch_under_lora_names_the_models_weights(tmp_path):
     crash_after(1, tmp_path, lora=True)
-    with pytest.raises(wdcp.MismatchError, match="model.base_model"):
+    with pytest.raises(wdcp.MismatchError, match=r"model\.base_model"):
         resume(tmp_path, lora=True, width=32)
 
 

@@ -118,6 +118,7 @@ class Data(Position[Any]):
 
     def __init__(self, loader: Iterable[Any], arguments: Any) -> None:
         super().__init__(loader)
+        self._rank = arguments.process_index
         self._batching = {
             "batch size": arguments.train_batch_size,
             "gradient accumulation": arguments.gradient_accumulation_steps,
@@ -140,7 +141,8 @@ class Data(Position[Any]):
                 return
 
     def state_dict(self) -> dict[str, Any]:
-        return {**super().state_dict(), "batching": self._batching}
+        # The rank marks this entry as each rank's own, even where their seeds are equal.
+        return {**super().state_dict(), "batching": self._batching, "rank": self._rank}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, now in self._batching.items():
