@@ -180,7 +180,7 @@ def test_killed_within_an_epoch_and_at_its_end(tmp_path, server, ranks):
     assert listing(url)[-1]["state_bytes"] < 3.5 * weights
     ratios = [one["state_bytes"] / one["stored_bytes"] for one in deltas(url)]
     print(ratios)
-    assert len(ratios) == 4
+    assert len(ratios) == 6
     assert min(ratios) >= 3.2
 
     if ranks == 2:
@@ -192,8 +192,7 @@ def test_killed_within_an_epoch_and_at_its_end(tmp_path, server, ranks):
 
 
 def deltas(url):
-    # The first step has no learning rate, and the last is saved a second time, unchanged.
-    return [one for one in listing(url)[2:-1] if one["kind"] == "delta"]
+    return [one for one in listing(url) if one["kind"] == "delta"]
 
 
 class Skipping(Trainer):
@@ -274,6 +273,13 @@ def test_sigterm_saves_and_exits(tmp_path):
         train(trainer, tmp_path / "run", every=100)
     assert steps(tmp_path / "run") == [3, 4]  # The first had an evaluation.
     assert_same(result(resume(tmp_path)[0]), unbroken(tmp_path))
+
+
+def test_sigterm_in_the_last_step_saves_that(tmp_path):
+    trainer = make(tmp_path, Watch(1, partial(signal.raise_signal, signal.SIGTERM)), max_steps=2)
+    with pytest.raises(SystemExit, match="143"):
+        train(trainer, tmp_path / "run", every=100)
+    assert steps(tmp_path / "run") == [2]
 
 
 def test_an_unreachable_server_stops_the_job(tmp_path):

@@ -133,7 +133,7 @@ class _Training:
         self._prepared = None
         model, self._loader = self._trainer._prepare_for_training(max_steps, self._loader, None)
         self._data = entries.Data(self._loader, self._trainer.args)
-        self._step = self._resume(model)
+        self._step = self._resumed_step = self._resume(model)
         if self._step:
             self._restore(self._step, per_epoch)
         self._checkpoints.begin()
@@ -169,9 +169,11 @@ class _Training:
                 skipped = self._skip_batches(self._loader, data.used)
         original(**arguments | {"train_dataloader": self._batches(skipped)})
         cut_short = not has_length(self._loader) or data.used < len(self._loader)
-        if not (self._trainer.control.should_training_stop and cut_short):
+        is_last = self._trainer.control.should_training_stop
+        if not (is_last and cut_short):
             data.move_to(arguments["epoch"] + 1)
-        self._finish_step()
+        if not is_last:
+            self._finish_step()
 
     def get_resumed_dataloader(self, original: Any, batches: Any, count: int) -> Any:
         return batches
@@ -187,7 +189,9 @@ class _Training:
 
     def _finalize_training(self, original: Any, *arguments: Any) -> Any:
         """The last save comes first, since the Trainer may go on to load its best model."""
-        self._checkpoints.end(self._refresh())
+        if (step := self._trainer.state.global_step) > self._resumed_step:
+            self._checkpoints.save(step, self._refresh(), exact=True)
+        self._checkpoints.wait()
         return original(*arguments)
 
     def _batches(self, skipped: Iterable[Any] | None) -> Iterator[Any]:
