@@ -26,7 +26,7 @@ lint: $(READY)
 
 $(READY): pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -r requirements-dev.txt -e ".[torch,s3,ray]"
+	$(BIN)/pip install --quiet -r requirements-dev.txt -e ".[torch,s3,ray,server]"
 	touch $@
 
 # Without conda there is no S3 server, and the tests that need one say that they were skipped.

@@ -6,29 +6,35 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Self
+from typing import IO, Self
 
 
 class Server:
-    def __init__(self, store: str | os.PathLike[str], *flags: str) -> None:
-        self.store, self._flags = os.fspath(store), flags
-        self.address = "127.0.0.1:0"
+    def __init__(
+        self, store: str | os.PathLike[str], *flags: str, log: IO[str] | None = None
+    ) -> None:
+        """Without a file for its `log`, it prints only warnings."""
+        self.store, self._flags, self._log = os.fspath(store), flags, log
+        self.address, self.metrics_address = "127.0.0.1:0", ""
         self.start()
 
     def start(self) -> None:
         """Start it, or start it again on the same port."""
         command = [sys.executable, "-m", "wdcp_server", "--store", self.store]
+        command += ["--listen", self.address, "--log-level", "debug" if self._log else "warning"]
         self.process = subprocess.Popen(
-            [*command, "--listen", self.address, *self._flags], stdout=subprocess.PIPE, text=True
+            [*command, *self._flags], stdout=subprocess.PIPE, stderr=self._log, text=True
         )
-        ready = next(iter(self.process.stdout or ()), "")
-        if not ready.startswith("listening on "):
+        lines = iter(self.process.stdout or ())
+        if not (ready := next(lines, "")).startswith("listening on "):
             self.kill()
             raise RuntimeError("The server did not start.")
         self.address = ready.split()[-1]
+        if "--metrics" in self._flags:
+            self.metrics_address = next(lines).split()[-1]
 
     def url(self, run: str) -> str:
-        return f"wdcp://{self.address}/{run}"
+        return f"wdcp{'s' if '--tls-cert' in self._flags else ''}://{self.address}/{run}"
 
     @contextmanager
     def frozen(self) -> Iterator[None]:

@@ -14,7 +14,7 @@ from tests.helpers import assert_same, catalog, files, replays, saved_form, veri
 from wdcp.codec import chunks
 from wdcp.history import plan
 from wdcp.repository.remote import RemoteRepository
-from wdcp_server.memory import parse_size
+from wdcp.sizes import parse_size
 
 
 def drifting(size=200_000):
@@ -155,9 +155,9 @@ def test_runs_beyond_the_memory_budget_work_without_a_replica(tmp_path):
     ("text", "size"), [("0", 0), ("8GiB", 8 << 30), ("1.5 gb", 1_500_000_000), ("512Mi", 512 << 20)]
 )
 def test_memory_sizes_are_read_as_people_write_them(text, size):
-    assert parse_size(text) == size
+    assert parse_size("--memory", text) == size
 
 
 def test_a_memory_size_that_is_not_one_is_refused():
-    with pytest.raises(wdcp.UsageError, match="such as 8GiB"):
-        parse_size("lots")
+    with pytest.raises(wdcp.UsageError, match="--memory takes a size"):
+        parse_size("--memory", "lots")

@@ -7,9 +7,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from wdcp.errors import (
+    AccessError,
     ConflictError,
     DamagedError,
     ExpiredError,
+    LimitError,
     MismatchError,
     MissingStepError,
     NotARunError,
@@ -28,11 +30,13 @@ if TYPE_CHECKING:
     from wdcp.training.stats import Stats
 
 __all__ = [
+    "AccessError",
     "Batches",
     "Checkpointer",
     "ConflictError",
     "DamagedError",
     "ExpiredError",
+    "LimitError",
     "MismatchError",
     "MissingStepError",
     "NotARunError",

@@ -43,11 +43,23 @@ class DamagedError(WdcpError):
 
 
 class VersionError(WdcpError):
-    """A newer release of wdcp wrote this."""
+    """A newer release of wdcp wrote this, or client and server speak different protocols."""
 
 
 class StorageError(WdcpError):
     """The store refused a request, which says nothing about the data in it."""
+
+
+class AccessError(StorageError):
+    """The server refused this token or certificate, or its own certificate cannot be trusted."""
+
+
+class UnauthenticatedError(AccessError):
+    """The call had no token that the server knows."""
+
+
+class LimitError(StorageError):
+    """The upload or the run is larger than the server allows."""
 
 
 class UnavailableError(StorageError):

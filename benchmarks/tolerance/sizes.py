@@ -36,7 +36,7 @@ def ratios(
     job: Job, tolerance: float, steps: int, intervals: Sequence[int] = INTERVALS
 ) -> dict[int, float]:
     """For each interval, over up to 16 deltas that follow a base at step 20."""
-    shares = defaultdict(list)
+    shares: dict[int, list[float]] = defaultdict(list)
     with ExitStack() as stack:
         folders = {every: stack.enter_context(tempfile.TemporaryDirectory()) for every in intervals}
         savers = {

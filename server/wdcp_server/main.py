@@ -1,102 +1,86 @@
-"""The `wdcp-server` command."""
+"""The `wdcp-server` command: its flags, checked before anything starts."""
 
-import ipaddress
-import logging
+import os
 import secrets
-import signal
-import socket
 import sys
-import time
-from concurrent.futures import ThreadPoolExecutor
-from typing import Annotated
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
 
-import grpc
+# gRPC's own lines are not JSON.
+os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+
 import typer
 
 from wdcp.errors import UsageError, WdcpError
-from wdcp.repository import wire
 from wdcp.repository.location import DEFAULT_PORT
 from wdcp.repository.stores import open_store
-from wdcp.repository.stores.base import explain
-from wdcp.repository.stubs.checkpoints_pb2_grpc import add_CheckpointsServicer_to_server
-from wdcp_server.memory import available_memory, parse_size
-from wdcp_server.service import Service
-
-_THREADS = 64
-_DRAIN_SECONDS = 10
-_OPTIONS = {
-    # Otherwise a second server would silently share the port.
-    "grpc.so_reuseport": 0,
-    "grpc.http2.min_ping_interval_without_data_ms": wire.KEEPALIVE_MS // 2,
-    "grpc.keepalive_permit_without_calls": 1,
-    # Frees the thread and the temporary file of a client that has vanished.
-    "grpc.keepalive_time_ms": 6 * wire.KEEPALIVE_MS,
-}
+from wdcp.repository.stores.base import Store, explain
+from wdcp.sizes import parse_size
+from wdcp_server import serving
+from wdcp_server.listening import Address, check_exposure, tls_credentials
+from wdcp_server.logs import log_as_json
+from wdcp_server.memory import available_memory
+from wdcp_server.tokens import Tokens
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
 
-@app.command()
+class Level(StrEnum):
+    DEBUG = "debug"
+    INFO = "info"
+    WARNING = "warning"
+
+
+def _flag(metavar: str, meaning: str, **checks: Any) -> Any:
+    return typer.Option(metavar=metavar, help=meaning, show_default=True, **checks)
+
+
+@app.command(context_settings={"auto_envvar_prefix": "WDCP_SERVER"})
 def serve(
-    store: Annotated[
-        str, typer.Option(metavar="ROOT", help="A folder or fsspec URL. Run NAME is ROOT/NAME.")
-    ],
-    listen: Annotated[
-        str, typer.Option(metavar="HOST:PORT", help="A loopback address. Port 0 picks a free one.")
-    ] = f"127.0.0.1:{DEFAULT_PORT}",
-    memory: Annotated[
-        str | None,
-        typer.Option(
-            metavar="SIZE",
-            help="For replicas, such as 8GiB. 0 keeps none. By default, a quarter of it all.",
-        ),
-    ] = None,
+    store: Annotated[str, _flag("ROOT", "A folder or fsspec URL. Run NAME is ROOT/NAME.")],
+    listen: Annotated[str, _flag("HOST:PORT", "Port 0 picks one.")] = f"127.0.0.1:{DEFAULT_PORT}",
+    metrics: Annotated[str, _flag("HOST:PORT", "Where Prometheus may scrape.")] = "",
+    tls_cert: Annotated[str, _flag("FILE", "The server's certificate chain.")] = "",
+    tls_key: Annotated[str, _flag("FILE", "Its private key.")] = "",
+    client_ca: Annotated[str, _flag("FILE", "Require client certificates from this CA.")] = "",
+    tokens: Annotated[str, _flag("FILE", "Require a token that `wdcp-token` added here.")] = "",
+    insecure: Annotated[
+        bool, typer.Option("--insecure", help="Serve other machines without TLS or tokens.")
+    ] = False,
+    memory: Annotated[str, _flag("SIZE", "For replicas. By default, a quarter of it all.")] = "",
+    max_calls: Annotated[int, _flag("N", "Calls at once, uploads included.", min=2)] = 256,
+    max_uploads: Annotated[int, _flag("N", "Uploads at once.", min=1)] = 64,
+    max_upload_size: Annotated[str, _flag("SIZE", "Of one rank's save. 0 is no limit.")] = "1TB",
+    max_run_size: Annotated[str, _flag("SIZE", "Of a run's parts. 0 is no limit.")] = "0",
+    idle_timeout: Annotated[float, _flag("SECONDS", "For a silent client.", min=0.1)] = 120,
+    drain_timeout: Annotated[float, _flag("SECONDS", "For calls, on SIGTERM.", min=0)] = 10,
+    log_level: Annotated[Level, typer.Option(help="debug logs every call.")] = Level.INFO,
 ) -> None:
-    """Serve checkpoints to trainers on this machine."""
-    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("wdcp").setLevel(logging.INFO)
-    host, port = _loopback_address(listen)
-    budget = available_memory() // 4 if memory is None else parse_size(memory)
-    server = grpc.server(ThreadPoolExecutor(_THREADS), options=list(_OPTIONS.items()))
-    add_CheckpointsServicer_to_server(Service(_writable_root(store), budget), server)
-    port = server.add_insecure_port(f"{host}:{port}")
-
-    # A handler that took a lock could find it held by the code that it interrupted.
-    received: list[int] = []
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda number, _: received.append(number))
-    server.start()
-    print(f"listening on {host}:{port}", flush=True)
-    while not received:
-        time.sleep(0.2)
-    server.stop(_DRAIN_SECONDS).wait()
-
-
-def _loopback_address(listen: str) -> tuple[str, int]:
-    host, _, port = listen.rpartition(":")
-    if not host or not port.isdecimal() or int(port) > 65535:
-        raise UsageError(f"--listen takes HOST:PORT, like 127.0.0.1:7411, not {listen!r}.")
-    try:
-        address = ipaddress.ip_address("127.0.0.1" if host == "localhost" else host.strip("[]"))
-    except ValueError:
-        address = None
-    if not address or not address.is_loopback:
-        raise UsageError(
-            f"{host!r} is not a loopback address. The server has no access control, so it "
-            "listens only on one such as 127.0.0.1."
-        )
-    family = socket.AF_INET6 if address.version == 6 else socket.AF_INET
-    try:
-        # gRPC does not say why it cannot bind.
-        socket.create_server((str(address), int(port)), family=family).close()
-    except OSError as error:
-        raise UsageError(
-            f"Cannot listen on {listen}: {error.strerror}. Choose another with --listen."
-        ) from error
-    return f"[{address}]" if address.version == 6 else str(address), int(port)
+    """Serve checkpoints to trainers."""
+    log_as_json(log_level.value)
+    address = Address.parse("--listen", listen)
+    tls = (
+        tls_credentials(tls_cert, tls_key, client_ca) if tls_cert or tls_key or client_ca else None
+    )
+    if not insecure:
+        check_exposure(address, tls=bool(tls), authenticated=bool(tokens or client_ca))
+    limits = serving.Limits(
+        memory=parse_size("--memory", memory) if memory else available_memory() // 4,
+        calls=max_calls,
+        uploads=max_uploads,
+        upload_bytes=parse_size("--max-upload-size", max_upload_size),
+        run_bytes=parse_size("--max-run-size", max_run_size),
+        idle_seconds=idle_timeout,
+        drain_seconds=drain_timeout,
+    )
+    grants = Tokens(Path(tokens).expanduser()) if tokens else None
+    scraped = Address.parse("--metrics", metrics) if metrics else None
+    address.check_free("--listen")
+    serving.serve(_writable_root(store), address, scraped, tls, grants, limits)
 
 
-def _writable_root(location: str) -> str:
+def _writable_root(location: str) -> Store:
     if not location:
         raise UsageError("--store needs a folder or a URL.")
     store, probe = open_store(location), f".wdcp-probe-{secrets.token_hex(8)}"
@@ -106,7 +90,7 @@ def _writable_root(location: str) -> str:
         store.delete(probe)
     except OSError as error:
         raise explain(error, store.root) from error
-    return store.root
+    return store
 
 
 def main() -> None:

@@ -14,11 +14,14 @@ from wdcp.errors import DamagedError
 from wdcp.format import tree
 from wdcp.format.dtypes import Words
 from wdcp.format.part import Pieces, Stored, read_index, read_summary, stands_alone
-from wdcp.format.records import Hasher
+from wdcp.format.records import Hasher, unsealed_size
 from wdcp.replay import decoder
 from wdcp.replay.decoder import History, Read
 from wdcp.replay.reader import OpenPart, blaming
 from wdcp.repository.interface import Range
+
+# At worst, one byte of an index is an empty list in a list.
+_INDEX_EXPANSION = 64
 
 
 class Upload:
@@ -26,16 +29,29 @@ class Upload:
 
     def __init__(self, name: str, blocks: list[bytes]) -> None:
         self.name, self.blocks = name, blocks
+        self._part: OpenPart | None = None
         self._starts = [0, *accumulate(map(len, blocks))]
         with blaming(name):
-            summary, self.digest = read_summary(name, self._starts[-1], self._range)
-            self.part = OpenPart(summary, read_index(summary, self._range))
-            tree.check(self.part.index.tree)
+            self.summary, self.digest = read_summary(name, self._starts[-1], self._range)
+            start = self._range(self.summary.body_size, min(self.summary.index_size, 32))
+            self.index_memory = _INDEX_EXPANSION * max(unsealed_size(start), 0)
+
+    @property
+    def part(self) -> OpenPart:
+        """Opened only when it is asked for, since that may take `index_memory`."""
+        self._part = self._part or self._open()
+        return self._part
+
+    def _open(self) -> OpenPart:
+        with blaming(self.name):
+            part = OpenPart(self.summary, read_index(self.summary, self._range))
+            tree.check(part.index.tree)
             hasher = Hasher()
-            for view in self._views(0, summary.body_size):
+            for view in self._views(0, self.summary.body_size):
                 hasher.update(view)
-            if hasher.digest() != summary.body_digest:
+            if hasher.digest() != self.summary.body_digest:
                 raise DamagedError("its chunks are not the ones that its summary describes")
+        return part
 
     @property
     def state_bytes(self) -> int:

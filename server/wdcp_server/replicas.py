@@ -28,7 +28,7 @@ class Slot:
 
 class Replicas:
     def __init__(self, memory: int) -> None:
-        self._memory, self._reserved = memory, 0
+        self._memory, self.reserved = memory, 0
         self._slots: dict[Key, Slot] = {}
         self._lock = threading.Lock()
 
@@ -49,7 +49,7 @@ class Replicas:
             yield slot
         finally:
             with self._lock:
-                self._reserved -= slot.upload_bytes
+                self.reserved -= slot.upload_bytes
                 slot.upload_bytes, slot.busy, slot.used = 0, False, time.monotonic()
                 if not slot.replica.name:
                     self._drop(key)
@@ -59,7 +59,7 @@ class Replicas:
         with self._lock:
             growth = max(state_bytes - slot.state_bytes, 0)
             idle_since = time.monotonic() - _IDLE_SECONDS
-            while self._reserved + growth + upload_bytes > self._memory:
+            while self.reserved + growth + upload_bytes > self._memory:
                 idle = [
                     key
                     for key, one in self._slots.items()
@@ -68,10 +68,10 @@ class Replicas:
                 if not idle:
                     return False
                 self._drop(min(idle, key=lambda key: self._slots[key].used))
-            self._reserved += growth + upload_bytes
+            self.reserved += growth + upload_bytes
             slot.state_bytes += growth
             slot.upload_bytes += upload_bytes
             return True
 
     def _drop(self, key: Key) -> None:
-        self._reserved -= self._slots.pop(key).state_bytes
+        self.reserved -= self._slots.pop(key).state_bytes

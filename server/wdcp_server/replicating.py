@@ -12,17 +12,17 @@ from wdcp.format.names import parse_part
 from wdcp.history import plan
 from wdcp.replay.reader import blaming
 from wdcp.repository.interface import ChunkId, Offer, Range, Receipt
-from wdcp.repository.stored import StoredRepository
 from wdcp.repository.stores.base import Store
+from wdcp_server.quota import LimitedRepository
 from wdcp_server.replica import Replica, Upload
 from wdcp_server.replicas import Replicas, Slot
 
 logger = logging.getLogger("wdcp.server")
 
 
-class ReplicatingRepository(StoredRepository):
-    def __init__(self, store: Store, replicas: Replicas, workers: Workers) -> None:
-        super().__init__(store)
+class ReplicatingRepository(LimitedRepository):
+    def __init__(self, store: Store, most_bytes: int, replicas: Replicas, workers: Workers) -> None:
+        super().__init__(store, most_bytes)
         self._root, self._replicas, self._workers = store.root, replicas, workers
         self._seen_committed = ("", b"")
 
@@ -72,16 +72,17 @@ class ReplicatingRepository(StoredRepository):
         return True
 
     def _apply_and_store(self, slot: Slot, upload: Upload, offer: Offer) -> Receipt:
-        parent = upload.part.summary.parent
+        parent = upload.summary.parent
         if (
             parent not in (None, slot.replica.name)
+            or not self._replicas.reserve(slot, upload_bytes=upload.index_memory)
             or upload.state_bytes > slot.state_bytes
             or upload.part.index.chunk_elements != CHUNK_ELEMENTS
         ):
             slot.replica = Replica()
             return super().upload(upload.name, upload.blocks, offer)
         slot.replica.apply(upload, self._read_source, self._workers)
-        slot.rechecker.note_written(upload.part.summary.body_size)
+        slot.rechecker.note_written(upload.summary.body_size)
         if not (offer.fold and parent):
             super().upload(upload.name, upload.blocks)
             return Receipt(replicated=True)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from tests.helpers import files, replays, steps
-from tests.storage.runs import BareWriter, Intercepted, listed
+from tests.storage.runs import BareWriter, Intercepted, listed, part_bytes
 from wdcp.errors import BaseRequiredError, ConflictError, DamagedError, NotARunError, UsageError
 from wdcp.format.catalog import Lease
 from wdcp.format.names import SaveId, commit_name, lease_name
@@ -129,7 +129,8 @@ def test_a_commit_needs_its_own_parts_and_needs_them_whole(anywhere, repository)
     open_store(anywhere.files).delete(f"parts/{missing.parts[0]}")
     with pytest.raises(BaseRequiredError, match="did not arrive"):
         repository.commit(missing)
-    with pytest.raises(BaseRequiredError, match="did not arrive"):
+    # A server sees this as the part arrives.
+    with pytest.raises((BaseRequiredError, UsageError), match="did not arrive"):
         writer.save(1, body_size=7)
     with pytest.raises(UsageError, match="of its own"):
         repository.commit(replace(missing, parts=earlier.parts))
@@ -139,7 +140,7 @@ def test_a_commit_needs_its_own_parts_and_needs_them_whole(anywhere, repository)
 def test_a_part_never_changes_and_reads_back_by_range(anywhere, repository):
     part = BareWriter(repository).save(1, None, b"0123456789")
     with pytest.raises(UsageError, match="never change"):
-        repository.upload(part, [b"other"])
+        repository.upload(part, [part_bytes(part, b"other", bytes(16))])
 
     assert repository.read(part, [(1, 2), (7, 3)]) == b"12789"
     for beyond in ((5, 10_000), (10_000, 5)):

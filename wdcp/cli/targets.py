@@ -1,7 +1,6 @@
 """What `wdcp restore` is to write, going by the name of its output and its flags."""
 
 import json
-import re
 from collections.abc import Collection
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 from wdcp.cli.files import folder_written_whole, written_whole
 from wdcp.errors import UsageError
+from wdcp.sizes import parse_size
 
 if TYPE_CHECKING:
     from wdcp.interchange.exporting import Export
@@ -47,7 +47,8 @@ class Target:
         kind = _kind(output or "", path, chosen)
         if kind != "shards" and (shard_size or config):
             raise UsageError("--max-shard-size and --config are for a folder of safetensors.")
-        return cls(path, kind, _bytes(shard_size or "5GB"), _configs(config) if config else {})
+        most = parse_size("--max-shard-size", shard_size or "5GB", least=1)
+        return cls(path, kind, most, _configs(config) if config else {})
 
     def default_entries(self, entries: Collection[str]) -> list[str]:
         """Given names such as `model.head.weight`, `from_pretrained` would start from scratch."""
@@ -91,14 +92,6 @@ def _kind(output: str, path: Path, chosen: Format | None) -> Kind:
             "-o export/."
         )
     return "dcp" if chosen is Format.dcp else "shards"
-
-
-def _bytes(text: str) -> int:
-    match = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?) ?(?:([kmgt])(i)?)?b?", text.lower())
-    if not match or not float(match[1]):
-        raise UsageError(f"--max-shard-size takes a size such as 5GB or 500MiB, not {text!r}.")
-    power = " kmgt".index(match[2] or " ")
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
 
 
 def _configs(path: Path) -> dict[str, dict[str, Any]]:

@@ -58,6 +58,14 @@ def unseal(sealed: bytes, kind: type[T]) -> T:
         raise DamagedError(f"it is malformed ({error})") from error
 
 
+def unsealed_size(sealed: bytes) -> int:
+    """What a record declares that it expands to. Its first 32 bytes are enough."""
+    try:
+        return zstandard.frame_content_size(sealed[_HEADER_BYTES:])
+    except zstandard.ZstdError:
+        raise DamagedError("it is cut short, or is not a wdcp record") from None
+
+
 def inflate(frame: Buffer, most: int, decompressor: zstandard.ZstdDecompressor) -> bytes:
     """Decompress one zstd frame, which must declare a size of at most `most`."""
     try:

@@ -7,7 +7,7 @@ from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
 from wdcp.errors import UsageError
-from wdcp.format.names import FOLDERS, MARKER
+from wdcp.format.names import FOLDERS, MARKER, finished_name
 from wdcp.repository import near_misses
 from wdcp.repository.interface import Repository
 from wdcp.repository.stored import StoredRepository
@@ -17,6 +17,7 @@ Location = str | os.PathLike[str]
 StorageOptions = Mapping[str, Any] | None
 
 DEFAULT_PORT = 7411
+_SERVER_SCHEMES = ("wdcp://", "wdcps://")
 _EXAMPLE = f"wdcp://localhost:{DEFAULT_PORT}/my-run"
 
 
@@ -37,19 +38,17 @@ def open_repository(
             f"A run's URL is a host and a run's name, like {run_url(url, 'my-run')}. "
             f"{near_misses.list_command(url)} shows that server's runs."
         )
-    if url.startswith("wdcp://"):
+    if url.startswith(_SERVER_SCHEMES):
         from wdcp.repository.remote import RemoteRepository  # gRPC is slow to import.
 
         if storage_options:
             raise UsageError("A server reaches the store itself: leave out storage_options.")
-        return RemoteRepository(*_addresses_and_run(url), first=rank)
-    if url.startswith("wdcps://"):
-        raise UsageError("This wdcp has no TLS. Use wdcp:// with a server on this machine.")
+        return RemoteRepository(*_addresses_and_run(url), first=rank, tls=url.startswith("wdcps:"))
     return StoredRepository(open_store(url, storage_options))
 
 
 def is_whole_server(url: str) -> bool:
-    return url.startswith("wdcp://") and not _addresses_and_run(url)[1]
+    return url.startswith(_SERVER_SCHEMES) and not _addresses_and_run(url)[1]
 
 
 def run_url(root: str, name: str) -> str:
@@ -66,7 +65,7 @@ def check_run_name(name: str) -> None:
             not 0 < len(segment.encode(errors="replace")) <= 255
             or not segment.isprintable()
             or segment.startswith(".")
-            or segment in (*FOLDERS, MARKER)
+            or finished_name(segment.casefold()) in (*FOLDERS, MARKER)
             or re.search(r"[\\%?#]|::", segment)
         ):
             raise UsageError(
@@ -77,15 +76,13 @@ def check_run_name(name: str) -> None:
 
 def run_identity(url: str) -> str:
     """The same for all who name one run, though each may reach it by other servers."""
-    if url.startswith("wdcp://"):
+    if url.startswith(_SERVER_SCHEMES):
         return f"wdcp:///{_addresses_and_run(url)[1]}"
     return local_path(url) or url.rstrip("/")
 
 
 def _addresses_and_run(url: str) -> tuple[list[str], str]:
-    servers, _, path = url.removeprefix("wdcp://").partition("/")
-    if set("?#") & set(url) or "@" in servers:
-        raise UsageError(f"A server's URL is a host and a run's name, like {_EXAMPLE}.")
+    servers, _, path = url.partition("://")[2].partition("/")
     if run := unquote(path).strip("/"):
         check_run_name(run)
     return [_address(server.strip(), url) for server in servers.split(",")], run

@@ -13,11 +13,19 @@ _SCHEMES = "wdcps?|s3a?|gs|gcs|abfs|az"
 _MANGLED_URL = re.compile(rf"({_SCHEMES})(:[/\\]{{0,2}}|//)(.*)", re.IGNORECASE | re.DOTALL)
 _OTHER_PROTOCOL = re.compile(r"(?:https?|grpcs?|tcp)://(.*)", re.IGNORECASE)
 _BARE_ADDRESS = re.compile(r"([\w.-]+,)*([\w.-]+|\[[0-9a-fA-F:]+\]):[0-9]{2,5}(/|,|$)")
+_MAY_HOLD_A_TOKEN = re.compile(
+    r"""[\s"']*(wdcps?|https?|grpcs?|tcp)(:|//)[/\\]*([^/]*@|.*[?#])""", re.IGNORECASE
+)
 _INSIDE_A_RUN = re.compile(rf"(.+?)/({MARKER}|({'|'.join(FOLDERS)})(/[^/]*)?)/*")
 
 
 def misspelling(url: str) -> str | None:
     """What is wrong with a location that would otherwise be taken for some new run."""
+    if _MAY_HOLD_A_TOKEN.match(url):  # So this message alone does not quote it.
+        return (
+            "A server's URL is a host and a run's name, like wdcps://HOST:7411/my-run, with no "
+            "@, ? or #. A token goes in WDCP_TOKEN, or in the file that WDCP_TOKEN_FILE names."
+        )
     if "\0" in url:
         return f"{url!r} holds a NUL character, which no location can."
     if _BARE_ADDRESS.match(url):

@@ -1,20 +1,22 @@
 """A run behind a wdcp server."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
+from typing import Any
 
 # gRPC's fork handlers hang or crash forked DataLoader workers, which never use it anyway.
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
 import grpc
 
-from wdcp.errors import UnavailableError, VersionError, WdcpError
+from wdcp.errors import AccessError, UnauthenticatedError, UnavailableError, VersionError, WdcpError
 from wdcp.format.catalog import Catalog
 from wdcp.format.records import Hasher
 from wdcp.history.changes import Change
 from wdcp.repository import wire
+from wdcp.repository.credentials import Credentials
 from wdcp.repository.interface import ChunkId, Found, Head, Offer, Range, Receipt
 from wdcp.repository.stubs import checkpoints_pb2 as pb
 from wdcp.repository.stubs.checkpoints_pb2_grpc import CheckpointsStub
@@ -37,16 +39,19 @@ _ERRORS = {kind.__name__: kind for kind in wire.STATUS_CODES}
 class RemoteRepository:
     """It keeps to one server, which then has its replica, and moves on when that one fails."""
 
-    def __init__(self, addresses: Sequence[str], run: str, first: int = 0) -> None:
+    def __init__(
+        self, addresses: Sequence[str], run: str, first: int = 0, *, tls: bool = False
+    ) -> None:
         self._addresses, self._run, self._current = addresses, run, first % len(addresses)
+        self._credentials = Credentials.from_environment(tls=tls)
         # A channel connects only when it is first used.
-        self._channels = [grpc.insecure_channel(one, list(_OPTIONS.items())) for one in addresses]
+        self._channels = [self._credentials.channel(one, _OPTIONS) for one in addresses]
         self._stubs = [CheckpointsStub(channel) for channel in self._channels]
 
     def head(self, *, check_all: bool = False) -> Head:
-        with self._calling() as stub:
+        with self._calling() as call:
             request = pb.HeadRequest(run=self._run, check_all=check_all)
-            return wire.head_from_replies(stub.Head(request))
+            return wire.head_from_replies(call("Head", request))
 
     def upload(self, part: str, blocks: Iterable[bytes], offer: Offer | None = None) -> Receipt:
         start = pb.UploadStart(run=self._run, part=part, offer=asdict(offer) if offer else None)
@@ -60,50 +65,50 @@ class RemoteRepository:
                 failures.append(error)
 
         try:
-            with self._calling() as stub:
-                reply = stub.Upload(requests())
+            with self._calling() as call:
+                reply = call("Upload", requests())
             return Receipt(reply.replicated, reply.folded)
         finally:
             if failures:
                 raise failures[0]
 
     def commit(self, change: Change) -> Catalog:
-        with self._calling() as stub:
-            replies = stub.Commit(wire.change_to_request(self._run, change))
+        with self._calling() as call:
+            replies = call("Commit", wire.change_to_request(self._run, change))
             return wire.head_from_replies(replies).catalog
 
     def read(self, part: str, ranges: Sequence[Range]) -> bytes:
         wanted = [pb.Range(offset=offset, size=size) for offset, size in ranges]
-        with self._calling() as stub:
-            replies = stub.Read(pb.ReadRequest(run=self._run, part=part, ranges=wanted))
+        with self._calling() as call:
+            replies = call("Read", pb.ReadRequest(run=self._run, part=part, ranges=wanted))
             return b"".join([reply.data for reply in replies])
 
     def read_decoded(self, part: str, digest: bytes, chunks: Sequence[ChunkId]) -> bytes | None:
         wanted = [pb.ChunkId(bundle=bundle, number=number) for bundle, number in chunks]
         request = pb.ReadDecodedRequest(run=self._run, part=part, digest=digest, chunks=wanted)
-        with self._calling() as stub:
-            return b"".join([reply.data for reply in stub.ReadDecoded(request)]) or None
+        with self._calling() as call:
+            return b"".join([reply.data for reply in call("ReadDecoded", request)]) or None
 
     def lease(self, parts: Sequence[str]) -> str | None:
         requests = (
             pb.LeaseRequest(run=self._run, parts=parts[at : at + wire.NAMES_PER_MESSAGE])
             for at in range(0, max(len(parts), 1), wire.NAMES_PER_MESSAGE)
         )
-        with self._calling() as stub:
-            return stub.Lease(requests).lease or None
+        with self._calling() as call:
+            return call("Lease", requests).lease or None
 
     def release(self, lease: str) -> None:
-        with self._calling() as stub:
-            stub.Release(pb.ReleaseRequest(run=self._run, lease=lease))
+        with self._calling() as call:
+            call("Release", pb.ReleaseRequest(run=self._run, lease=lease))
 
     def sweep(self, *, dry_run: bool) -> list[str]:
-        with self._calling() as stub:
-            replies = stub.Sweep(pb.SweepRequest(run=self._run, dry_run=dry_run))
+        with self._calling() as call:
+            replies = call("Sweep", pb.SweepRequest(run=self._run, dry_run=dry_run))
             return [reply.path for reply in replies]
 
     def search(self) -> Iterator[Found]:
-        with self._calling() as stub:
-            replies = stub.Search(pb.SearchRequest(run=self._run))
+        with self._calling() as call:
+            replies = call("Search", pb.SearchRequest(run=self._run))
             try:
                 yield from map(wire.found_from_reply, replies)
             finally:
@@ -114,10 +119,13 @@ class RemoteRepository:
             channel.close()
 
     @contextmanager
-    def _calling(self) -> Iterator[CheckpointsStub]:
+    def _calling(self) -> Iterator[Callable[[str, Any], Any]]:
         server = self._current
+        metadata = [(wire.PROTOCOL_KEY, wire.PROTOCOL)]
+        if token := self._credentials.token_for(self._addresses[server]):
+            metadata.append((wire.TOKEN_KEY, f"Bearer {token}"))
         try:
-            yield self._stubs[server]
+            yield lambda rpc, sent: getattr(self._stubs[server], rpc)(sent, metadata=metadata)
         except grpc.RpcError as error:
             explained = self._explain(error, self._addresses[server])
             if isinstance(explained, UnavailableError) and self._current == server:
@@ -127,13 +135,17 @@ class RemoteRepository:
     def _explain(self, error: grpc.RpcError, address: str) -> WdcpError:
         code, details = error.code(), error.details()
         if kind := _ERRORS.get(dict(error.trailing_metadata() or ()).get(wire.ERROR_KEY, "")):
+            if kind is UnauthenticatedError:
+                details += f" {self._credentials.token_advice(address)}"
             return kind(details)
         if code == grpc.StatusCode.UNIMPLEMENTED:
             return VersionError(f"{address} is not a wdcp server, or is too old for this client.")
+        if problem := self._credentials.tls_problem(address, details or ""):
+            return AccessError(problem)
         # The server names all of its own errors. A broken connection can have any status.
         return UnavailableError(
             f"Cannot reach the wdcp server at {address} ({details}). "
-            "Check the address, and that `wdcp-server` is running."
+            f"Check the address, and that `wdcp-server` is running{self._credentials.also_check}."
         )
 
 

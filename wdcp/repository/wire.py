@@ -16,7 +16,9 @@ from wdcp.repository.stubs import checkpoints_pb2 as pb
 MESSAGE_BYTES = 1 << 20
 NAMES_PER_MESSAGE = 4096
 KEEPALIVE_MS = 10_000
-ERROR_KEY = "wdcp-error"
+ERROR_KEY, PROTOCOL_KEY, TOKEN_KEY = "wdcp-error", "wdcp-protocol", "authorization"
+# Raised only by a change that an older peer would misunderstand.
+PROTOCOL = "1"
 
 STATUS_CODES: dict[type[errors.WdcpError], grpc.StatusCode] = {
     errors.UsageError: grpc.StatusCode.INVALID_ARGUMENT,
@@ -27,6 +29,9 @@ STATUS_CODES: dict[type[errors.WdcpError], grpc.StatusCode] = {
     errors.DamagedError: grpc.StatusCode.DATA_LOSS,
     errors.VersionError: grpc.StatusCode.UNIMPLEMENTED,
     errors.StorageError: grpc.StatusCode.PERMISSION_DENIED,
+    errors.AccessError: grpc.StatusCode.PERMISSION_DENIED,
+    errors.UnauthenticatedError: grpc.StatusCode.UNAUTHENTICATED,
+    errors.LimitError: grpc.StatusCode.RESOURCE_EXHAUSTED,
     errors.UnavailableError: grpc.StatusCode.UNAVAILABLE,
 }
 

@@ -33,7 +33,7 @@ def as_tolerance(value: Any) -> float:
     if value is None:
         return 0.0
     most = limits.MAX_TOLERANCE
-    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= value <= most:
+    if isinstance(value, bool) or not isinstance(value, Real) or value < 0 or not value <= most:
         raise UsageError(
             f"tolerance must be a number up to {most}, such as 0.25, or 0 for exact "
             f"checkpoints, not {value!r}."

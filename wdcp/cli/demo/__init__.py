@@ -18,6 +18,8 @@ from wdcp.errors import UsageError, WdcpError
 from wdcp.history import plan
 from wdcp.repository.run import Run
 
+_SERVER_FLAGS = ("--listen", "127.0.0.1:0", "--log-level", "warning")
+
 
 @dataclass
 class _Outcome:
@@ -35,7 +37,7 @@ def demo(
         raise UsageError("The demo trains a model. Install wdcp with its `torch` extra.")
     with (
         tempfile.TemporaryDirectory(prefix="wdcp-demo-") as store,
-        _process("wdcp_server", "--store", store, "--listen", "127.0.0.1:0") as (_, lines),
+        _process("wdcp_server", "--store", store, *_SERVER_FLAGS) as (_, lines),
     ):
         if not (ready := next(lines, "")):
             raise WdcpError("The demo's server did not start; its error is above.")

@@ -1,0 +1,25 @@
+"""Logs as one JSON object to a line, so that no client's text can forge another line."""
+
+import json
+import logging
+from datetime import UTC, datetime
+
+
+class _JsonLines(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "message": record.getMessage(),
+            **getattr(record, "fields", {}),
+            "traceback": record.exc_info and self.formatException(record.exc_info),
+        }
+        return json.dumps({key: value for key, value in line.items() if value is not None})
+
+
+def log_as_json(level: str) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_JsonLines())
+    logging.basicConfig(level=logging.WARNING, handlers=[handler])
+    logging.captureWarnings(True)
+    logging.getLogger("wdcp").setLevel(level.upper())

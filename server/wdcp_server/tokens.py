@@ -1,0 +1,112 @@
+"""Bearer tokens: a file of their hashes, and what each allows."""
+
+import hashlib
+import logging
+import os
+import secrets
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+
+from wdcp.errors import AccessError, UnauthenticatedError, UnavailableError, UsageError
+from wdcp.repository.location import check_run_name
+
+_HEADING = b"# wdcp tokens, one to a line. Delete a line to revoke its token.\n"
+
+logger = logging.getLogger("wdcp.server")
+
+
+class Grant(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    name: Annotated[str, msgspec.Meta(min_length=1)]
+    access: Literal["read", "write"]
+    # Whole segments: `team` covers `team/gpt`, and not `teams/gpt`. An empty one covers all.
+    prefixes: Annotated[tuple[str, ...], msgspec.Meta(min_length=1)]
+    sha256: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{64}\Z")]
+
+    def __post_init__(self) -> None:
+        for prefix in filter(None, self.prefixes):
+            check_run_name(prefix)
+
+    def check(self, run: str, *, writing: bool) -> None:
+        if not any(not one or f"{run}/".startswith(f"{one}/") for one in self.prefixes):
+            raise AccessError(
+                f"The token named {self.name!r} is only for runs under "
+                f"{', '.join(self.prefixes)}. Name one of those, or use another token."
+            )
+        if writing and self.access != "write":
+            raise AccessError(f"The token named {self.name!r} may only read. Use one that writes.")
+
+
+class Tokens:
+    """The file is read for each call, so a change counts from the next."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._parsed: tuple[bytes | None, dict[str, Grant]] = (None, {})
+        self._problem = ""
+        self.grants()
+
+    def grants(self) -> dict[str, Grant]:
+        try:
+            text = self._path.read_bytes()
+        except OSError as error:
+            raise UsageError(f"Cannot read the file of tokens: {error.strerror}.") from None
+        if text != (parsed := self._parsed)[0]:
+            parsed = self._parsed = text, _parse(text, self._path)
+        return parsed[1]
+
+    def authenticate(self, header: str) -> Grant:
+        scheme, _, token = header.partition(" ")
+        if scheme.lower() != "bearer" or not token:
+            raise UnauthenticatedError("This server needs a token.")
+        try:
+            grants, self._problem = self.grants(), ""
+        except UsageError as error:
+            # The old grants may hold what was being revoked. Trainers can wait for the repair.
+            if self._problem != str(error):
+                logger.error("%s All calls are refused until it is mended.", error)
+            self._problem = str(error)
+            raise UnavailableError("The server cannot read its tokens. See its log.") from None
+        if not (grant := grants.get(_hashed(token))):
+            raise UnauthenticatedError("This server does not know the token, or has revoked it.")
+        return grant
+
+
+def add_token(path: Path, name: str, prefixes: list[str], *, write: bool) -> str:
+    token = f"wdcp_{secrets.token_urlsafe(32)}"
+    grant = Grant(name, "write" if write else "read", tuple(prefixes), _hashed(token))
+    try:
+        with open(path, "a+b", opener=lambda file, flags: os.open(file, flags, 0o640)) as file:
+            file.seek(0)
+            text = file.read()
+            if text and any(one.name == name for one in _parse(text, path).values()):
+                raise UsageError(f"{path} has a token named {name!r}. Choose another name.")
+            start = _HEADING if not text else b"" if text.endswith(b"\n") else b"\n"
+            file.write(start + msgspec.json.encode(grant) + b"\n")
+    except OSError as error:
+        raise UsageError(f"Cannot write {path}: {error.strerror}.") from None
+    return token
+
+
+def _hashed(token: str) -> str:
+    """A token is 256 random bits, so it needs neither salt nor a slow hash."""
+    return hashlib.sha256(token.encode()).hexdigest()
+
+
+def _parse(text: bytes, path: Path) -> dict[str, Grant]:
+    if not text:  # As for a moment while an editor saves it.
+        raise UsageError(f"{path} is empty. Add a token with `wdcp-token`.")
+    grants = {}
+    for number, line in enumerate(text.removeprefix(b"\xef\xbb\xbf").splitlines(), 1):
+        if line.strip() and not line.lstrip().startswith(b"#"):
+            try:
+                grant = msgspec.json.decode(line, type=Grant)
+            except (msgspec.DecodeError, ValueError):
+                # The line is not quoted: someone may have pasted a token into it.
+                raise UsageError(
+                    f"Line {number} of {path} is not as `wdcp-token` writes them: a JSON object "
+                    'of "name", "access" ("read" or "write"), "prefixes" and "sha256".'
+                ) from None
+            grants[grant.sha256] = grant
+    return grants
