@@ -14,7 +14,8 @@ from wdcp.integrations._driving import Driven
 from wdcp.repository.location import Location
 from wdcp.training.adapters.torch import optimizers
 from wdcp.training.arguments import as_names
-from wdcp.training.position import global_random, set_global_random, start_workers
+from wdcp.training.position import start_workers
+from wdcp.training.randomness import global_random, set_global_random
 
 __all__ = ["train"]
 

@@ -1,12 +1,11 @@
 """How far a loader is into its epoch, and how to bring a new loader to that very point."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from itertools import chain, islice
 from typing import Any, Generic, TypeVar
 
 from wdcp.errors import MismatchError, UsageError
-from wdcp.training.adapters import active_adapters
+from wdcp.training.randomness import Randomness, parts_of, seeds_itself
 
 T = TypeVar("T")
 
@@ -23,6 +22,7 @@ class Position(Generic[T]):
                 "one. Turn Accelerate's use_stateful_dataloader off."
             )
         self._loader = loader
+        self._random = Randomness(lambda: [loader], "Build the loader as it was.")
         self._epoch = self._used = 0
         self._random_at_start: dict[str, Any] | None = None
         self._random_at_last: dict[str, Any] | None = None
@@ -39,13 +39,13 @@ class Position(Generic[T]):
             "used": self._used,
             "random_at_start": self._random_at_start,
             "random_at_last": self._random_at_last,
-            "generators": [generator.get_state() for generator in self._generators()],
-            "seeds": [part.initial_seed for part in _parts(self._loader) if _seeds_itself(part)],
+            "generators": self._random.own(),
+            "seeds": [part.initial_seed for part in parts_of(self._loader) if seeds_itself(part)],
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._set_random({"libraries": {}, "generators": state["generators"]})
-        seeded = filter(_seeds_itself, _parts(self._loader))
+        self._random.set_own(state["generators"])
+        seeded = filter(seeds_itself, parts_of(self._loader))
         for part, seed in zip(seeded, state.get("seeds", ()), strict=False):
             part.initial_seed = seed
         self._epoch, self._used = state["epoch"], state["used"]
@@ -62,36 +62,36 @@ class Position(Generic[T]):
         return self._catch_up() if self._used else self._start(self._loader)
 
     def _next(self, iterator: Iterator[T]) -> T:
-        random, batch = self._random(), next(iterator)
+        random, batch = self._random.get(), next(iterator)
         self._used, self._random_at_last = self._used + 1, random
         return batch
 
     def _start(self, loader: Iterable[T]) -> Iterator[T]:
-        self._random_at_start = self._random()
+        self._random_at_start = self._random.get()
         self._set_epoch(loader, self._epoch)
         return iter(loader)
 
     def _set_epoch(self, loader: Any, epoch: int) -> None:
-        for part in _parts(loader):
+        for part in parts_of(loader):
             if callable(set_epoch := getattr(part, "set_epoch", None)):
                 set_epoch(epoch)
 
     def _start_persistent_workers(self, loader: Iterable[T]) -> None:
         """That draws a seed, which only the first epoch did."""
         if getattr(loader, "persistent_workers", False):
-            with self._keeping_random():
+            with self._random.kept():
                 self._set_epoch(loader, 0)
                 start_workers(loader)
 
     def _catch_up(self) -> Iterator[T]:
-        with self._keeping_random():
+        with self._random.kept():
             if self._random_at_start:
-                self._set_random(self._random_at_start)
+                self._random.set(self._random_at_start)
             iterator = self._start(self._loader)
             found = sum(1 for _ in islice(iterator, self._used - 1))
             # A loader that looks ahead, as Accelerate's does, makes the next batch in this call.
             if self._random_at_last:
-                self._set_random(self._random_at_last)
+                self._random.set(self._random_at_last)
             found += next(iterator, _END) is not _END
         if found < self._used:
             raise MismatchError(
@@ -101,68 +101,13 @@ class Position(Generic[T]):
         return iterator
 
     def _take_over(self, skipped: Iterable[T]) -> Iterator[T]:
-        with self._keeping_random():
+        with self._random.kept():
             if self._random_at_start:
-                self._set_random(self._random_at_start)
+                self._random.set(self._random_at_start)
             iterator = self._start(skipped)
             return chain(list(islice(iterator, 1)), iterator)
-
-    def _generators(self) -> list[Any]:
-        parts = (part for part in _parts(self._loader) if not _seeds_itself(part))
-        found = (getattr(part, "generator", None) for part in parts)
-        return list({id(one): one for one in found if hasattr(one, "set_state")}.values())
-
-    def _random(self) -> dict[str, Any]:
-        return {
-            "libraries": global_random(),
-            "generators": [generator.get_state() for generator in self._generators()],
-        }
-
-    def _set_random(self, random: dict[str, Any]) -> None:
-        generators = self._generators()
-        if len(generators) != len(random["generators"]):
-            raise MismatchError(
-                f"The loader was saved with {len(random['generators'])} random generators of its "
-                f"own, and now has {len(generators)}. Build it as it was."
-            )
-        for generator, state in zip(generators, random["generators"], strict=True):
-            generator.set_state(state)
-        set_global_random(random["libraries"])
-
-    @contextmanager
-    def _keeping_random(self) -> Iterator[None]:
-        now = self._random()
-        try:
-            yield
-        finally:
-            self._set_random(now)
 
 
 def start_workers(loader: Iterable[Any]) -> None:
     # Accelerate's wrapper would start nothing before its first batch.
     iter(getattr(loader, "base_dataloader", loader))
-
-
-def global_random() -> dict[str, Any]:
-    return {name: one.random_state() for name, one in active_adapters().items()}
-
-
-def set_global_random(states: dict[str, Any]) -> None:
-    for name, state in states.items():
-        active_adapters()[name].set_random_state(state)
-
-
-def _parts(loader: Any) -> list[Any]:
-    parts = [loader]
-    for part in parts:
-        inside = ("dataset",) if part is loader else ()
-        for name in (*inside, "sampler", "batch_sampler"):
-            child = getattr(part, name, None)
-            if child is not None and not any(child is one for one in parts):
-                parts.append(child)
-    return parts
-
-
-def _seeds_itself(part: object) -> bool:
-    """This sampler of Accelerate's makes its generator late, and seeds it anew at each epoch."""
-    return type(part).__name__ == "SeedableRandomSampler"

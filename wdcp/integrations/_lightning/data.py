@@ -10,24 +10,16 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from wdcp.errors import MismatchError
-from wdcp.training.adapters import active_adapters
 from wdcp.training.capture import is_stateful
+from wdcp.training.randomness import Randomness, global_random, set_global_random
 
 _WAY_OUT = 'Build the loaders as they were, or pass skip="data" to start the epoch again.'
-
-
-def random_states() -> dict[str, Any]:
-    return {name: adapter.random_state() for name, adapter in active_adapters().items()}
-
-
-def set_random_states(states: dict[str, Any]) -> None:
-    for name, state in states.items():
-        active_adapters()[name].set_random_state(state)
 
 
 class Data:
     def __init__(self, trainer: Trainer) -> None:
         self._trainer, self._loop = trainer, trainer.fit_loop
+        self._random = Randomness(self._loaders, _WAY_OUT)
         self.has_validated = False
         # The epoch and the random states in which the loaders were made.
         self._built: tuple[int, dict[str, Any]] | None = None
@@ -47,7 +39,7 @@ class Data:
             "cycles": self._cycles,
             "fetched": fetcher.fetched,
             "length": fetcher.length,
-            "generators": [one.get_state() for one in self._generators()],
+            "generators": self._random.own(),
             "loaders": [loader.state_dict() for loader in loaders] if stateful else [],
             # Without a length, Lightning reads a batch ahead, and the loader counts it as used.
             "ahead": getattr(fetcher, "batches", []) if stateful else [],
@@ -62,7 +54,7 @@ class Data:
             )
         epochs = self._loop.epoch_progress.current
         now, (then, random) = epochs.completed, saved["built"]
-        set_random_states(random)
+        set_global_random(random)
         epochs.processed = epochs.completed = then
         self._loop.setup_data()
         epochs.processed = epochs.completed = now
@@ -74,11 +66,11 @@ class Data:
         if self._saved:
             return  # A reload that is due has to wait for the saved random states.
         if self._loop._combined_loader is None or self._loop._should_reload_train_dl:
-            self._built = self._trainer.current_epoch, random_states()
+            self._built = self._trainer.current_epoch, global_random()
         build()
 
     def start_epoch(self, start: Callable[[Any], None], fetcher: Any) -> None:
-        self._at_start, self._cycles = self._random(), {}
+        self._at_start, self._cycles = self._random.get(), {}
         start(fetcher)
         if len(self._loaders()) > 1:
             self._watch_cycles(fetcher)
@@ -87,7 +79,7 @@ class Data:
         if saved := self._saved:
             if saved["loaders"]:
                 self._load_loaders(saved, self._loop._data_fetcher)
-            self._set_generators(saved["generators"])
+            self._random.set_own(saved["generators"])
         self._saved = None
 
     def return_to_batch(self, start: Callable[[Any], None], fetcher: Any) -> bool:
@@ -100,13 +92,13 @@ class Data:
                 f"The run was saved within an epoch of {saved['length']} batches, and an epoch "
                 f"now has {fetcher.length}. {_WAY_OUT}"
             )
-        self._set_random(saved["at_start"])
+        self._random.set(saved["at_start"])
         self.start_epoch(start, fetcher)
         if saved["loaders"]:
             self._load_loaders(saved, fetcher)
         else:
             self._replay(saved, fetcher)
-        self._set_generators(saved["generators"])
+        self._random.set_own(saved["generators"])
         return True
 
     def close(self) -> None:
@@ -121,7 +113,7 @@ class Data:
         batches = getattr(fetcher, "iterator_wrapper", fetcher)
         while fetcher.fetched < saved["fetched"]:
             if fetcher.fetched in cycles:
-                self._set_random(cycles[fetcher.fetched])
+                self._random.set(cycles[fetcher.fetched])
             if next(batches, None) is None:
                 raise MismatchError(
                     f"The run was saved {saved['fetched']} batches into an epoch, and the data now "
@@ -141,7 +133,7 @@ class Data:
         before: list[Any] = []
 
         def before_fetch() -> None:
-            before[:] = list(fetcher.combined_loader._iterator.iterators), self._random()
+            before[:] = list(fetcher.combined_loader._iterator.iterators), self._random.get()
             start()
 
         def after_fetch() -> None:
@@ -165,29 +157,3 @@ class Data:
 
     def _loaders(self) -> list[Any]:
         return list(self._loop._combined_loader.flattened)
-
-    def _generators(self) -> list[Any]:
-        found = []
-        for loader in self._loaders():
-            batch_sampler = getattr(loader, "batch_sampler", None)
-            samplers = [getattr(owner, "sampler", None) for owner in (loader, batch_sampler)]
-            for part in loader, getattr(loader, "dataset", None), batch_sampler, *samplers:
-                found.append(getattr(part, "generator", None))
-        return list({id(one): one for one in found if hasattr(one, "set_state")}.values())
-
-    def _random(self) -> dict[str, Any]:
-        generators = [one.get_state() for one in self._generators()]
-        return {"libraries": random_states(), "generators": generators}
-
-    def _set_random(self, random: dict[str, Any]) -> None:
-        set_random_states(random["libraries"])
-        self._set_generators(random["generators"])
-
-    def _set_generators(self, states: list[Any]) -> None:
-        if len(generators := self._generators()) != len(states):
-            raise MismatchError(
-                f"The loaders were saved with {len(states)} random generators of their own, and "
-                f"now have {len(generators)}. {_WAY_OUT}"
-            )
-        for generator, state in zip(generators, states, strict=True):
-            generator.set_state(state)

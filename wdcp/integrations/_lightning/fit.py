@@ -21,10 +21,11 @@ from lightning.pytorch.loops.fit_loop import RestartStage
 from wdcp.errors import MismatchError
 from wdcp.integrations._driving import Driven
 from wdcp.integrations._lightning import entries
-from wdcp.integrations._lightning.data import Data, random_states, set_random_states
+from wdcp.integrations._lightning.data import Data
 from wdcp.integrations._lightning.metrics import Metrics
 from wdcp.integrations._lightning.wrapping import wrapped
 from wdcp.repository.location import Location
+from wdcp.training.randomness import global_random, set_global_random
 
 logger = logging.getLogger("wdcp")
 
@@ -103,7 +104,7 @@ class Fit:
     def _restore(self) -> None:
         trainer = self._trainer
         saved = {name: one.saved for name, one in self._entries.items() if one.saved is not None}
-        self._random, self._progress = random_states(), saved.get("progress")
+        self._random, self._progress = global_random(), saved.get("progress")
         for name, restore in (
             ("layout", partial(entries.set_modes, trainer)),
             ("progress", partial(entries.set_progress, trainer)),
@@ -151,7 +152,7 @@ class Fit:
 
     def _return_to_random(self) -> None:
         if self._random:
-            set_random_states(self._random)
+            set_global_random(self._random)
             self._random = None
 
     def _validate(self, validate: Method) -> Any:
