@@ -246,3 +246,10 @@ def test_a_run_that_has_checkpoints_is_left_as_it_is(folder, tmp_path):
     with pytest.raises(wdcp.UsageError, match="wdcp copy"):
         run("import", folder, tmp_path / "other")
     assert files(folder) == before
+
+
+def test_a_source_is_a_local_path_however_it_is_written(folder, tmp_path):
+    torch.save({"weight": torch.ones(2)}, tmp_path / "a b.pt")
+    with pytest.raises(wdcp.UsageError, match="download it first"):
+        run("import", "memory://bucket/last.pt", folder)
+    assert run("import", f"file://localhost{tmp_path}/a%20b.pt", folder)["entries"] == ["model"]

@@ -1,14 +1,15 @@
 from pathlib import Path
 from typing import Annotated
-from urllib.parse import unquote
 
 import typer
 
 from wdcp.cli.options import DEFAULT_TIMEOUT, Json, Timeout, Url
 from wdcp.cli.output import print_json, say, size
+from wdcp.errors import UsageError
 from wdcp.format.limits import MAX_STEP
 from wdcp.history import plan
 from wdcp.repository.run import Run
+from wdcp.repository.stores import local_path
 
 
 def import_checkpoint(
@@ -31,9 +32,13 @@ def import_checkpoint(
     from wdcp.codec.workers import Workers
     from wdcp.interchange.importing import import_into
 
-    path = Path(unquote(source[7:]) if source.startswith("file://") else source).expanduser()
+    if not (path := local_path(source)):
+        raise UsageError(
+            "SOURCE must be on this machine, so download it first. If it is a wdcp run, use "
+            "`wdcp copy`."
+        )
     with Run.open(url, timeout=timeout) as run, Workers() as workers:
-        catalog, entries = import_into(run, path, step, workers)
+        catalog, entries = import_into(run, Path(path), step, workers)
     checkpoint = catalog.timeline[0]
     state = plan.state_bytes(catalog, checkpoint)
     if as_json:
