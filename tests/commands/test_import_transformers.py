@@ -107,6 +107,37 @@ def test_adapters_go_under_their_own_name_and_back_to_peft(folder, tmp_path):
     assert_same(opened.state_dict(), model.state_dict())
 
 
+@pytest.mark.parametrize("how", ["peft", "add_adapter", "within a module", "unknown optimizer"])
+def test_a_run_that_trained_lora_exports_what_peft_opens(folder, tmp_path, how):
+    from peft import LoraConfig, PeftModel, get_peft_model
+
+    extras = {"modules_to_save": ["ln_f"], "bias": "all", "use_dora": True}
+    config = LoraConfig(r=2, fan_in_fan_out=True, **({} if how == "add_adapter" else extras))
+    model, tokens = gpt(), torch.arange(8)[None]
+    if how == "add_adapter":
+        model.add_adapter(config)
+    else:
+        model = get_peft_model(model, config, adapter_name="mine")
+    kind = torch.optim.Adagrad if how == "unknown optimizer" else torch.optim.AdamW
+    state = {"model": model, "optimizer": kind(model.parameters(), lr=0.1)}
+    only = []
+    if how == "within a module":
+        state["model"], only = torch.nn.ModuleDict({"net": model}), ["--only", "model.net"]
+    with wdcp.Checkpointer(folder, state) as checkpoints:
+        for _ in checkpoints.steps(2):
+            model(tokens, labels=tokens).loss.backward()
+            state["optimizer"].step()
+    config.save_pretrained(tmp_path / "config")
+
+    run("restore", folder, "-o", tmp_path / "lora", "--config", tmp_path / "config", *only)
+
+    opened = PeftModel.from_pretrained(gpt(), tmp_path / "lora")
+    with torch.no_grad():
+        assert_same(opened.eval()(tokens).logits, model.eval()(tokens).logits)
+    written = safetensors.torch.load_file(tmp_path / "lora/adapter_model.safetensors")
+    assert not any("wte" in name for name in written)
+
+
 def test_the_state_of_several_ranks_is_stored_once(original, source, folder):
     (source / "rng_state.pth").rename(source / "rng_state_0.pth")
     shutil.copy(source / "rng_state_0.pth", source / "rng_state_1.pth")

@@ -14,10 +14,11 @@ from wdcp.errors import UsageError
 from wdcp.format import tree
 from wdcp.format.dtypes import ITEM_BYTES, Words
 from wdcp.format.part import Piece
-from wdcp.interchange import casting, safetensors
+from wdcp.interchange import casting, lora, safetensors
 from wdcp.interchange.picking import pick
 from wdcp.interchange.weights import INDEX
 from wdcp.replay.contents import Contents, Progress
+from wdcp.replay.inventory import inventory
 from wdcp.training.adapters import adapter
 from wdcp.training.values import Builder
 
@@ -59,8 +60,8 @@ class Export:
         names = self._names()
         sizes = {name: self._tensor(stored).nbytes for name, stored in names.items()}
         shards = _shards(sizes, most_bytes)
-        if self.picked.root == "adapter":  # PEFT reads no shards.
-            self.write_file(folder / "adapter_model.safetensors")
+        if adapter_names := self._adapter(names):  # PEFT reads no shards.
+            self._write({folder / "adapter_model.safetensors": adapter_names})
         elif len(shards) == 1:
             self.write_file(folder / "model.safetensors")
         else:
@@ -74,6 +75,13 @@ class Export:
             places = {name: path.name for path, held in files.items() for name in held}
             index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": places}
             (folder / f"model.safetensors{INDEX}").write_text(json.dumps(index, indent=2))
+
+    def _adapter(self, names: dict[str, str]) -> dict[str, str]:
+        """`from_pretrained` cannot open a PEFT model's weights, only its adapter."""
+        if self.picked.root == "adapter":
+            return names
+        trained = {one.weight for one in inventory(self._contents) if one.weight}
+        return lora.adapter_of(names, trained) if self.picked.root else {}
 
     def _names(self) -> dict[str, str]:
         """A tied tensor is written under each of its names, since safetensors has no sharing."""
