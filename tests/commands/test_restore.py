@@ -63,7 +63,9 @@ def test_only_takes_patterns_dotted_names_and_several(trained, tmp_path):
     assert_same(only("extra.inner"), state["extra"]["inner"])
     assert_same(only("extra.epoch"), {"extra": {"epoch": 1}})
     assert_same(only("sched*", "extra"), {name: state[name] for name in ("scheduler", "extra")})
-    assert {*only("model.head")["model"]} == {name for name in model if name.startswith("head.")}
+    head = {name[5:]: one for name, one in model.items() if name.startswith("head.")}
+    assert_same(only("model.head"), head)
+    assert {*only("model.head.*")["model"]} == {f"head.{name}" for name in head}
     assert {*only("model.*.bias")["model"]} == {name for name in model if name.endswith(".bias")}
     moments = {at: {"exp_avg": one["exp_avg"]} for at, one in state["optimizer"]["state"].items()}
     assert_same(only("*.exp_avg"), {"optimizer": {"state": moments}})

@@ -51,6 +51,12 @@ def _mapping_at(node: Node, path: tree.Path, name: str) -> Node:
         return None
     if path and tree.dotted(path) == name:
         return node
+    # A module's names are flat, so its submodule is whatever shares a prefix.
+    prefix = name.removeprefix(f"{tree.dotted(path)}.") + "."
+    if _is_object(node) and name.startswith(f"{tree.dotted(path)}."):
+        inside = [(key, one) for key, one in items if type(key) is str and key.startswith(prefix)]
+        if inside:
+            return ["dict", *(x for key, one in inside for x in (key.removeprefix(prefix), one))]
     return next(filter(None, (_mapping_at(one, (*path, key), name) for key, one in items)), None)
 
 
