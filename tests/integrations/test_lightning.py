@@ -334,7 +334,7 @@ def test_deltas_are_predicted_and_ddp_is_stored_once(tmp_path, folder, ranks):
     settings = {"width": width, "max_epochs": 4, "ranks": ranks}
     assert launch(fit_in_process, folder, tmp_path / "out", **settings) == [0] * ranks
     listed = json.loads(CliRunner().invoke(app, ["list", str(folder), "--json"]).stdout)
-    deltas = listed[2:-1]
+    deltas = listed[2:]
     state_bytes = 12 * width * (width + 36)
     assert all(one["kind"] == "delta" for one in deltas)
     assert all(one["state_bytes"] < 1.05 * state_bytes for one in deltas)
@@ -377,6 +377,30 @@ def test_other_data_or_another_model_is_refused_and_the_way_out_works(folder):
     counter = Fault()
     fit(folder, counter, limit_train_batches=5, options={"skip": "data"})
     assert (counter.batches, steps(folder)[-1]) == (10, 8)
+
+
+@pytest.mark.parametrize("max_steps", [3, 4])
+def test_the_last_step_is_saved_again_only_to_make_it_exact(tmp_path, max_steps):
+    fit(tmp_path / "exact", max_steps=max_steps)
+    assert [one.id for one in catalog(tmp_path / "exact").timeline] == [*range(1, max_steps + 1)]
+
+    done = fit(tmp_path / "near", max_steps=max_steps, options={"tolerance": 0.01})
+    assert_same(dict(wdcp.load(tmp_path / "near", max_steps, exact=True)["model"]), done["model"])
+
+
+def test_a_stop_between_steps_is_saved(folder):
+    def stop(trainer, module, outputs, batch, index):
+        trainer.should_stop = index == 3
+
+    fit(folder, callbacks=[callbacks.LambdaCallback(on_train_batch_end=stop)])
+    assert (steps(folder), wdcp.load(folder)["stopped"]) == ([1], {"should_stop": True})
+
+
+def test_a_run_that_is_not_lightnings_is_refused_for_all_that_differs(folder):
+    with wdcp.Checkpointer(folder, {"model": nn.Linear(1, 1)}) as checkpoints:
+        checkpoints.save(1)
+    with pytest.raises(wdcp.MismatchError, match=r"model\.weight: saved, but not in the model"):
+        fit(folder)
 
 
 def test_an_unreachable_server_stops_the_job():

@@ -36,8 +36,13 @@ class Driven(Checkpointer):
         current.save = save
         next(self._passes)
 
-    def end(self, metrics: Mapping[str, float] | None = None) -> None:
-        """Save the last step exactly. Only now is it known to be the last, and complete."""
-        if self._last_metrics is not None:
+    def end(self, metrics: Mapping[str, float] | None = None, *, changed: bool) -> None:
+        """Make the last step durable and exact. Only now is it known to be the last.
+
+        `changed` says whether the state has changed since `finish_step`.
+        """
+        self._background.settle(may_skip=False)
+        is_stored = self.durable_step == self._position and not self._tolerance
+        if self._last_metrics is not None and (changed or not is_stored):
             self.save(self._position, {**self._last_metrics, **(metrics or {})}, exact=True)
         self.wait()

@@ -29,7 +29,7 @@ from wdcp.training.restoring import read_values
 from wdcp.training.writer import Standing, standing
 
 _MOST_EXPIRIES = 5
-_HINT = "Build the state as it was saved, pass resume(skip=[name]), or use a new run."
+_HINT = "Build the state as it was saved, resume with skip=[name], or use a new run."
 
 logger = logging.getLogger("wdcp")
 
@@ -161,7 +161,7 @@ class Resumption:
         if differing := sorted(entries_that_differ(contents) - set(self._skip)):
             raise MismatchError(
                 f"{change}. {', '.join(map(repr, differing))} belonged to each rank, and "
-                f"cannot be carried over. To go on without, call resume(skip={differing})."
+                f"cannot be carried over. To go on without, resume with skip={differing}."
             )
         buffers = ", and DDP's buffers are rank 0's" if contents.leading else ""
         logger.warning("%s, so random states are left as they are%s.", change, buffers)

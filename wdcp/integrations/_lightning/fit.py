@@ -9,7 +9,7 @@ import logging
 import signal
 import threading
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -63,7 +63,7 @@ class Fit:
         self._state = entries.live(trainer) | self._entries
         self._checkpoints = Driven(url, self._state, **options)
         self._counted = trainer.global_step
-        self._validated = self._ended = self._mid_epoch = False
+        self._validated = self._ended = self._mid_epoch = self._just_stepped = False
         # What to return to, from the resume until the loop is back where it was.
         self._random: dict[str, Any] | None = None
         self._progress: dict[str, Any] | None = None
@@ -97,7 +97,8 @@ class Fit:
             if "layout" in skip:
                 raise
             # Fine-tuning adds parameter groups as it goes, and a new optimizer lacks them.
-            self._checkpoints.resume({*self._state, *skip} - {"layout"})
+            with suppress(MismatchError):  # The next resume says what else is wrong.
+                self._checkpoints.resume({*self._state, *skip} - {"layout"})
             entries.add_groups(self._trainer, self._entries["layout"].saved or {})
             return self._checkpoints.resume(skip)
 
@@ -176,7 +177,8 @@ class Fit:
         end()
 
     def _finish_step(self, *, save: bool = False) -> bool:
-        if self._trainer.global_step == self._counted:
+        self._just_stepped = self._trainer.global_step != self._counted
+        if not self._just_stepped:
             return False
         save, self._validated = save or self._validated, False
         self._counted = self._trainer.global_step
@@ -187,4 +189,4 @@ class Fit:
     def _end(self) -> None:
         if not self._ended:
             self._ended = True
-            self._checkpoints.end(self._metrics.fresh())
+            self._checkpoints.end(self._metrics.fresh(), changed=not self._just_stepped)
