@@ -262,3 +262,9 @@ def test_shards_are_compared_whole_and_every_rank_s_own_tensors_count(tmp_path, 
     ]
     assert len(shown["chain"][-1]["files"]) == 2
     assert run("report", url, "-o", tmp_path / "report.html")["checkpoints"] == 3
+
+
+def test_a_loaders_random_state_does_not_head_the_table(folder):
+    save_each(folder, *({"data": np.uint8([n]), "weight": np.ones(1) + n / 1e3} for n in (1, 99)))
+    rows = printed("diff", folder, 1, 2).splitlines()
+    assert [row.split()[0] for row in rows[2:4]] == ["weight", "data"]

@@ -92,11 +92,16 @@ def _print(found: Sequence["Difference"], old: Checkpoint, new: Checkpoint, show
 
 def _worst(found: Sequence["Difference"]) -> list["Difference"]:
     seen, shown = Counter[str](), []
-    for one in found:
+    for one in sorted(found, key=_is_raw_bytes):
         seen[one.tensor.entry] += 1
         if seen[one.tensor.entry] <= _WORST_SHOWN:
             shown.append(one)
     return shown
+
+
+def _is_raw_bytes(one: "Difference") -> bool:
+    """A loader's random state changes wholly at every step, and that says nothing."""
+    return one.status == "changed" and one.tensor.piece.dtype == "uint8"
 
 
 def _row(one: "Difference") -> list[str]:
