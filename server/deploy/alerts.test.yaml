@@ -2,6 +2,7 @@
 rule_files: [alerts.yaml]
 tests:
   - name: a run that stops alerts once for all servers, and not for ever
+    interval: 1m
     input_series:
       - series: wdcp_run_step_age_seconds{job="wdcp", instance="a", run="team/gpt"}
         values: 0x10 60+60x400
@@ -18,6 +19,7 @@ tests:
       - {alertname: WdcpRunStoppedSaving, eval_time: 6h15m}
 
   - name: a server that is behind raises nothing, even while the other restarts
+    interval: 1m
     input_series:
       - series: wdcp_run_step_age_seconds{job="wdcp", instance="a", run="team/gpt"}
         values: 0x40 stale _x9 0x20
@@ -28,12 +30,14 @@ tests:
       - {alertname: WdcpRunStoppedSaving, eval_time: 49m}
 
   - name: the alert outlasts the only server
+    interval: 1m
     input_series:
       - series: wdcp_run_step_age_seconds{job="wdcp", instance="a", run="team/gpt"}
         values: 0x10 stale
     alert_rule_test: [*stopped]
 
   - name: an old run that a new server finds raises nothing
+    interval: 1m
     input_series:
       - series: wdcp_run_step_age_seconds{job="wdcp", instance="a", run="team/old"}
         values: 86400+60x20
@@ -41,6 +45,7 @@ tests:
       - {alertname: WdcpRunStoppedSaving, eval_time: 10m}
 
   - name: a Job that succeeded raises nothing, even once deleted, and one that failed does
+    interval: 1m
     input_series:
       - series: wdcp_run_step_age_seconds{job="wdcp", instance="a", run="team/done"}
         values: 0x10 60+60x50
@@ -53,6 +58,7 @@ tests:
     alert_rule_test: [*stopped]
 
   - name: a RayJob that is complete raises nothing, and one that failed does, whatever its submitter
+    interval: 1m
     input_series:
       - series: wdcp_run_step_age_seconds{job="wdcp", instance="a", run="team/done"}
         values: 0x10 60+60x50
@@ -69,6 +75,7 @@ tests:
     alert_rule_test: [*stopped]
 
   - name: a finished run that goes on is watched again
+    interval: 1m
     input_series:
       - series: wdcp_run_step_age_seconds{job="wdcp", instance="a", run="team/gpt"}
         values: 0x10 60+60x50
@@ -77,6 +84,7 @@ tests:
     alert_rule_test: [*stopped]
 
   - name: a short restart is not an outage, but a long one is, and so is no server at all
+    interval: 1m
     input_series:
       - series: up{job="wdcp", instance="a"}
         values: 1 0 0 1 0x5 stale
@@ -95,6 +103,7 @@ tests:
             exp_annotations: *down
 
   - name: three restarts
+    interval: 1m
     input_series:
       - series: process_start_time_seconds{job="wdcp", instance="a"}
         values: 0x4 300x4 600x4 900x4
@@ -108,6 +117,7 @@ tests:
               summary: A wdcp server keeps restarting. Check its memory limit against --memory.
 
   - name: the first failure counts, and so does a later one
+    interval: 1m
     input_series:
       - series: wdcp_calls_total{job="wdcp", instance="a", rpc="Upload", outcome="ok"}
         values: 0+60x50
@@ -125,6 +135,7 @@ tests:
       - {alertname: WdcpCallsFailing, eval_time: 42m, exp_alerts: *failing}
 
   - name: lasting refusals count, and a burst does not
+    interval: 1m
     input_series:
       - series: wdcp_calls_total{job="wdcp", instance="a", rpc="Upload", outcome="UnavailableError"}
         values: 1+5x20

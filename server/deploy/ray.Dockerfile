@@ -5,6 +5,7 @@ WORKDIR /home/ray/source
 COPY --chown=ray pyproject.toml README.md LICENSE ./
 COPY --chown=ray wdcp wdcp
 COPY --chown=ray server/wdcp_server server/wdcp_server
+# hadolint ignore=DL3013
 RUN pip install --no-cache-dir --index-url https://download.pytorch.org/whl/cpu torch==2.13.0 \
     && pip install --no-cache-dir ".[ray]"
 WORKDIR /home/ray
