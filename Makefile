@@ -5,9 +5,9 @@ READY := .venv/ready
 STUBS := wdcp/repository/stubs
 CONDA := $(shell command -v micromamba || command -v mamba || command -v conda)
 
-.PHONY: test demo bench lint stubs check-stubs s3-server
+.PHONY: test demo bench lint stubs check-stubs test-programs
 
-test: $(READY) s3-server
+test: $(READY) test-programs
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
 demo: $(READY)
@@ -29,12 +29,16 @@ $(READY): pyproject.toml requirements-dev.txt
 	$(BIN)/pip install --quiet -r requirements-dev.txt -e ".[torch,s3,ray,server]"
 	touch $@
 
-# Without conda there is no S3 server, and the tests that need one say that they were skipped.
-s3-server:
-	@test -x .tools/s3/bin/weed || test -z "$(CONDA)" || \
-		"$(CONDA)" create --quiet --yes --prefix "$(CURDIR)/.tools/s3" \
-			--override-channels --channel conda-forge "seaweedfs>=4.18" || \
-		echo "Could not install the S3 server."
+# A program, its folder under .tools, and its package on conda-forge.
+from_conda = test -x .tools/$(2)/bin/$(1) || test -z "$(CONDA)" || \
+	"$(CONDA)" create --quiet --yes --prefix "$(CURDIR)/.tools/$(2)" \
+		--override-channels --channel conda-forge $(3) || \
+	echo "Could not install $(1)."
+
+# Without conda there are none, and the tests that need one say that they were skipped.
+test-programs:
+	@$(call from_conda,weed,s3,"seaweedfs>=4.18")
+	@$(call from_conda,grpcurl,ops,grpcurl)
 
 # Stubs from newer tools demand the newest grpcio and protobuf from every user. These need
 # Python 3.12 or older.

@@ -2,6 +2,7 @@
 
 import ipaddress
 import logging
+import os
 import socket
 from typing import NamedTuple, Self
 
@@ -40,7 +41,8 @@ class Address(NamedTuple):
             raise self.unusable(flag, error) from error
 
     def unusable(self, flag: str, error: OSError) -> UsageError:
-        return UsageError(f"Cannot listen on {self}: {error.strerror}. Choose another with {flag}.")
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+        return UsageError(f"Cannot listen on {self}: {cause}. Choose another with {flag}.")
 
     def __str__(self) -> str:
         return (
@@ -48,9 +50,11 @@ class Address(NamedTuple):
         )
 
 
-def check_exposure(address: Address, *, tls: bool, authenticated: bool) -> None:
+def check_exposure(address: Address, *, tls: bool, authenticated: bool, insecure: bool) -> None:
+    if insecure or address.host.is_loopback:
+        return
     needs = {"--tls-cert and --tls-key": tls, "--tokens or --client-ca": authenticated}
-    if not address.host.is_loopback and (lacking := [one for one in needs if not needs[one]]):
+    if lacking := [one for one in needs if not needs[one]]:
         raise UsageError(
             f"{address.host} is not a loopback address, so others could read and overwrite every "
             f"run. Add {', and '.join(lacking)}, or pass --insecure."
@@ -66,14 +70,16 @@ def tls_credentials(certificate: str, key: str, client_ca: str) -> grpc.ServerCr
 
     if not (certificate or key):
         raise UsageError("--client-ca needs --tls-cert and --tls-key.")
-    current = read()
+    current, problem = read(), ""
 
     def renewed() -> grpc.ServerCertificateConfiguration | None:
-        nonlocal current
+        nonlocal current, problem
         try:
-            before, current = current, read()
+            before, current, problem = current, read(), ""
         except UsageError as error:
-            logger.error("%s The earlier certificate stays in use.", error)
+            if problem != str(error):
+                logger.error("%s The earlier certificate stays in use.", error)
+            problem = str(error)
             return None
         return None if current == before else grpc.ssl_server_certificate_configuration(*current)
 

@@ -63,8 +63,8 @@ def serve(
     tls = (
         tls_credentials(tls_cert, tls_key, client_ca) if tls_cert or tls_key or client_ca else None
     )
-    if not insecure:
-        check_exposure(address, tls=bool(tls), authenticated=bool(tokens or client_ca))
+    authenticated = bool(tokens or client_ca)
+    check_exposure(address, tls=bool(tls), authenticated=authenticated, insecure=insecure)
     limits = serving.Limits(
         memory=parse_size("--memory", memory) if memory else available_memory() // 4,
         calls=max_calls,

@@ -11,6 +11,7 @@ import msgspec
 
 from wdcp.errors import AccessError, UnauthenticatedError, UnavailableError, UsageError
 from wdcp.repository.location import check_run_name
+from wdcp.repository.pem import read_file
 
 _HEADING = b"# wdcp tokens, one to a line. Delete a line to revoke its token.\n"
 
@@ -48,10 +49,7 @@ class Tokens:
         self.grants()
 
     def grants(self) -> dict[str, Grant]:
-        try:
-            text = self._path.read_bytes()
-        except OSError as error:
-            raise UsageError(f"Cannot read the file of tokens: {error.strerror}.") from None
+        text = read_file(str(self._path), "--tokens")
         if text != (parsed := self._parsed)[0]:
             parsed = self._parsed = text, _parse(text, self._path)
         return parsed[1]

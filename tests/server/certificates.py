@@ -1,9 +1,9 @@
 """Authorities and certificates made for one test, good and bad."""
 
 import ipaddress
-from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
+from typing import NamedTuple
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes
@@ -18,8 +18,7 @@ from cryptography.hazmat.primitives.serialization import (
 LOOPBACK = (x509.IPAddress(ipaddress.ip_address("127.0.0.1")), x509.DNSName("localhost"))
 
 
-@dataclass(frozen=True)
-class Identity:
+class Identity(NamedTuple):
     certificate: str
     key: str
 

@@ -4,52 +4,61 @@ import ipaddress
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import grpc
 
 from wdcp.errors import UsageError
-from wdcp.repository import pem
+from wdcp.repository import handshakes, pem
 
 _TOKEN = re.compile(r"[A-Za-z0-9._~+/=-]{1,512}")
 _IDENTITY = ("WDCP_CERT_FILE", "WDCP_KEY_FILE")
-# What gRPC reports of a failed handshake, and what to tell the user.
-_TLS_PROBLEMS = {
-    "has expired|not yet valid": "its certificate has expired, or is not valid yet. Renew it",
-    "not in peer certificate|hostname verification": (
-        "its certificate is for another host. Use a name that the certificate lists"
-    ),
-    "CERTIFICATE_VERIFY_FAILED": (
-        "its certificate is not trusted. Name its authority's certificate in WDCP_CA_FILE"
-    ),
-    "WRONG_VERSION_NUMBER": "it does not speak TLS. Write wdcp://, or start it with --tls-cert",
-    "ALERT_CERTIFICATE_REQUIRED": (
-        "it wants a client certificate. Set WDCP_CERT_FILE and WDCP_KEY_FILE"
-    ),
-    "ALERT_CERTIFICATE_EXPIRED": "it says that the certificate in WDCP_CERT_FILE has expired",
-    "ALERT_(UNKNOWN_CA|BAD_CERTIFICATE|DECRYPT_ERROR)": (
-        "it does not trust the certificate in WDCP_CERT_FILE"
-    ),
-}
+
+
+@dataclass(frozen=True)
+class _Certificates:
+    authorities_file: str
+    identity_files: tuple[str, str]
+    # In the order that gRPC takes them.
+    contents: tuple[bytes | None, ...] = field(repr=False)
+
+    @classmethod
+    def read(cls, authorities: str, identity: tuple[str, str]) -> Self:
+        trusted = pem.read_authorities(authorities, "WDCP_CA_FILE") if authorities else None
+        own = pem.read_identity(*identity, _IDENTITY) if any(identity) else ()
+        return cls(authorities, identity, (trusted, *own))
 
 
 @dataclass(frozen=True)
 class Credentials:
-    tls: grpc.ChannelCredentials | None
+    tls: _Certificates | None
     token: str = field(repr=False)
-    token_file: str
+    token_file: str = field(repr=False)
 
     @classmethod
     def from_environment(cls, *, tls: bool) -> Self:
         token, file = (os.environ.get(name, "") for name in ("WDCP_TOKEN", "WDCP_TOKEN_FILE"))
         if token and file:
             raise UsageError("Both WDCP_TOKEN and WDCP_TOKEN_FILE are set. Unset one.")
-        return cls(_tls() if tls else None, token and _checked(token, "WDCP_TOKEN"), file)
+        authorities, certificate, key = (
+            os.environ.get(name, "") for name in ("WDCP_CA_FILE", *_IDENTITY)
+        )
+        certificates = _Certificates.read(authorities, (certificate, key)) if tls else None
+        return cls(certificates, token and _checked(token, "WDCP_TOKEN"), file)
+
+    def renewed(self) -> Self:
+        """With the certificates that the files now hold, unless they are half replaced."""
+        with suppress(UsageError):
+            if tls := self.tls:
+                return replace(self, tls=tls.read(tls.authorities_file, tls.identity_files))
+        return self
 
     def channel(self, address: str, options: Mapping[str, int]) -> grpc.Channel:
         if self.tls:
-            return grpc.secure_channel(address, self.tls, list(options.items()))
+            credentials = grpc.ssl_channel_credentials(*self.tls.contents)
+            return grpc.secure_channel(address, credentials, list(options.items()))
         return grpc.insecure_channel(address, list(options.items()))
 
     def token_for(self, address: str) -> str:
@@ -69,20 +78,14 @@ class Credentials:
         return "Set WDCP_TOKEN, or WDCP_TOKEN_FILE."
 
     def tls_problem(self, address: str, details: str) -> str | None:
-        for report, problem in _TLS_PROBLEMS.items() if self.tls else ():
-            if re.search(report, details, re.IGNORECASE):
-                return f"Cannot use the wdcp server at {address}: {problem}."
-        return None
-
-    @property
-    def also_check(self) -> str:
-        return "" if self.tls else ". If it has TLS, write wdcps://"
+        identity = self.tls.identity_files if self.tls else ("", "")
+        return handshakes.problem(address, details, tls=bool(self.tls), identity=identity)
 
     def _is_private(self, address: str) -> bool:
-        return bool(self.tls) or is_loopback(address.rpartition(":")[0])
+        return bool(self.tls) or _is_loopback(address.rpartition(":")[0])
 
 
-def is_loopback(host: str) -> bool:
+def _is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host.strip("[]")).is_loopback
     except ValueError:
@@ -94,11 +97,3 @@ def _checked(text: str, source: str) -> str:
     if not _TOKEN.fullmatch(token := text.strip()):
         raise UsageError(f"{source} must hold just a token, as `wdcp-token` printed it.")
     return token
-
-
-def _tls() -> grpc.ChannelCredentials:
-    file = os.environ.get("WDCP_CA_FILE")
-    authorities = pem.read_authorities(file, "WDCP_CA_FILE") if file else None
-    certificate, key = (os.environ.get(name, "") for name in _IDENTITY)
-    identity = pem.read_identity(certificate, key, _IDENTITY) if certificate or key else ()
-    return grpc.ssl_channel_credentials(authorities, *identity)

@@ -14,7 +14,9 @@ _MANGLED_URL = re.compile(rf"({_SCHEMES})(:[/\\]{{0,2}}|//)(.*)", re.IGNORECASE 
 _OTHER_PROTOCOL = re.compile(r"(?:https?|grpcs?|tcp)://(.*)", re.IGNORECASE)
 _BARE_ADDRESS = re.compile(r"([\w.-]+,)*([\w.-]+|\[[0-9a-fA-F:]+\]):[0-9]{2,5}(/|,|$)")
 _MAY_HOLD_A_TOKEN = re.compile(
-    r"""[\s"']*(wdcps?|https?|grpcs?|tcp)(:|//)[/\\]*([^/]*@|.*[?#])""", re.IGNORECASE
+    r"""[\s"']*(wdcps?|https?|grpcs?|tcp)(:|//)[/\\]*([^/]*@|.*[?#])"""
+    r"|[^/]*@[\w.-]+:[0-9]{2,5}(/|,|$)",
+    re.IGNORECASE,
 )
 _INSIDE_A_RUN = re.compile(rf"(.+?)/({MARKER}|({'|'.join(FOLDERS)})(/[^/]*)?)/*")
 

@@ -1,10 +1,13 @@
 """Certificates and keys, checked as they are read, since gRPC would not say what is wrong."""
 
 import ssl
+from contextlib import suppress
 from pathlib import Path
-from typing import NoReturn
 
 from wdcp.errors import UsageError
+
+# How an Ed25519 or Ed448 key begins. gRPC loads one, and then fails every handshake.
+_EDWARDS_KEY = b"CAQAwBQYDK2V"
 
 
 def read_file(path: str, setting: str) -> bytes:
@@ -18,7 +21,7 @@ def read_file(path: str, setting: str) -> bytes:
 def read_authorities(path: str, setting: str) -> bytes:
     data = read_file(path, setting)
     try:
-        _context().load_verify_locations(Path(path).expanduser())
+        unverifying_client().load_verify_locations(Path(path).expanduser())
     except OSError:
         raise UsageError(f"{setting}: {path} holds no certificate in PEM form.") from None
     return data
@@ -29,17 +32,41 @@ def read_identity(certificate: str, key: str, settings: tuple[str, str]) -> tupl
     if not (certificate and key):
         raise UsageError(f"Give both {' and '.join(settings)}, or neither.")
     chain, secret = read_authorities(certificate, settings[0]), read_file(key, settings[1])
-
-    def refuse_password() -> NoReturn:
+    if b"ENCRYPTED" in secret:
         raise UsageError(f"{settings[1]}: {key} is encrypted. Give a key without a password.")
-
+    if _EDWARDS_KEY in secret:
+        raise UsageError(f"{settings[1]}: gRPC cannot use {key}. Give an RSA or P-256 key.")
     try:
-        paths = Path(certificate).expanduser(), Path(key).expanduser()
-        _context().load_cert_chain(*paths, refuse_password)
+        load_identity(unverifying_client(), certificate, key)
     except OSError:
         raise UsageError(f"{settings[1]}: {key} is not the PEM key of {certificate}.") from None
     return secret, chain
 
 
-def _context() -> ssl.SSLContext:
-    return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+def load_identity(context: ssl.SSLContext, certificate: str, key: str) -> None:
+    # Without any password, OpenSSL would prompt for one.
+    context.load_cert_chain(Path(certificate).expanduser(), Path(key).expanduser(), password="")
+
+
+def client_fault(certificate: str, key: str) -> str | None:
+    """What even a server that trusted this certificate would object to, such as its dates."""
+    server, client = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), unverifying_client()
+    server.verify_mode, server.verify_flags = ssl.CERT_REQUIRED, ssl.VERIFY_X509_PARTIAL_CHAIN
+    there, back = ssl.MemoryBIO(), ssl.MemoryBIO()
+    try:
+        server.load_verify_locations(Path(certificate).expanduser())
+        for context in (server, client):
+            load_identity(context, certificate, key)
+        for side in 2 * [client.wrap_bio(back, there), server.wrap_bio(there, back, True)]:
+            with suppress(ssl.SSLWantReadError):
+                side.do_handshake()
+    except OSError as error:
+        return getattr(error, "verify_message", None)
+    return None
+
+
+def unverifying_client() -> ssl.SSLContext:
+    """For looking into certificates and handshakes, and never for data."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    return context

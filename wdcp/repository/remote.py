@@ -43,10 +43,8 @@ class RemoteRepository:
         self, addresses: Sequence[str], run: str, first: int = 0, *, tls: bool = False
     ) -> None:
         self._addresses, self._run, self._current = addresses, run, first % len(addresses)
-        self._credentials = Credentials.from_environment(tls=tls)
-        # A channel connects only when it is first used.
-        self._channels = [self._credentials.channel(one, _OPTIONS) for one in addresses]
-        self._stubs = [CheckpointsStub(channel) for channel in self._channels]
+        self._channels: list[grpc.Channel] = []
+        self._use(Credentials.from_environment(tls=tls))
 
     def head(self, *, check_all: bool = False) -> Head:
         with self._calling() as call:
@@ -118,34 +116,44 @@ class RemoteRepository:
         for channel in self._channels:
             channel.close()
 
+    def _use(self, credentials: Credentials) -> None:
+        # A channel connects only when it is first used. Earlier ones may have calls under way.
+        channels = [credentials.channel(one, _OPTIONS) for one in self._addresses]
+        self._channels += channels
+        self._stubs = [CheckpointsStub(channel) for channel in channels]
+        self._credentials = credentials
+
     @contextmanager
     def _calling(self) -> Iterator[Callable[[str, Any], Any]]:
-        server = self._current
+        server, credentials = self._current, self._credentials
         metadata = [(wire.PROTOCOL_KEY, wire.PROTOCOL)]
-        if token := self._credentials.token_for(self._addresses[server]):
+        if token := credentials.token_for(self._addresses[server]):
             metadata.append((wire.TOKEN_KEY, f"Bearer {token}"))
         try:
             yield lambda rpc, sent: getattr(self._stubs[server], rpc)(sent, metadata=metadata)
         except grpc.RpcError as error:
-            explained = self._explain(error, self._addresses[server])
+            explained = self._explain(error, self._addresses[server], credentials)
             if isinstance(explained, UnavailableError) and self._current == server:
                 self._current = (server + 1) % len(self._addresses)
             raise explained from None
 
-    def _explain(self, error: grpc.RpcError, address: str) -> WdcpError:
+    def _explain(self, error: grpc.RpcError, address: str, used: Credentials) -> WdcpError:
         code, details = error.code(), error.details()
         if kind := _ERRORS.get(dict(error.trailing_metadata() or ()).get(wire.ERROR_KEY, "")):
             if kind is UnauthenticatedError:
-                details += f" {self._credentials.token_advice(address)}"
+                details += f" {used.token_advice(address)}"
             return kind(details)
         if code == grpc.StatusCode.UNIMPLEMENTED:
             return VersionError(f"{address} is not a wdcp server, or is too old for this client.")
-        if problem := self._credentials.tls_problem(address, details or ""):
-            return AccessError(problem)
+        # A long job can outlive the certificates that it started with.
+        if (renewed := used.renewed()) != self._credentials:
+            self._use(renewed)
+        if renewed == used and (problem := used.tls_problem(address, details or "")):
+            return AccessError(f"Cannot use the wdcp server at {address}: {problem}.")
         # The server names all of its own errors. A broken connection can have any status.
         return UnavailableError(
             f"Cannot reach the wdcp server at {address} ({details}). "
-            f"Check the address, and that `wdcp-server` is running{self._credentials.also_check}."
+            "Check the address, and that `wdcp-server` is running."
         )
 
 
