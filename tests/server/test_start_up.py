@@ -9,7 +9,7 @@ from unittest import mock
 
 import pytest
 import typer
-from cryptography.hazmat.primitives.asymmetric import ed25519
+from cryptography.hazmat.primitives.asymmetric import ec, ed25519
 
 import wdcp
 from tests.commands.inspecting import save_each
@@ -39,6 +39,7 @@ def refusal(tmp_path, monkeypatch, capsys):
     authority.issue("other")
     authority.issue("locked", password=b"password")
     authority.issue("edwards", key=ed25519.Ed25519PrivateKey.generate())
+    authority.issue("p521", key=ec.generate_private_key(ec.SECP521R1()))
     add_token(Path("tokens"), "admin", [""], write=True)
     Path("typo").write_text(Path("tokens").read_text().replace("prefixes", "prefix"))
     Path("escape").write_text(Path("tokens").read_text().replace('[""]', '[".."]'))
@@ -73,6 +74,7 @@ def refusal(tmp_path, monkeypatch, capsys):
         ("--tls-cert edwards.pem --tls-key edwards.key", "Give an RSA or P-256 key"),
         ("--tls-cert good.pem --tls-key good.key --client-ca .", "--client-ca names: Is a dir"),
         ("--tls-cert good.pem --tls-key good.key --client-ca empty", "--client-ca: empty holds no"),
+        ("--tls-cert p521.pem --tls-key p521.key", "Give an RSA or P-256 key"),
         ("--tokens gone", "--tokens names: No such file"),
         ("--tokens empty", "empty is empty"),
         ("--tokens junk", "Line 1 of junk"),

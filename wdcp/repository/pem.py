@@ -1,13 +1,16 @@
 """Certificates and keys, checked as they are read, since gRPC would not say what is wrong."""
 
+import base64
+import re
 import ssl
 from contextlib import suppress
 from pathlib import Path
 
 from wdcp.errors import UsageError
 
-# How an Ed25519 or Ed448 key begins. gRPC loads one, and then fails every handshake.
-_EDWARDS_KEY = b"CAQAwBQYDK2V"
+_KEY = re.compile(rb"-----BEGIN [A-Z ]*PRIVATE KEY-----([^-]*)")
+# The identifiers of Ed25519, Ed448 and P-521. gRPC loads such keys, and then fails each handshake.
+_UNUSABLE = re.compile(rb"\x06\x03\x2b\x65[\x70\x71]|\x06\x05\x2b\x81\x04\x00\x23")
 
 
 def read_file(path: str, setting: str) -> bytes:
@@ -34,12 +37,13 @@ def read_identity(certificate: str, key: str, settings: tuple[str, str]) -> tupl
     chain, secret = read_authorities(certificate, settings[0]), read_file(key, settings[1])
     if b"ENCRYPTED" in secret:
         raise UsageError(f"{settings[1]}: {key} is encrypted. Give a key without a password.")
-    if _EDWARDS_KEY in secret:
-        raise UsageError(f"{settings[1]}: gRPC cannot use {key}. Give an RSA or P-256 key.")
     try:
         load_identity(unverifying_client(), certificate, key)
-    except OSError:
+        encoded = base64.b64decode(b"".join(_KEY.findall(secret)[:1]))
+    except (OSError, ValueError):
         raise UsageError(f"{settings[1]}: {key} is not the PEM key of {certificate}.") from None
+    if _UNUSABLE.search(encoded):
+        raise UsageError(f"{settings[1]}: gRPC cannot use {key}. Give an RSA or P-256 key.")
     return secret, chain
 
 
