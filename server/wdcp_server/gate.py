@@ -24,6 +24,8 @@ SERVICE = pb.DESCRIPTOR.services_by_name["Checkpoints"].full_name
 # A new RPC needs a token that writes, until it is listed here.
 _READING = {"Head", "Read", "ReadDecoded", "Lease", "Release", "Search"}
 _QUEUE_SECONDS = 5
+# Health and reflection need no token, so they have places of their own.
+OPEN_CALLS = 16
 
 logger = logging.getLogger("wdcp.server")
 
@@ -44,13 +46,12 @@ class _Call:
 
 
 class Gate(grpc.ServerInterceptor):  # type: ignore[misc]
-    """Health and reflection need no token, but take their turn like any other call."""
-
     def __init__(
         self, tokens: Tokens | None, metrics: Metrics, *, calls: int, uploads: int, idle: float
     ) -> None:
         self._tokens, self._metrics, self._watchdog = tokens, metrics, Watchdog(idle)
         self._calls = Slots(calls, "calls")
+        self._open_calls = Slots(OPEN_CALLS, "health and reflection calls")
         self._uploads = Slots(uploads, "uploads", wait_seconds=_QUEUE_SECONDS)
         metrics.active_calls.set_function(lambda: self._calls.taken)
         metrics.active_uploads.set_function(lambda: self._uploads.taken)
@@ -76,31 +77,34 @@ class Gate(grpc.ServerInterceptor):  # type: ignore[misc]
                     with self._watchdog.waiting(call.give_up):
                         yield data
             outcome = "ok"
-        except grpc.RpcError:
-            pass  # The client has gone.
+        except grpc.RpcError as error:
+            # The client has gone. gRPC keeps the error in a cycle, and its frames hold the upload.
+            error.__traceback__ = None
         except WdcpError as error:
-            problem = error
+            problem = _kind(error)(str(error))  # Likewise without its frames.
         except Exception as error:
             logger.exception("A call failed.", extra={"fields": {"rpc": rpc, "run": call.run}})
             problem = StorageError(f"The server failed with {type(error).__name__}. See its log.")
         finally:
-            self._record(call, _kind(problem).__name__ if problem else outcome, problem)
+            self._record(call, type(problem).__name__ if problem else outcome, problem)
         if problem:
-            context.set_trailing_metadata([(wire.ERROR_KEY, _kind(problem).__name__)])
+            context.set_trailing_metadata([(wire.ERROR_KEY, type(problem).__name__)])
             # Details travel in a header of at most 8 kB, and may quote what the client sent.
             details = str(problem).encode(errors="replace")[:2000].decode(errors="ignore")
-            context.abort(wire.STATUS_CODES[_kind(problem)], details)
+            context.abort(wire.STATUS_CODES[type(problem)], details)
 
     def _admit(self, call: _Call, places: ExitStack) -> None:
         metadata, client = dict(call.context.invocation_metadata()), call.context.peer()
         if call.service != SERVICE:
-            client = client.rpartition(":")[0]  # Anyone can open more connections.
-        elif (theirs := metadata.get(wire.PROTOCOL_KEY, wire.PROTOCOL)) != wire.PROTOCOL:
+            host = client.rpartition(":")[0]  # Anyone can open more connections.
+            places.enter_context(self._open_calls.holding(host))
+            return
+        if (theirs := metadata.get(wire.PROTOCOL_KEY, wire.PROTOCOL)) != wire.PROTOCOL:
             raise VersionError(
                 f"The client speaks version {theirs:.16} of the protocol, and the server version "
                 f"{wire.PROTOCOL}. Upgrade wdcp on the side with the lower number."
             )
-        elif self._tokens:
+        if self._tokens:
             call.grant = self._tokens.authenticate(metadata.get(wire.TOKEN_KEY, ""))
             client = call.grant.sha256
         places.enter_context(self._calls.holding(client))

@@ -18,13 +18,13 @@ class LimitedRepository(StoredRepository):
         super().__init__(store)
         self._most_bytes = most_bytes
         self._stored: dict[str, int] = {}
-        self._arriving: dict[object, int] = {}
+        self._arriving: dict[tuple[str, object], int] = {}
         self._lock = threading.Lock()
 
     def upload(self, part: str, blocks: Iterable[bytes], offer: Offer | None = None) -> Receipt:
         if not self._most_bytes:
             return super().upload(part, blocks, offer)
-        this = object()
+        this = part, object()
         with self._lock, self._explained():
             self._recount()
             self._arriving[this] = 0
@@ -40,12 +40,14 @@ class LimitedRepository(StoredRepository):
     def _recount(self) -> None:
         """Retention and other servers change the store too. A part's size never changes."""
         sizes = {}
-        for name in filter(parse_part, self._store.names(PARTS)):
+        # A part shows in the store a moment before its upload ends, and must not count twice.
+        arriving = {part for part, _ in self._arriving} - self._stored.keys()
+        for name in filter(parse_part, set(self._store.names(PARTS)) - arriving):
             with suppress(FileNotFoundError):
                 sizes[name] = self._stored.get(name) or self._store.size(f"{PARTS}/{name}")
         self._stored = sizes
 
-    def _counted(self, this: object, blocks: Iterable[bytes]) -> Iterator[bytes]:
+    def _counted(self, this: tuple[str, object], blocks: Iterable[bytes]) -> Iterator[bytes]:
         for block in blocks:
             with self._lock:
                 self._arriving[this] += len(block)

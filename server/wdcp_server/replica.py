@@ -22,6 +22,8 @@ from wdcp.repository.interface import Range
 
 # At worst, one byte of an index is an empty list in a list.
 _INDEX_EXPANSION = 64
+# Parsing one stops every other thread. This is enough for some 100,000 tensors.
+MOST_INDEX_MEMORY = _INDEX_EXPANSION * (16 << 20)
 
 
 class Upload:
@@ -78,6 +80,7 @@ class Replica:
 
     def __init__(self) -> None:
         self.name, self.digest = "", b""
+        self.state_bytes = self.index_memory = 0
         self._tree: tree.Node = None
         self._words: dict[Pieces, list[Words]] = {}
         self._order: list[Pieces] = []
@@ -110,6 +113,7 @@ class Replica:
         for _ in workers.map(partial(self._decode, part, read), batches(changed, CHUNK_ELEMENTS)):
             pass
         self._tree, self._order = part.index.tree, list(part.bundles)
+        self.state_bytes, self.index_memory = upload.state_bytes, upload.index_memory
         self.name, self.digest = upload.name, upload.digest
 
     def _decode(self, part: OpenPart, read: Read, batch: list[Span]) -> None:

@@ -20,8 +20,7 @@ Key = tuple[str, int]
 class Slot:
     replica: Replica = field(default_factory=Replica)
     rechecker: Rechecker = field(default_factory=Rechecker)
-    state_bytes: int = 0
-    upload_bytes: int = 0
+    reserved: int = 0
     busy: bool = False
     used: float = 0.0
 
@@ -48,30 +47,41 @@ class Replicas:
         try:
             yield slot
         finally:
+            self.settle(slot)
             with self._lock:
-                self.reserved -= slot.upload_bytes
-                slot.upload_bytes, slot.busy, slot.used = 0, False, time.monotonic()
+                slot.busy, slot.used = False, time.monotonic()
                 if not slot.replica.name:
                     self._drop(key)
 
-    def reserve(self, slot: Slot, *, state_bytes: int = 0, upload_bytes: int = 0) -> bool:
-        """Grow a slot's state to at least `state_bytes`, and its upload by `upload_bytes`."""
+    def could_reserve(self, size: int) -> bool:
         with self._lock:
-            growth = max(state_bytes - slot.state_bytes, 0)
-            idle_since = time.monotonic() - _IDLE_SECONDS
-            while self.reserved + growth + upload_bytes > self._memory:
-                idle = [
-                    key
-                    for key, one in self._slots.items()
-                    if not one.busy and one.used < idle_since
-                ]
-                if not idle:
-                    return False
-                self._drop(min(idle, key=lambda key: self._slots[key].used))
-            self.reserved += growth + upload_bytes
-            slot.state_bytes += growth
-            slot.upload_bytes += upload_bytes
+            return self._could_reserve(size)
+
+    def reserve(self, slot: Slot, size: int) -> bool:
+        """Give a slot more room, taking it from idle replicas if that is enough."""
+        with self._lock:
+            if not self._could_reserve(size):
+                return False
+            while self.reserved + size > self._memory:
+                self._drop(min(self._idle(), key=lambda key: self._slots[key].used))
+            self.reserved += size
+            slot.reserved += size
             return True
 
+    def settle(self, slot: Slot) -> None:
+        """Take back all of a slot's room but what its replica fills."""
+        with self._lock:
+            kept = slot.replica.state_bytes + slot.replica.index_memory
+            self.reserved -= slot.reserved - kept
+            slot.reserved = kept
+
+    def _could_reserve(self, size: int) -> bool:
+        lacking = self.reserved + size - self._memory
+        return lacking <= 0 or lacking <= sum(self._slots[key].reserved for key in self._idle())
+
+    def _idle(self) -> list[Key]:
+        since = time.monotonic() - _IDLE_SECONDS
+        return [key for key, one in self._slots.items() if not one.busy and one.used < since]
+
     def _drop(self, key: Key) -> None:
-        self.reserved -= self._slots.pop(key).state_bytes
+        self.reserved -= self._slots.pop(key).reserved

@@ -3,7 +3,6 @@ is served with no replay. A replica is only a cache, so without one all still wo
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
 
 from wdcp.codec.chunks import CHUNK_ELEMENTS
 from wdcp.codec.workers import Workers
@@ -14,8 +13,11 @@ from wdcp.replay.reader import blaming
 from wdcp.repository.interface import ChunkId, Offer, Range, Receipt
 from wdcp.repository.stores.base import Store
 from wdcp_server.quota import LimitedRepository
-from wdcp_server.replica import Replica, Upload
+from wdcp_server.replica import MOST_INDEX_MEMORY, Replica, Upload
 from wdcp_server.replicas import Replicas, Slot
+
+# What Python spends on keeping a block, however short.
+_BLOCK_OVERHEAD = 128
 
 logger = logging.getLogger("wdcp.server")
 
@@ -30,8 +32,10 @@ class ReplicatingRepository(LimitedRepository):
         if not (offer and (parsed := parse_part(part))):
             return super().upload(part, blocks, offer)
         with self._replicas.taking((self._root, parsed[1])) as slot:
+            if not slot:
+                return super().upload(part, blocks, offer)
             rest, held = iter(blocks), list[bytes]()
-            if slot and self._hold(slot, offer, rest, held):
+            if self._hold(slot, offer, rest, held):
                 try:
                     return self._apply_and_store(slot, Upload(part, held), offer)
                 except BaseException as error:
@@ -40,9 +44,8 @@ class ReplicatingRepository(LimitedRepository):
                         logger.warning("Refused an upload to %r: %r", self._root, error)
                         raise BaseRequiredError(f"The server cannot decode it: {error}") from error
                     raise
-            if slot:
-                slot.replica = Replica()
-            return super().upload(part, chain(held, rest), offer)
+            slot.replica = Replica()
+            return super().upload(part, self._let_go(slot, held, rest), offer)
 
     def read_decoded(self, part: str, digest: bytes, chunks: Sequence[ChunkId]) -> bytes | None:
         parsed = parse_part(part)
@@ -63,21 +66,32 @@ class ReplicatingRepository(LimitedRepository):
         """Take the upload into memory, while it has a replica to go to and there is room."""
         if offer.parent and offer.parent != slot.replica.name:
             return False
-        if not self._replicas.reserve(slot, state_bytes=offer.state_bytes):
+        # An offer is only a claim, so it takes no room from others.
+        if not self._replicas.could_reserve(offer.state_bytes - slot.replica.state_bytes):
             return False
         for block in blocks:
             held.append(block)
-            if not self._replicas.reserve(slot, upload_bytes=len(block)):
+            if not self._replicas.reserve(slot, len(block) + _BLOCK_OVERHEAD):
                 return False
         return True
+
+    def _let_go(self, slot: Slot, held: list[bytes], rest: Iterator[bytes]) -> Iterator[bytes]:
+        """The rest may be slow to come, and others can use the room meanwhile."""
+        yield from held
+        held.clear()
+        self._replicas.settle(slot)
+        yield from rest
 
     def _apply_and_store(self, slot: Slot, upload: Upload, offer: Offer) -> Receipt:
         parent = upload.summary.parent
         if (
             parent not in (None, slot.replica.name)
-            or not self._replicas.reserve(slot, upload_bytes=upload.index_memory)
-            or upload.state_bytes > slot.state_bytes
+            or upload.index_memory > MOST_INDEX_MEMORY
+            or not self._replicas.reserve(slot, upload.index_memory)
             or upload.part.index.chunk_elements != CHUNK_ELEMENTS
+            or not self._replicas.reserve(
+                slot, max(upload.state_bytes - slot.replica.state_bytes, 0)
+            )
         ):
             slot.replica = Replica()
             return super().upload(upload.name, upload.blocks, offer)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
+from itertools import chain
 
 from grpc import ServicerContext as Context
 
@@ -23,6 +24,8 @@ _READ_BYTES = 4 << 20
 _READ_CHUNKS = 2
 # Far more than a thousand ranks keep.
 _MOST_LEASED_BYTES = 16 << 20
+# Names are kept in memory, and each of their segments becomes a folder.
+_LONGEST_NAME = 1024
 
 logger = logging.getLogger("wdcp.server")
 
@@ -41,7 +44,7 @@ class Service:
 
         @lru_cache(maxsize=1024)
         def repository(run: str) -> Repository:
-            check_run_name(run)
+            _check_name(run)
             return ReplicatingRepository(root.within(run), run_bytes, replicas, workers)
 
         self._repository: Callable[[str], Repository] = repository
@@ -80,16 +83,15 @@ class Service:
                 yield pb.ReadReply(data=data)
 
     def Lease(self, requests: Iterator[pb.LeaseRequest], _: Context) -> pb.LeaseReply:
-        run, parts, size = "", set[str](), 0
-        for request in requests:
+        first = next(requests)
+        repository = self._repository(first.run)
+        # A token that only reads must not be able to fill the store, or to start a run.
+        committed, held, size = repository.head().catalog.parts, set[str](), 0
+        for request in chain([first], requests):
             if (size := size + request.ByteSize()) > _MOST_LEASED_BYTES:
                 raise LimitError("A lease names more parts than any run holds.")
-            run = request.run
-            parts.update(request.parts)
-        # A token that only reads must not be able to fill the store, or to start a run.
-        repository = self._repository(run)
-        held = sorted(parts & repository.head().catalog.parts.keys())
-        return pb.LeaseReply(lease=repository.lease(held) if held else None)
+            held.update(part for part in request.parts if part in committed)
+        return pb.LeaseReply(lease=repository.lease(sorted(held)) if held else None)
 
     def Release(self, request: pb.ReleaseRequest, _: Context) -> pb.ReleaseReply:
         self._repository(request.run).release(request.lease)
@@ -120,9 +122,15 @@ class Service:
         return wire.head_to_replies(head)
 
 
+def _check_name(run: str) -> None:
+    if len(run) > _LONGEST_NAME:
+        raise UsageError(f"A run's name has at most {_LONGEST_NAME} characters. Shorten it.")
+    check_run_name(run)
+
+
 def _can_be_named(run: str) -> bool:
     try:
-        check_run_name(run)
+        _check_name(run)
     except UsageError:
         return False
     return True

@@ -15,8 +15,9 @@ from wdcp.errors import UsageError
 from wdcp.repository import wire
 from wdcp.repository.stores.base import Store
 from wdcp.repository.stubs.checkpoints_pb2_grpc import add_CheckpointsServicer_to_server
-from wdcp_server.gate import Gate
+from wdcp_server.gate import OPEN_CALLS, Gate
 from wdcp_server.listening import Address
+from wdcp_server.memory import return_free_memory, use_one_heap
 from wdcp_server.metrics import Metrics
 from wdcp_server.replicas import Replicas
 from wdcp_server.service import Service
@@ -61,6 +62,7 @@ def serve(
     tokens: Tokens | None,
     limits: Limits,
 ) -> None:
+    use_one_heap()
     metrics, replicas = Metrics(), Replicas(limits.memory)
     metrics.budget.set(limits.memory)
     metrics.memory.set_function(lambda: replicas.reserved)
@@ -70,8 +72,15 @@ def serve(
     gate = Gate(
         tokens, metrics, calls=limits.calls, uploads=limits.uploads, idle=limits.idle_seconds
     )
-    threads = ThreadPoolExecutor(limits.calls + _SPARE_THREADS)
-    server = grpc.server(threads, interceptors=[gate], options=list(_OPTIONS.items()))
+    most_threads = limits.calls + OPEN_CALLS + _SPARE_THREADS
+    threads = ThreadPoolExecutor(most_threads)
+    server = grpc.server(
+        threads,
+        interceptors=[gate],
+        options=list(_OPTIONS.items()),
+        # Calls that wait for a thread to refuse them take memory too.
+        maximum_concurrent_rpcs=2 * most_threads,
+    )
     add_CheckpointsServicer_to_server(service, server)
     ready = [f"listening on {_bind(server, address, tls)}"]
     if scraped:
@@ -87,6 +96,7 @@ def serve(
     print(*ready, sep="\n", flush=True)
     while not received:
         time.sleep(0.2)
+        return_free_memory()
     logger.info("Draining, for up to %g s.", limits.drain_seconds)
     report_draining()
     server.stop(limits.drain_seconds).wait(limits.drain_seconds + _CLEAN_UP_SECONDS)
