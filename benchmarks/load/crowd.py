@@ -7,6 +7,7 @@ import random
 import threading
 import time
 from collections import Counter
+from collections.abc import Mapping
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from functools import partial
@@ -131,7 +132,7 @@ def _is_intact(url: str, final: str) -> bool:
         return not verify(run, workers).damaged and _digest(wdcp.load(url)) == final
 
 
-def _digest(state: dict[str, Any]) -> str:
+def _digest(state: Mapping[str, Any]) -> str:
     return "".join(xxhash.xxh3_64_hexdigest(state[name].data) for name in ("weights", "momentum"))
 
 
