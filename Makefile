@@ -16,6 +16,7 @@ demo: $(READY)
 bench: $(READY)
 	$(BIN)/pip install --quiet -r benchmarks/requirements.txt
 	$(BIN)/python -m benchmarks.codec
+	$(BIN)/python -m benchmarks.load
 	$(BIN)/python -m benchmarks.compare $(ARGS)
 
 lint: $(READY)

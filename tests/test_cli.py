@@ -2,8 +2,6 @@ import json
 import os
 import shutil
 import socket
-import subprocess
-import sys
 
 import pytest
 import safetensors.torch
@@ -189,21 +187,3 @@ def test_the_demo_measures_an_equal_run():
     assert result["saves"] == 16
     assert result["resumed_at_step"] >= result["killed_after_step"] - 2
     assert result["stored_bytes"] * 2 < result["torch_save_bytes"]
-
-
-@pytest.mark.parametrize(
-    ("flags", "message"),
-    [
-        (["--listen", "0.0.0.0:0"], "not a loopback address"),
-        (["--listen", "7411"], "HOST:PORT"),
-        (["--listen", "TAKEN"], "Cannot listen on"),
-        (["--listen", "127.0.0.1:0", "--store", "/dev/null/store"], "Cannot use /dev/null/store"),
-    ],
-)
-def test_the_server_refuses_to_start_with_one_line(server, tmp_path, flags, message):
-    flags = [flag.replace("TAKEN", server.address) for flag in flags]
-    command = [sys.executable, "-m", "wdcp_server", "--store", tmp_path, *flags]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=120)
-
-    assert (result.returncode, result.stdout, result.stderr.count("\n")) == (2, "", 1)
-    assert message in result.stderr

@@ -122,6 +122,8 @@ def _serve_metrics(metrics: Metrics, address: Address) -> Address:
         )
     except OSError as error:
         raise address.unusable("--metrics", error) from error
+    # Otherwise a scraper that hangs up puts a traceback among the JSON lines.
+    http.handle_error = lambda *_: None  # type: ignore[method-assign]
     return address._replace(port=http.server_port)
 
 

@@ -9,6 +9,7 @@ from tests.storage.runs import BareWriter, Intercepted, listed, part_bytes
 from wdcp.errors import BaseRequiredError, ConflictError, DamagedError, NotARunError, UsageError
 from wdcp.format.catalog import Lease
 from wdcp.format.names import SaveId, commit_name, lease_name
+from wdcp.format.part import Index
 from wdcp.format.records import Hasher, seal
 from wdcp.history.changes import Pin, Rollback
 from wdcp.repository.stored import StoredRepository
@@ -140,7 +141,7 @@ def test_a_commit_needs_its_own_parts_and_needs_them_whole(anywhere, repository)
 def test_a_part_never_changes_and_reads_back_by_range(anywhere, repository):
     part = BareWriter(repository).save(1, None, b"0123456789")
     with pytest.raises(UsageError, match="never change"):
-        repository.upload(part, [part_bytes(part, b"other", bytes(16))])
+        repository.upload(part, [part_bytes(part, b"other", seal(Index(None, 1, [], [])))])
 
     assert repository.read(part, [(1, 2), (7, 3)]) == b"12789"
     for beyond in ((5, 10_000), (10_000, 5)):

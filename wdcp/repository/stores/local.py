@@ -8,12 +8,14 @@ import secrets
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
+from typing import BinaryIO
 
 from wdcp.format.names import MARKER, unfinished_name
 from wdcp.repository.interface import Range
 
 _NO_HARD_LINKS = {errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP}
 _NO_FOLDER_SYNC = {errno.EINVAL, errno.EROFS, errno.EACCES, errno.EOPNOTSUPP}
+_WRITE_BEHIND_BYTES = 4 << 20
 
 logger = logging.getLogger("wdcp")
 
@@ -75,8 +77,7 @@ class LocalStore:
         temporary = unfinished_name(target, secrets.token_hex(8))
         try:
             with open(temporary, "xb") as file:
-                for block in blocks:
-                    file.write(block)
+                _write_behind(file, blocks)
                 file.flush()
                 if durable:
                     _sync(file.fileno())
@@ -123,6 +124,17 @@ def _warn_of_no_links(root: str) -> None:
         "noticed. Make sure that only one job saves there.",
         root,
     )
+
+
+def _write_behind(file: BinaryIO, blocks: Iterable[bytes]) -> None:
+    """Have the disk at work while later blocks are made, so that little is left for the sync."""
+    begun = written = 0
+    for block in blocks:
+        written += file.write(block)
+        if written - begun >= _WRITE_BEHIND_BYTES and hasattr(os, "posix_fadvise"):
+            with suppress(OSError):
+                os.posix_fadvise(file.fileno(), begun, written - begun, os.POSIX_FADV_DONTNEED)
+            begun = written
 
 
 def _sync(descriptor: int) -> None:
