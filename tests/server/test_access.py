@@ -184,6 +184,27 @@ def test_a_running_trainer_takes_up_a_new_token(guarded, monkeypatch, tmp_path, 
     assert {one["token_name"] for one in commits} == {"first", "second"}
 
 
+def test_a_trainer_outlasts_the_rewriting_of_its_token_file_from_any_folder(
+    guarded, monkeypatch, tmp_path
+):
+    url, file = guarded.url("rewritten"), tmp_path / "token"
+    guarded.log_in(monkeypatch, "")
+    monkeypatch.setenv("WDCP_TOKEN_FILE", "token")
+    monkeypatch.chdir(tmp_path)
+    file.write_text(guarded.token("before", "rewritten", write=True))
+    with wdcp.Checkpointer(url, {"value": 1}) as checkpoints:
+        checkpoints.save(1).result()
+        file.write_text("")  # As the shell leaves it while `wdcp-token > FILE` starts.
+        checkpoints.save(2).result()
+        file.unlink()
+        checkpoints.save(3).result()
+        monkeypatch.chdir(tmp_path.parent)
+        file.write_text(guarded.token("after", "rewritten", write=True))
+        guarded.revoke("before")
+        checkpoints.save(4).result()
+    assert steps(f"{guarded.store}/rewritten") == [1, 2, 3, 4]
+
+
 @pytest.mark.parametrize("broken", ["", f"{SECRET}\n", None])
 def test_while_the_file_is_broken_calls_may_be_repeated(guarded, monkeypatch, broken):
     guarded.log_in(monkeypatch, guarded.admin)

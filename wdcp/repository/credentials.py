@@ -31,22 +31,38 @@ class _Certificates:
         return cls(authorities, identity, (trusted, *own))
 
 
+class _TokenFile:
+    """It is read for each call, so that a running job's token can be replaced."""
+
+    def __init__(self, path: str) -> None:
+        self._path, self._last = path, ""
+
+    def read(self) -> str:
+        try:
+            text = pem.read_file(self._path, "WDCP_TOKEN_FILE").decode(errors="replace")
+            self._last = _checked(text, "The file that WDCP_TOKEN_FILE names")
+        except UsageError:
+            # A file that is being replaced is empty or gone for a moment.
+            if not self._last:
+                raise
+        return self._last
+
+
 @dataclass(frozen=True)
 class Credentials:
     tls: _Certificates | None
     token: str = field(repr=False)
-    token_file: str = field(repr=False)
+    token_file: _TokenFile | None
 
     @classmethod
     def from_environment(cls, *, tls: bool) -> Self:
-        token, file = (os.environ.get(name, "") for name in ("WDCP_TOKEN", "WDCP_TOKEN_FILE"))
+        token, file = os.environ.get("WDCP_TOKEN", ""), _path("WDCP_TOKEN_FILE")
         if token and file:
             raise UsageError("Both WDCP_TOKEN and WDCP_TOKEN_FILE are set. Unset one.")
-        authorities, certificate, key = (
-            os.environ.get(name, "") for name in ("WDCP_CA_FILE", *_IDENTITY)
-        )
+        authorities, certificate, key = map(_path, ("WDCP_CA_FILE", *_IDENTITY))
         certificates = _Certificates.read(authorities, (certificate, key)) if tls else None
-        return cls(certificates, token and _checked(token, "WDCP_TOKEN"), file)
+        token_file = _TokenFile(file) if file else None
+        return cls(certificates, token and _checked(token, "WDCP_TOKEN"), token_file)
 
     def renewed(self) -> Self:
         """With the certificates that the files now hold, unless they are half replaced."""
@@ -62,13 +78,9 @@ class Credentials:
         return grpc.insecure_channel(address, list(options.items()))
 
     def token_for(self, address: str) -> str:
-        """A file is read for each call, so that a running job's token can be replaced."""
         if not self._is_private(address):
             return ""
-        if not self.token_file:
-            return self.token
-        text = pem.read_file(self.token_file, "WDCP_TOKEN_FILE").decode(errors="replace")
-        return _checked(text, "The file that WDCP_TOKEN_FILE names")
+        return self.token_file.read() if self.token_file else self.token
 
     def token_advice(self, address: str) -> str:
         if not self._is_private(address):
@@ -83,6 +95,12 @@ class Credentials:
 
     def _is_private(self, address: str) -> bool:
         return bool(self.tls) or _is_loopback(address.rpartition(":")[0])
+
+
+def _path(variable: str) -> str:
+    """These files are read again later, when the job may have changed its folder."""
+    path = os.environ.get(variable, "")
+    return path and os.path.abspath(os.path.expanduser(path))
 
 
 def _is_loopback(host: str) -> bool:
