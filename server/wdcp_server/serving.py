@@ -109,7 +109,7 @@ def _bind(server: grpc.Server, address: Address, tls: grpc.ServerCredentials | N
         port = server.add_secure_port(where, tls) if tls else server.add_insecure_port(where)
     except RuntimeError:
         raise UsageError(
-            f"Cannot listen on {address}. Check that it is free, and that any key is RSA or ECDSA."
+            f"Cannot listen on {address}. Check that it is free, and that any key is RSA or P-256."
         ) from None
     return address._replace(port=port)
 

@@ -95,7 +95,7 @@ def _hashed(token: str) -> str:
 def _parse(text: bytes, path: Path) -> dict[str, Grant]:
     if not text:  # As for a moment while an editor saves it.
         raise UsageError(f"{path} is empty. Add a token with `wdcp-token`.")
-    grants = {}
+    grants: dict[str, Grant] = {}
     for number, line in enumerate(text.removeprefix(b"\xef\xbb\xbf").splitlines(), 1):
         if line.strip() and not line.lstrip().startswith(b"#"):
             try:
@@ -106,5 +106,10 @@ def _parse(text: bytes, path: Path) -> dict[str, Grant]:
                     f"Line {number} of {path} is not as `wdcp-token` writes them: a JSON object "
                     'of "name", "access" ("read" or "write"), "prefixes" and "sha256".'
                 ) from None
+            if grant.sha256 in grants:  # Deleting one of the two would not revoke it.
+                raise UsageError(
+                    f"Line {number} of {path} repeats the token named "
+                    f"{grants[grant.sha256].name!r}. Keep one line for each token."
+                )
             grants[grant.sha256] = grant
     return grants

@@ -109,6 +109,14 @@ def test_a_part_cannot_lean_on_another_runs(confined, field):
     assert not catalog(confined.url(run)).number
 
 
+def test_a_password_in_the_stores_url_is_not_told_to_clients():
+    with Watched("memory://me:s3cret@host/runs") as server:
+        client = server.client()
+        client.Upload(iter(upload(part(), "team/gpt")))
+        said = refusal(partial(client.Head, pb.HeadRequest(run="team")))
+    assert "memory://me:***@host/runs/team is not a wdcp run" in said
+
+
 def test_a_replica_does_not_fetch_chunks_from_another_run(confined):
     theirs = their_part(confined)
     data = Path(confined.store, "theirs/parts", theirs).read_bytes()

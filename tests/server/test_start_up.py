@@ -43,6 +43,7 @@ def refusal(tmp_path, monkeypatch, capsys):
     add_token(Path("tokens"), "admin", [""], write=True)
     Path("typo").write_text(Path("tokens").read_text().replace("prefixes", "prefix"))
     Path("escape").write_text(Path("tokens").read_text().replace('[""]', '[".."]'))
+    Path("twice").write_text(2 * Path("tokens").read_text())
     Path("junk").write_bytes(b"\xff\x00junk")
     Path("empty").touch()
 
@@ -80,9 +81,11 @@ def refusal(tmp_path, monkeypatch, capsys):
         ("--tokens junk", "Line 1 of junk"),
         ("--tokens typo", "Line 2 of typo"),
         ("--tokens escape", "Line 2 of escape"),
+        ("--tokens twice", "Line 4 of twice repeats the token named 'admin'"),
         ("--store junk", "junk: Not a directory"),
         ("--store junk/store", "junk/store: Not a directory"),
         ("--store unknown://store", "Cannot open unknown://store"),
+        ("--store unknown://me:s3cret@store", "Cannot open unknown://me:***@store:"),
         ("--store wdcp://localhost:1/store", "Cannot open wdcp://"),
         ("--store=", "--store needs a folder"),
         ("--listen 127.0.0.1:65536", "--listen takes HOST:PORT"),

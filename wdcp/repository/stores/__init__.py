@@ -13,6 +13,7 @@ from wdcp.repository.stores.objects import ObjectStore
 from wdcp.repository.stores.s3 import S3Store
 
 _FILE_URL = re.compile(r"(?:file|local):(?://(?:localhost(?=/))?|(?=/))(.*)", re.I | re.DOTALL)
+_PASSWORD = re.compile(r"(://[^/:]*:)[^/]*@")
 
 
 def local_path(location: str) -> str | None:
@@ -36,9 +37,11 @@ def open_store(location: str, storage_options: Mapping[str, Any] | None = None) 
         # We retry ourselves. botocore's retries draw on the training's own `random` state.
         config = options.get("config_kwargs") or {}
         options["config_kwargs"] = {"retries": {"total_max_attempts": 1}, **config}
+    # Errors name the root, and a server passes them on to its clients.
+    root = _PASSWORD.sub(r"\1***@", location)
     try:
         filesystem, prefix = fsspec.url_to_fs(location, **options)
     except (ImportError, ValueError, TypeError) as error:
         hint = " Install wdcp with its `s3` extra." if is_s3 else ""
-        raise UsageError(f"Cannot open {location}: {error}.{hint}") from error
-    return (S3Store if is_s3 else ObjectStore)(location.rstrip("/"), filesystem, prefix)
+        raise UsageError(f"Cannot open {root}: {error}.{hint}") from error
+    return (S3Store if is_s3 else ObjectStore)(root.rstrip("/"), filesystem, prefix)
