@@ -55,7 +55,8 @@ class LimitedRepository(StoredRepository):
             if total > self._most_bytes:
                 raise LimitError(
                     f"This would take the run past the server's limit of {self._most_bytes:,} "
-                    "bytes. Its saved steps are intact. Unpin some, `wdcp copy` the newest to a "
-                    "new run and keep fewer there, or have --max-run-size raised."
+                    "bytes. Its saved steps are intact. Unpin some, `wdcp rollback` to the newest "
+                    "to drop saves that never finished, `wdcp copy` it to a new run and keep "
+                    "fewer there, or have --max-run-size raised."
                 )
             yield block

@@ -10,7 +10,8 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import wdcp
-from tests.helpers import assert_same, steps, verified
+from tests.commands.inspecting import printed
+from tests.helpers import assert_same, catalog, steps, verified
 from tests.server.calls import MIB, PART, Paused, Watched, part, refusal, until, upload
 from tests.storage.runs import Intercepted, assert_restores, train
 from wdcp.errors import LimitError, UnavailableError
@@ -180,6 +181,21 @@ def test_a_full_run_keeps_its_steps_and_saves_again_once_some_are_unpinned(tmp_p
         save(url, 4)
         assert steps(url) == [1, 3, 4]
         assert not verified(url).damaged
+
+
+def test_a_run_that_unfinished_saves_have_filled_is_told_the_way_out(tmp_path):
+    train(tmp_path, [1])
+    kept = sum(one.size for one in catalog(tmp_path).parts.values())
+    run = LimitedRepository(open_store(str(tmp_path)), kept + 100)
+    killed, restarted = (f"1-{writer * 16}-1-r0-a0.part" for writer in "ab")
+    run.upload(killed, [bytes(60)])
+    run.sweep(dry_run=False)
+
+    with pytest.raises(LimitError, match="`wdcp rollback` to the newest"):
+        run.upload(restarted, [bytes(60)])
+    printed("rollback", tmp_path, 1)
+    run.upload(restarted.replace("1-", "2-", 1), [bytes(60)])
+    assert_restores(tmp_path, 1)
 
 
 def test_uploads_under_way_count_towards_a_run_once(tmp_path):
