@@ -23,6 +23,9 @@ from wdcp_server.logs import log_as_json
 from wdcp_server.memory import available_memory
 from wdcp_server.tokens import Tokens
 
+# Python cannot wait for `inf` seconds, which would show only at the SIGTERM.
+_LONGEST_DRAIN = 24 * 3600
+
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
 
@@ -54,7 +57,9 @@ def serve(
     max_upload_size: Annotated[str, _flag("SIZE", "Of one rank's save. 0 is no limit.")] = "1TB",
     max_run_size: Annotated[str, _flag("SIZE", "Of a run's parts. 0 is no limit.")] = "0",
     idle_timeout: Annotated[float, _flag("SECONDS", "For a silent client.", min=0.1)] = 120,
-    drain_timeout: Annotated[float, _flag("SECONDS", "For calls, on SIGTERM.", min=0)] = 10,
+    drain_timeout: Annotated[
+        float, _flag("SECONDS", "For calls, on SIGTERM.", min=0, max=_LONGEST_DRAIN)
+    ] = 10,
     log_level: Annotated[Level, typer.Option(help="debug logs every call.")] = Level.INFO,
 ) -> None:
     """Serve checkpoints to trainers."""

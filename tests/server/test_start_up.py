@@ -98,6 +98,11 @@ def test_a_mistake_stops_it_with_one_line(refusal, flags, message):
     assert message in refusal(flags)
 
 
+def test_an_endless_drain_is_refused_at_the_start():
+    with pytest.raises(typer.BadParameter, match="86400"):
+        COMMAND.make_context("wdcp-server", ["--store", "store", "--drain-timeout", "inf"])
+
+
 def test_a_store_that_can_only_be_read_stops_it(refusal):
     os.mkdir("store")
     # Permissions would not stop root.
