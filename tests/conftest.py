@@ -7,6 +7,9 @@ from pathlib import Path
 # Before any SDK loads: tests talk to loopback only, and never ask a cloud who they are.
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [os.path.join(os.path.dirname(__file__), "startup"), os.getenv("PYTHONPATH")])
+)
 
 import hypothesis
 import pytest
