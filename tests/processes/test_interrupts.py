@@ -77,6 +77,33 @@ def test_ctrl_c_ends_a_wait_for_a_frozen_server(script, own_server, wait):
     assert steps(own_server.url("run")) == [1]
 
 
+def test_ctrl_c_at_any_point_of_a_wait_lets_the_save_end(script, folder):
+    source = """
+        import random, threading
+        from wdcp.repository.patience import Patience
+        from wdcp.training import background
+
+        def interrupt(*_):
+            stored.set()
+            raise KeyboardInterrupt
+
+        random.seed(0)
+        signal.signal(signal.SIGALRM, interrupt)
+        background._POLL_SECONDS = 1e-5
+        for _ in range(400):
+            saving = background.Background(Patience(url, 5), lenient=False)
+            stored = threading.Event()
+            saving.start(1, stored.wait)
+            try:
+                signal.setitimer(signal.ITIMER_REAL, random.uniform(0.0005, 0.002))
+                saving.finish()
+            except KeyboardInterrupt:
+                saving.finish()
+    """
+
+    assert script(source, folder).finish() == 0
+
+
 def test_ctrl_c_in_the_loop_lets_a_healthy_save_finish(script, folder):
     save_one(folder)
     source = """

@@ -2,13 +2,12 @@
 
 import logging
 import math
-import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, wait
 from typing import TypeVar
 
 from wdcp.errors import StorageError, UnavailableError
+from wdcp.repository.waiting import Flag, Task
 
 T = TypeVar("T")
 
@@ -54,7 +53,7 @@ class Patience:
         # Set from a call's first failure, or long silence, until any call succeeds.
         self.in_trouble = False
         self._subject = subject
-        self._cancelled = threading.Event()
+        self._cancelled = Flag()
 
     def call(self, function: Callable[[Attempt], T], *, retry_for: float | None = None) -> T:
         retry_for = self.timeout if retry_for is None else min(retry_for, self.timeout)
@@ -67,7 +66,7 @@ class Patience:
             except UnavailableError as error:
                 failing_since = failing_since or attempt.last_progress
                 left = failing_since + retry_for - time.monotonic()
-                if left > 0 and not cancelled.is_set():
+                if left > 0 and not cancelled.is_set:
                     self._worry(f"{error} Trying again for up to {retry_for:g} s.")
                 self.in_trouble = True
                 if left <= 0 or cancelled.wait(min(pause, left)):
@@ -92,27 +91,25 @@ class Patience:
 
     def cancel(self) -> None:
         """End every wait, now and until `renew`."""
-        self._cancelled.set()
+        self._cancelled.is_set = True
 
     def renew(self) -> None:
         """Let new calls wait again. Those that were cancelled stay so."""
-        if self._cancelled.is_set():
-            self._cancelled = threading.Event()
+        if self._cancelled.is_set:
+            self._cancelled = Flag()
 
     def _worry(self, message: str) -> None:
         if not self.in_trouble:
             logger.warning("%s", message)
         self.in_trouble = True
 
-    def _attempt(
-        self, function: Callable[[Attempt], T], attempt: Attempt, cancelled: threading.Event
-    ) -> T:
+    def _attempt(self, function: Callable[[Attempt], T], attempt: Attempt, cancelled: Flag) -> T:
         # A thread stuck in the kernel cannot be interrupted, only left behind.
-        outcome = in_thread(lambda: function(attempt), "wdcp-call")
+        outcome = Task(lambda: function(attempt), "wdcp-call")
         least = time.monotonic() + min(self.timeout, _LONGEST_PAUSE)
         try:
-            while not wait([outcome], _POLL_SECONDS).done:
-                if cancelled.is_set():
+            while not outcome.ends_within(_POLL_SECONDS):
+                if cancelled.is_set:
                     raise StorageError(f"The wait for {self._subject} was cancelled.")
                 now = time.monotonic()
                 silence = now - attempt.last_progress
@@ -128,18 +125,3 @@ class Patience:
             return outcome.result()
         finally:
             attempt.abandoned = True
-
-
-def in_thread(function: Callable[[], T], name: str) -> Future[T]:
-    """Run in a new thread, which the interpreter will not wait for at exit."""
-    future: Future[T] = Future()
-    future.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            future.set_result(function())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name=name, daemon=True).start()
-    return future

@@ -10,8 +10,8 @@ from wdcp.errors import WdcpError
 from wdcp.format.names import COMMITS, FOLDERS, MARKER
 from wdcp.history import plan
 from wdcp.repository.interface import Found, Head, RunSummary
-from wdcp.repository.patience import in_thread
 from wdcp.repository.stores.base import Store
+from wdcp.repository.waiting import Task
 
 # Of folders that turn out not to be runs, and of the entries in any one folder.
 MOST_FOLDERS = 2_000
@@ -34,7 +34,7 @@ def search(root: Store, read_head: ReadHead) -> Iterator[Found]:
     waiting, misses = deque(first.folders), 0
     while waiting and misses < MOST_FOLDERS:
         names = [waiting.popleft() for _ in range(min(len(waiting), _AT_ONCE))]
-        started = [in_thread(partial(_try, root, read_head, one), "wdcp-search") for one in names]
+        started = [Task(partial(_try, root, read_head, one), "wdcp-search") for one in names]
         visits = [one.result() for one in started]
         unsearched = 0
         for visit in visits:

@@ -3,10 +3,11 @@
 import logging
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 
 from wdcp.errors import StorageError, UnavailableError, WdcpError
-from wdcp.repository.patience import Patience, in_thread
+from wdcp.repository.patience import Patience
+from wdcp.repository.waiting import Task
 
 _POLL_SECONDS = 0.05
 _GRACE_SECONDS = 3.0
@@ -19,7 +20,7 @@ class Background:
 
     def __init__(self, patience: Patience, *, lenient: bool) -> None:
         self._patience, self._lenient = patience, lenient
-        self._pending: Future[int] | None = None
+        self._pending: Task[int] | None = None
         # Why the newest save that was asked for is not durable, if nobody has been told yet.
         self._owed: StorageError | None = None
 
@@ -38,7 +39,7 @@ class Background:
             return step
 
         try:
-            pending = self._pending = in_thread(run, "wdcp-save")
+            pending = self._pending = Task(run, "wdcp-save")
         finally:
             recorded.set()
         self._owed = None
@@ -55,10 +56,11 @@ class Background:
         """Wait for the save in flight. Return False instead if it is better not to."""
         if not (pending := self._pending):
             return True
-        while not pending.done():
+        seconds = 0.0
+        while not pending.ends_within(seconds):
             if may_skip and self._lenient and self._patience.in_trouble:
                 return False
-            wait([pending], _POLL_SECONDS)
+            seconds = _POLL_SECONDS
         self._pending, error = None, pending.exception()
         if self._lenient and isinstance(error, StorageError):
             logger.warning("%s", error)
@@ -76,5 +78,5 @@ class Background:
     def hurry(self) -> None:
         """After Ctrl-C, give the save in flight a moment, and then give it up."""
         if self._pending:
-            wait([self._pending], _GRACE_SECONDS)
+            self._pending.ends_within(_GRACE_SECONDS)
         self._patience.cancel()
