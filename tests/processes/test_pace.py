@@ -16,7 +16,7 @@ class Clock:
 
 def warnings_of_a_run(folder, monkeypatch, caplog, *, step_seconds, wait_seconds):
     """Time passes only where this says so, which keeps a busy machine out of the result."""
-    clock, wait = Clock(), background.wait
+    clock = Clock()
     for module in (loop, saving, stats):
         monkeypatch.setattr(module, "time", clock)
     write, waited_for = Writer.write, threading.Semaphore(0)
@@ -25,13 +25,15 @@ def warnings_of_a_run(folder, monkeypatch, caplog, *, step_seconds, wait_seconds
         waited_for.acquire()
         return write(*arguments)
 
-    def waiting(futures, _):
-        clock.now += wait_seconds
-        waited_for.release()
-        wait(futures)
+    class WaitedFor(background.Task):
+        def ends_within(self, seconds):
+            if seconds:
+                clock.now += wait_seconds
+                waited_for.release()
+            return super().ends_within(seconds and 300)
 
     monkeypatch.setattr(Writer, "write", slow)
-    monkeypatch.setattr(background, "wait", waiting)
+    monkeypatch.setattr(background, "Task", WaitedFor)
     with wdcp.Checkpointer(folder, {"weights": np.zeros(10)}) as checkpoints:
         for _ in checkpoints.steps(20):
             clock.now += step_seconds
