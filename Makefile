@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
-STUBS := wdcp/repository/stubs
+STUBS := wdcp/repository/grpc/stubs
 CONDA := $(shell command -v micromamba || command -v mamba || command -v conda)
 
 .PHONY: test demo bench lint stubs check-stubs test-programs

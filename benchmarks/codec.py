@@ -12,19 +12,19 @@ from functools import partial
 from benchmarks.workloads import RECIPES, Training
 from wdcp.codec import chunks
 from wdcp.codec.chunks import CHUNK_ELEMENTS
-from wdcp.codec.encoder import PartEncoder, Past
+from wdcp.codec.encoder import Parent, PartEncoder
 from wdcp.codec.snapshot import Snapshot
 from wdcp.codec.workers import Span, Workers, batches
 from wdcp.format.dtypes import Words
 from wdcp.format.names import SaveId, part_name
 from wdcp.format.part import Pieces
-from wdcp.training.buffers import Buffers
-from wdcp.training.capture import Capture
+from wdcp.training.save.flatten import Flattener
+from wdcp.training.save.snapshots import Buffers
 
 THREADS = (1, 2)
 
 
-def encoder_for(step: int, snapshot: Snapshot, past: Past, workers: Workers) -> PartEncoder:
+def encoder_for(step: int, snapshot: Snapshot, past: Parent, workers: Workers) -> PartEncoder:
     return PartEncoder(part_name(SaveId(0, "0" * 16, step), 0, 0), snapshot, past, workers)
 
 
@@ -65,14 +65,14 @@ def measure(recipe: str, warm_up: int = 40, steps: int = 8) -> dict[str, float]:
     for _ in range(warm_up):
         run.step()
     pools = {threads: Workers(threads) for threads in THREADS}
-    old = buffers.snapshot(Capture(run.state, allow_pickle=False))[0]
-    part = encoder_for(0, old, Past(), pools[1])
+    old = buffers.snapshot(Flattener(run.state, allow_pickle=False))[0]
+    part = encoder_for(0, old, Parent(), pools[1])
     time_encoding(part)
     seconds, ratios = defaultdict(list), []
     for step in range(1, steps + 1):
         run.step()
-        new = buffers.snapshot(Capture(run.state, allow_pickle=False))[0]
-        past = Past(part.chunks, {}, part.name, old.bundles)
+        new = buffers.snapshot(Flattener(run.state, allow_pickle=False))[0]
+        past = Parent(part.chunks, {}, part.name, old.bundles)
         for threads, workers in pools.items():
             seconds[f"encode x{threads}"].append(
                 time_encoding(encoder_for(step, new, past, workers))

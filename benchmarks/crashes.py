@@ -28,8 +28,8 @@ from benchmarks.workloads import Training
 from wdcp.format import names
 from wdcp.format.catalog import Catalog
 from wdcp.history.changes import may_commit
-from wdcp.history.debris import COMMITS_KEPT
-from wdcp.repository.run import Run
+from wdcp.history.garbage import COMMITS_KEPT
+from wdcp.repository.client import Run
 
 # Small, so that bases, deltas and deletions all come round between two kills.
 WINDOW, MAX_REPLAY, KEEP_OLDER = 4, 3, 2

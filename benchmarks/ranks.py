@@ -15,19 +15,19 @@ from unittest import mock
 
 import numpy as np
 
-from wdcp.codec.encoder import PartEncoder, Past
+from wdcp.codec.encoder import Parent, PartEncoder
 from wdcp.codec.snapshot import Arrays, Snapshot
 from wdcp.codec.workers import Workers
 from wdcp.format.names import SaveId, part_name
 from wdcp.format.part import Box, Piece
 from wdcp.history.changes import Save
-from wdcp.replay import decoder
-from wdcp.replay.contents import opened
+from wdcp.reader import decoder
+from wdcp.reader.checkpoint import opened
+from wdcp.repository.client import Run
 from wdcp.repository.interface import Selection
-from wdcp.repository.run import Run
-from wdcp.repository.stored import StoredRepository
+from wdcp.repository.store_backed import StoreBackedRepository
 from wdcp.repository.stores import open_store
-from wdcp.training.writer import standing
+from wdcp.training.save.writer import standing
 
 _NAMES = [f"layer{number}" for number in range(16)]
 _WIDTH = 64
@@ -54,17 +54,20 @@ def measure(ranks: int, folder: Path, saves: int = 9) -> dict[str, tuple[float, 
         yield
         found[name].append((time.perf_counter() - started, len(store.mock_calls)))
 
-    pasts, settings = [Past()] * ranks, {"window": 2, "max_replay": 2, "keep_older": 0}
-    with Run(StoredRepository(store), str(folder)) as run, Workers() as workers:
+    pasts, settings = [Parent()] * ranks, {"window": 2, "max_replay": 2, "keep_older": 0}
+    with Run(StoreBackedRepository(store), str(folder)) as run, Workers() as workers:
         for step in range(saves):
             save, names = SaveId(0, "0" * 16, step), []
             for rank in range(ranks):
                 snapshot = _snapshot(rank, ranks, step)
                 part = PartEncoder(
-                    part_name(save, rank, 0), snapshot, pasts[rank] if step % 3 else Past(), workers
+                    part_name(save, rank, 0),
+                    snapshot,
+                    pasts[rank] if step % 3 else Parent(),
+                    workers,
                 )
                 run.upload(lambda part=part: part)  # type: ignore[misc]
-                pasts[rank] = Past(part.chunks, {}, part.name, snapshot.bundles)
+                pasts[rank] = Parent(part.chunks, {}, part.name, snapshot.bundles)
                 names.append(part.name)
             with stage("commit"):
                 catalog = run.commit(Save(save, step, tuple(names), 0, {}, settings))
@@ -77,7 +80,7 @@ def measure(ranks: int, folder: Path, saves: int = 9) -> dict[str, tuple[float, 
                     )
                     for one in planned:
                         list(
-                            decoder.histories(
+                            decoder.chunk_chains(
                                 contents.reader, one, contents.reader.open(one).bundles
                             )
                         )

@@ -1,6 +1,7 @@
 import os
 import tempfile
 import uuid
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,6 +19,8 @@ from benchmarks.servers import Server
 from tests import s3_server
 from tests.helpers import verified
 from tests.stored_runs.write import write
+from wdcp.repository.retry import Retrier
+from wdcp.repository.url import open_repository
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -84,3 +87,18 @@ def on_disk(request, tmp_path):
 @pytest.fixture
 def folder(tmp_path):
     return tmp_path / "run"
+
+
+@pytest.fixture
+def repository(anywhere):
+    with closing(open_repository(anywhere.url)) as opened:
+        yield opened
+
+
+@pytest.fixture
+def no_retries(monkeypatch):
+    """Any failure outlasts the timeout. A short timeout would also trip on a busy machine."""
+    call = Retrier.call
+    monkeypatch.setattr(
+        Retrier, "call", lambda *given, **options: call(*given, **options | {"retry_for": 0})
+    )

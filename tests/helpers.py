@@ -11,10 +11,10 @@ import numpy as np
 import torch
 
 from benchmarks.workloads import Training
+from wdcp.analysis.verify import verify
 from wdcp.codec.workers import Workers
 from wdcp.history import plan
-from wdcp.replay.verify import verify
-from wdcp.repository.run import Run
+from wdcp.repository.client import Run
 
 ROOT = Path(__file__).parents[1]
 

@@ -24,9 +24,9 @@ from wdcp.errors import (
 )
 
 if TYPE_CHECKING:
-    from wdcp.training.batches import Batches
     from wdcp.training.checkpointer import Checkpointer
-    from wdcp.training.restoring import load, rollback
+    from wdcp.training.data.batches import Batches
+    from wdcp.training.load import load, rollback
     from wdcp.training.stats import Stats
 
 __all__ = [
@@ -53,11 +53,11 @@ __all__ = [
 
 # These bring in Numba, which `wdcp list` should not wait for.
 _LAZY = {
-    "Batches": "batches",
+    "Batches": "data.batches",
     "Checkpointer": "checkpointer",
     "Stats": "stats",
-    "load": "restoring",
-    "rollback": "restoring",
+    "load": "load",
+    "rollback": "load",
 }
 
 

@@ -21,10 +21,10 @@ from prometheus_client.parser import text_string_to_metric_families
 import wdcp
 from benchmarks.memory import memory
 from benchmarks.servers import Server
+from wdcp.analysis.verify import verify
 from wdcp.codec.workers import Workers
 from wdcp.format.names import MARKER
-from wdcp.replay.verify import verify
-from wdcp.repository.run import Run
+from wdcp.repository.client import Run
 
 _TRAINERS_PER_PROCESS = 8
 

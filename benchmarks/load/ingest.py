@@ -16,10 +16,10 @@ from benchmarks.servers import Server
 from wdcp.format.names import PARTS, SaveId, part_name
 from wdcp.format.part import LENGTH, Index, Summary
 from wdcp.format.records import Hasher, digest_of, seal
-from wdcp.repository import wire
+from wdcp.repository.grpc import wire
+from wdcp.repository.grpc.client import GrpcRepository
+from wdcp.repository.grpc.stubs import checkpoints_pb2 as pb
 from wdcp.repository.interface import Offer
-from wdcp.repository.remote import RemoteRepository
-from wdcp.repository.stubs import checkpoints_pb2 as pb
 
 _TURNS = 7
 _PART = part_name(SaveId(0, "0" * 16, 1), 0, 0)
@@ -49,7 +49,7 @@ def measure(store: Path, size: int) -> list[Turn]:
 
     with (
         Server(store, "--memory", "0") as server,
-        closing(RemoteRepository([server.address], "run")) as run,
+        closing(GrpcRepository([server.address], "run")) as run,
         _bare_stream() as stream,
     ):
         bare, stored = store / "bare", store / "run" / PARTS / _PART

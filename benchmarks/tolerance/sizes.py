@@ -11,14 +11,14 @@ import wdcp
 from benchmarks.codec import encoder_for, time_encoding
 from benchmarks.compare.jobs import Job
 from benchmarks.workloads import Training
-from wdcp.codec.encoder import Past
+from wdcp.codec.encoder import Parent
 from wdcp.codec.quantising import quantise
 from wdcp.codec.snapshot import Snapshot
 from wdcp.codec.workers import Workers
 from wdcp.history import plan
-from wdcp.repository.run import Run
-from wdcp.training.buffers import Buffers
-from wdcp.training.capture import Capture
+from wdcp.repository.client import Run
+from wdcp.training.save.flatten import Flattener
+from wdcp.training.save.snapshots import Buffers
 
 INTERVALS = (10, 50, 200)
 
@@ -57,14 +57,14 @@ def speeds(tolerance: float, turns: int = 7) -> dict[str, float]:
     run, seconds = Training("fp32-clip", width=512, layers=2), defaultdict(list)
 
     def snapshot() -> Snapshot:
-        return Buffers().snapshot(Capture(run.state, allow_pickle=False))[0]
+        return Buffers().snapshot(Flattener(run.state, allow_pickle=False))[0]
 
     with Workers(1) as workers:
         for turn in range(-1, turns):
             run.step()
             old = snapshot()
-            time_encoding(base := encoder_for(0, old, Past(), workers))
-            past = Past(base.chunks, {}, base.name, old.bundles)
+            time_encoding(base := encoder_for(0, old, Parent(), workers))
+            past = Parent(base.chunks, {}, base.name, old.bundles)
             run.step()
             taken = {"exact, 1 apart": time_encoding(encoder_for(1, snapshot(), past, workers))}
             for _ in range(9):

@@ -13,8 +13,8 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from wdcp.errors import StorageError, UnavailableError, UsageError, VersionError, WdcpError
-from wdcp.repository import wire
-from wdcp.repository.stubs import checkpoints_pb2 as pb
+from wdcp.repository.grpc import wire
+from wdcp.repository.grpc.stubs import checkpoints_pb2 as pb
 from wdcp_server.idling import Watchdog
 from wdcp_server.metrics import Metrics
 from wdcp_server.slots import Slots

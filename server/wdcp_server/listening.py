@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 import grpc
 
 from wdcp.errors import UsageError
-from wdcp.repository import pem
+from wdcp.repository.grpc import pem
 
 logger = logging.getLogger("wdcp.server")
 

@@ -13,9 +13,9 @@ os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 import typer
 
 from wdcp.errors import UsageError, WdcpError
-from wdcp.repository.location import DEFAULT_PORT
 from wdcp.repository.stores import open_store
 from wdcp.repository.stores.base import Store, explain
+from wdcp.repository.url import DEFAULT_PORT
 from wdcp.sizes import parse_size
 from wdcp_server import serving
 from wdcp_server.listening import Address, check_exposure, tls_credentials

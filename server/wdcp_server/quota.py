@@ -7,11 +7,11 @@ from contextlib import suppress
 from wdcp.errors import LimitError
 from wdcp.format.names import PARTS, parse_part
 from wdcp.repository.interface import Offer, Receipt
-from wdcp.repository.stored import StoredRepository
+from wdcp.repository.store_backed import StoreBackedRepository
 from wdcp.repository.stores.base import Store
 
 
-class LimitedRepository(StoredRepository):
+class LimitedRepository(StoreBackedRepository):
     """Parts count from their first byte, committed or not. A limit of 0 is none."""
 
     def __init__(self, store: Store, most_bytes: int) -> None:

@@ -7,17 +7,17 @@ from itertools import accumulate
 
 from wdcp.codec import chunks
 from wdcp.codec.chunks import CHUNK_ELEMENTS
-from wdcp.codec.encoder import PartEncoder, Past
+from wdcp.codec.encoder import Parent, PartEncoder
 from wdcp.codec.snapshot import Arrays, Snapshot
 from wdcp.codec.workers import Span, Workers, batches
 from wdcp.errors import DamagedError
 from wdcp.format import tree
 from wdcp.format.dtypes import Words
-from wdcp.format.part import Pieces, Stored, read_index, read_summary, stands_alone
+from wdcp.format.part import ChunkRef, Pieces, is_self_contained, read_index, read_summary
 from wdcp.format.records import Hasher, unsealed_size
-from wdcp.replay import decoder
-from wdcp.replay.decoder import History, Read
-from wdcp.replay.reader import OpenPart, blaming
+from wdcp.reader import decoder
+from wdcp.reader.decoder import ChunkChain, Read
+from wdcp.reader.parts import OpenPart, damage_in
 from wdcp.repository.interface import Range
 
 # At worst, one byte of an index is an empty list in a list.
@@ -33,7 +33,7 @@ class Upload:
         self.name, self.blocks = name, blocks
         self._part: OpenPart | None = None
         self._starts = [0, *accumulate(map(len, blocks))]
-        with blaming(name):
+        with damage_in(name):
             self.summary, self.digest = read_summary(name, self._starts[-1], self._range)
             start = self._range(self.summary.body_size, min(self.summary.index_size, 32))
             self.index_memory = _INDEX_EXPANSION * max(unsealed_size(start), 0)
@@ -45,7 +45,7 @@ class Upload:
         return self._part
 
     def _open(self) -> OpenPart:
-        with blaming(self.name):
+        with damage_in(self.name):
             part = OpenPart(self.summary, read_index(self.summary, self._range))
             tree.check(part.index.tree)
             hasher = Hasher()
@@ -84,7 +84,7 @@ class Replica:
         self._tree: tree.Node = None
         self._words: dict[Pieces, list[Words]] = {}
         self._order: list[Pieces] = []
-        self._records: dict[Pieces, list[Stored]] = {}
+        self._records: dict[Pieces, list[ChunkRef]] = {}
 
     def apply(self, upload: Upload, read_stored: Read, workers: Workers) -> None:
         """Decode every chunk of the upload, and check it against its digest."""
@@ -96,17 +96,17 @@ class Replica:
         self._records = {}
         for pieces, own in part.bundles.items():
             records = part.records(pieces, range(len(own)))
-            with blaming(upload.name):
+            with damage_in(upload.name):
                 if pieces not in before and not all(
-                    one and stands_alone(one.recipe) for one in records
+                    one and is_self_contained(one.recipe) for one in records
                 ):
                     raise DamagedError(f"its parent lacks {pieces[0].name!r}")
             self._records[pieces] = [one or before[pieces][at] for at, one in enumerate(records)]
             if pieces not in self._words:
-                self._words[pieces] = History(pieces, 0, pieces[0].elements, []).allocate()
+                self._words[pieces] = ChunkChain(pieces, 0, pieces[0].elements, []).allocate()
 
         def read(name: str, ranges: Sequence[Range]) -> bytes:
-            with blaming(name):
+            with damage_in(name):
                 return upload.read(ranges) if name == upload.name else read_stored(name, ranges)
 
         changed = [pieces for pieces, own in part.bundles.items() if any(own)]
@@ -118,7 +118,7 @@ class Replica:
 
     def _decode(self, part: OpenPart, read: Read, batch: list[Span]) -> None:
         due = [
-            History(
+            ChunkChain(
                 pieces, at * CHUNK_ELEMENTS, (at + 1) * CHUNK_ELEMENTS, [self._records[pieces][at]]
             )
             for pieces, numbers in batch
@@ -132,7 +132,7 @@ class Replica:
 
     def as_base(self, sources: dict[str, int], workers: Workers) -> PartEncoder:
         bundles = {pieces: Arrays(self._words[pieces]) for pieces in self._order}
-        past = Past(self._records, sources)
+        past = Parent(self._records, sources)
         return PartEncoder(self.name, Snapshot(self._tree, bundles), past, workers)
 
     def stored_as(self, base: PartEncoder) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from wdcp.replay.recheck import Rechecker
+from wdcp.reader.scrubbing import Scrubber
 from wdcp_server.replica import Replica
 
 # Two live runs that do not both fit must not keep evicting each other.
@@ -19,7 +19,7 @@ Key = tuple[str, int]
 @dataclass
 class Slot:
     replica: Replica = field(default_factory=Replica)
-    rechecker: Rechecker = field(default_factory=Rechecker)
+    scrubber: Scrubber = field(default_factory=Scrubber)
     reserved: int = 0
     busy: bool = False
     used: float = 0.0

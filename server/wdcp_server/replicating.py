@@ -9,7 +9,7 @@ from wdcp.codec.workers import Workers
 from wdcp.errors import BaseRequiredError, DamagedError
 from wdcp.format.names import parse_part
 from wdcp.history import plan
-from wdcp.replay.reader import blaming
+from wdcp.reader.parts import damage_in
 from wdcp.repository.interface import ChunkId, Offer, Range, Receipt
 from wdcp.repository.stores.base import Store
 from wdcp_server.quota import LimitedRepository
@@ -96,7 +96,7 @@ class ReplicatingRepository(LimitedRepository):
             slot.replica = Replica()
             return super().upload(upload.name, upload.blocks, offer)
         slot.replica.apply(upload, self._read_source, self._workers)
-        slot.rechecker.note_written(upload.summary.body_size)
+        slot.scrubber.note_written(upload.summary.body_size)
         if not (offer.fold and parent):
             super().upload(upload.name, upload.blocks)
             return Receipt(replicated=True)
@@ -106,10 +106,10 @@ class ReplicatingRepository(LimitedRepository):
             plan.needed_sizes(catalog, catalog.timeline[-1:]), self._workers
         )
         super().upload(upload.name, base)
-        slot.rechecker.recheck(base, self._read_source, self._workers)
+        slot.scrubber.scrub(base, self._read_source, self._workers)
         slot.replica.stored_as(base)
         return Receipt(replicated=True, folded=True)
 
     def _read_source(self, part: str, ranges: Sequence[Range]) -> bytes:
-        with blaming(part):
+        with damage_in(part):
             return self.read(part, ranges)

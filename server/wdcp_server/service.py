@@ -9,12 +9,13 @@ from grpc import ServicerContext as Context
 
 from wdcp.codec.workers import Workers
 from wdcp.errors import LimitError, UsageError, WdcpError
-from wdcp.repository import interface, wire
+from wdcp.repository import interface
+from wdcp.repository.grpc import wire
+from wdcp.repository.grpc.stubs import checkpoints_pb2 as pb
 from wdcp.repository.interface import Found, Offer, Range, Repository
-from wdcp.repository.location import check_run_name
-from wdcp.repository.stored import StoredRepository
+from wdcp.repository.store_backed import StoreBackedRepository
 from wdcp.repository.stores.base import Store
-from wdcp.repository.stubs import checkpoints_pb2 as pb
+from wdcp.repository.url import check_run_name
 from wdcp_server.metrics import NewestSteps
 from wdcp_server.replicas import Replicas
 from wdcp_server.replicating import ReplicatingRepository
@@ -48,7 +49,11 @@ class Service:
             return ReplicatingRepository(root.within(run), run_bytes, replicas, workers)
 
         self._repository: Callable[[str], Repository] = repository
-        self._root, self._newest, self._upload_bytes = StoredRepository(root), newest, upload_bytes
+        self._root, self._newest, self._upload_bytes = (
+            StoreBackedRepository(root),
+            newest,
+            upload_bytes,
+        )
 
     def Head(self, request: pb.HeadRequest, _: Context) -> Iterator[pb.HeadReply]:
         head = self._repository(request.run).head(check_all=request.check_all)

@@ -12,9 +12,9 @@ import grpc
 import prometheus_client
 
 from wdcp.errors import UsageError
-from wdcp.repository import wire
+from wdcp.repository.grpc import wire
+from wdcp.repository.grpc.stubs.checkpoints_pb2_grpc import add_CheckpointsServicer_to_server
 from wdcp.repository.stores.base import Store
-from wdcp.repository.stubs.checkpoints_pb2_grpc import add_CheckpointsServicer_to_server
 from wdcp_server.gate import OPEN_CALLS, Gate
 from wdcp_server.listening import Address
 from wdcp_server.memory import return_free_memory, use_one_heap

@@ -10,8 +10,8 @@ from typing import Annotated, Literal
 import msgspec
 
 from wdcp.errors import AccessError, UnauthenticatedError, UnavailableError, UsageError
-from wdcp.repository.location import check_run_name
-from wdcp.repository.pem import read_file
+from wdcp.repository.grpc.pem import read_file
+from wdcp.repository.url import check_run_name
 
 _HEADING = b"# wdcp tokens, one to a line. Delete a line to revoke its token.\n"
 

@@ -7,7 +7,7 @@ from wdcp.errors import DamagedError, LimitError, UnavailableError, UsageError
 from wdcp.format.limits import MAX_RECORD_BYTES
 from wdcp.format.part import LENGTH, read_summary
 from wdcp.format.records import DIGEST_BYTES, Hasher, digest_of, unsealed_size
-from wdcp.repository.stubs import checkpoints_pb2 as pb
+from wdcp.repository.grpc.stubs import checkpoints_pb2 as pb
 
 # The summary must fit in this. So does the index, up to some 30,000 chunks.
 _TAIL_BYTES = 1 << 20

@@ -13,8 +13,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import wdcp
+from tests.forks import launch
 from tests.helpers import ROOT, assert_same, saved_form, snippets, steps
-from tests.integrations.forks import launch
 from tests.integrations.hugging_face import (
     Crash,
     _own_globals,  # noqa: F401
@@ -30,7 +30,7 @@ from wdcp.integrations.accelerate import checkpointer
 STEPS = 9
 
 
-class Tally:
+class TensorDiffStats:
     def __init__(self):
         self.total = 0.0
 
@@ -67,7 +67,7 @@ class Job:
             DataLoader(rows, batch_size=8, shuffle=True, collate_fn=noisy),
         )
         torch.manual_seed(1 + accelerator.process_index)
-        self.tally = Tally()
+        self.tally = TensorDiffStats()
         accelerator.register_for_checkpointing(self.tally)
 
     def run(self, url=None, after=-1, act=crash):

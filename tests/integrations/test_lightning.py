@@ -22,8 +22,8 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from typer.testing import CliRunner
 
 import wdcp
+from tests.forks import launch
 from tests.helpers import ROOT, assert_same, catalog, snippets, steps
-from tests.integrations.forks import launch
 from tests.s3_server import free_ports
 from wdcp.cli import app
 from wdcp.integrations.lightning import WdcpCheckpoint

@@ -22,8 +22,8 @@ from transformers import (
 from typer.testing import CliRunner
 
 import wdcp
+from tests.forks import launch
 from tests.helpers import ROOT, assert_same, catalog, saved_form, snippets, steps
-from tests.integrations.forks import launch
 from tests.integrations.hugging_face import (
     Crash,
     _own_globals,  # noqa: F401

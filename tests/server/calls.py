@@ -11,12 +11,13 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.servers import Server
-from tests.storage.runs import part_bytes
+from tests.repository.runs import part_bytes
 from wdcp.format.part import Index
 from wdcp.format.records import seal
-from wdcp.repository import remote, wire
-from wdcp.repository.stubs import checkpoints_pb2 as pb
-from wdcp.repository.stubs.checkpoints_pb2_grpc import CheckpointsStub
+from wdcp.repository.grpc import client as remote
+from wdcp.repository.grpc import wire
+from wdcp.repository.grpc.stubs import checkpoints_pb2 as pb
+from wdcp.repository.grpc.stubs.checkpoints_pb2_grpc import CheckpointsStub
 
 SAVE = "0-0123456789abcdef-1"
 PART = f"{SAVE}-r0-a0.part"

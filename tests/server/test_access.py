@@ -11,7 +11,7 @@ from google.protobuf.message_factory import GetMessageClass
 from typer.testing import CliRunner
 
 import wdcp
-from tests.commands.inspecting import printed, save_each
+from tests.cli.helpers import printed, save_each
 from tests.helpers import assert_same, cli, files, saved_form, steps, tiny
 from tests.server.guarded import running
 from wdcp.errors import (
@@ -21,10 +21,11 @@ from wdcp.errors import (
     UsageError,
     VersionError,
 )
-from wdcp.repository import remote, wire
-from wdcp.repository.credentials import Credentials
-from wdcp.repository.location import open_repository
-from wdcp.repository.stubs import checkpoints_pb2 as pb
+from wdcp.repository.grpc import client as remote
+from wdcp.repository.grpc import wire
+from wdcp.repository.grpc.credentials import Credentials
+from wdcp.repository.grpc.stubs import checkpoints_pb2 as pb
+from wdcp.repository.url import open_repository
 from wdcp_server import token_command
 from wdcp_server.tokens import Tokens
 

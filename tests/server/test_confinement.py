@@ -7,11 +7,11 @@ import pytest
 from msgspec import structs
 
 from tests.helpers import catalog, files
+from tests.repository.runs import train
 from tests.server.calls import PART, SAVE, Watched, part, refusal, upload
-from tests.storage.runs import train
 from wdcp.format.part import read_index, read_summary
 from wdcp.format.records import seal
-from wdcp.repository.stubs import checkpoints_pb2 as pb
+from wdcp.repository.grpc.stubs import checkpoints_pb2 as pb
 
 LEASE = "99999999999-0123456789abcdef.lease"
 

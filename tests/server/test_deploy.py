@@ -23,7 +23,7 @@ from typer.main import get_command
 import wdcp
 from tests.helpers import ROOT, snippets, steps
 from tests.server.certificates import Authority
-from wdcp.repository import wire
+from wdcp.repository.grpc import wire
 from wdcp.sizes import parse_size
 from wdcp_server import main, serving
 from wdcp_server.tokens import add_token

@@ -6,7 +6,7 @@ import grpc
 
 from tests.helpers import files
 from tests.server.calls import PART, Paused, Watched, part, until, upload
-from wdcp.repository.stubs import checkpoints_pb2 as pb
+from wdcp.repository.grpc.stubs import checkpoints_pb2 as pb
 
 
 def refuses_new_calls(client):

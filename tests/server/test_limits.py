@@ -10,16 +10,16 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import wdcp
-from tests.commands.inspecting import printed
+from tests.cli.helpers import printed
 from tests.helpers import assert_same, catalog, steps, verified
+from tests.repository.runs import Intercepted, assert_restores, train
 from tests.server.calls import MIB, PART, Paused, Watched, part, refusal, until, upload
-from tests.storage.runs import Intercepted, assert_restores, train
 from wdcp.errors import LimitError, UnavailableError
 from wdcp.format.part import Index
 from wdcp.format.records import seal
-from wdcp.repository.run import Run
+from wdcp.repository.client import Run
+from wdcp.repository.grpc.stubs import checkpoints_pb2 as pb
 from wdcp.repository.stores import open_store
-from wdcp.repository.stubs import checkpoints_pb2 as pb
 from wdcp_server.gate import OPEN_CALLS
 from wdcp_server.quota import LimitedRepository
 from wdcp_server.slots import Slots

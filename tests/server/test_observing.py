@@ -11,12 +11,12 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import wdcp
-from tests.commands.inspecting import save_each
+from tests.cli.helpers import save_each
 from tests.helpers import ROOT, catalog, tiny
 from tests.server.guarded import running
 from wdcp.errors import UnauthenticatedError, UsageError
-from wdcp.repository.remote import RemoteRepository
-from wdcp.repository.stubs import checkpoints_pb2 as pb
+from wdcp.repository.grpc.client import GrpcRepository
+from wdcp.repository.grpc.stubs import checkpoints_pb2 as pb
 from wdcp_server.metrics import NewestSteps
 
 GRPCURL = ROOT / ".tools/ops/bin/grpcurl"
@@ -150,7 +150,7 @@ def test_a_search_of_the_store_does_not_undo_a_save_and_old_runs_are_left_out():
 def test_each_call_is_one_line_of_json_whatever_its_run_is_called(guarded):
     save_each(guarded.url("logged"), {"value": 1})
     forged = 'x"}\n{"level": "forged"}'
-    remote = RemoteRepository([guarded.address], forged, tls=True)
+    remote = GrpcRepository([guarded.address], forged, tls=True)
     with closing(remote), pytest.raises(UsageError):
         remote.head()
 

@@ -12,7 +12,7 @@ import typer
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519
 
 import wdcp
-from tests.commands.inspecting import save_each
+from tests.cli.helpers import save_each
 from tests.server.certificates import Authority
 from wdcp.errors import UsageError
 from wdcp_server import main, serving

@@ -18,8 +18,8 @@ from benchmarks.servers import Server
 from tests.helpers import steps
 from tests.server.certificates import Authority
 from wdcp.errors import AccessError, UnavailableError, UsageError
-from wdcp.repository import handshakes, pem
-from wdcp.repository.location import open_repository
+from wdcp.repository.grpc import handshakes, pem
+from wdcp.repository.url import open_repository
 from wdcp_server.listening import tls_credentials
 
 EXPIRED, EARLY = {"days": (-2, -1)}, {"days": (1, 2)}

@@ -12,13 +12,13 @@ import zstandard
 import wdcp
 from benchmarks.memory import memory
 from tests.helpers import assert_same, files
+from tests.repository.runs import assert_restores, train
 from tests.server.calls import MIB, PART, Paused, Watched, part, refusal, until, upload
-from tests.storage.runs import assert_restores, train
 from wdcp.format.part import LENGTH, Bundle, Index, Piece
 from wdcp.format.records import Hasher, seal
-from wdcp.repository import remote
-from wdcp.repository.run import Run
-from wdcp.repository.stubs import checkpoints_pb2 as pb
+from wdcp.repository.client import Run
+from wdcp.repository.grpc import client as remote
+from wdcp.repository.grpc.stubs import checkpoints_pb2 as pb
 
 BUDGET = 256 * MIB
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
@@ -148,7 +148,7 @@ def test_an_upload_whose_source_fails_stores_nothing(shared):
         until(lambda: shared.parts(run))
         raise MemoryError
 
-    repository = remote.RemoteRepository([shared.address], run)
+    repository = remote.GrpcRepository([shared.address], run)
     with pytest.raises(MemoryError):
         repository.upload(PART, blocks())
     repository.close()

@@ -9,8 +9,8 @@ import wdcp
 from tests.helpers import steps, verified
 from tests.stored_runs.write import HERE, fingerprint
 from wdcp.codec.predictors import PREDICTORS
-from wdcp.replay.reader import reading
-from wdcp.repository.run import Run
+from wdcp.reader.parts import reading
+from wdcp.repository.client import Run
 
 RUNS = sorted(path.parent for path in HERE.glob("*/expected.json"))
 

@@ -6,7 +6,7 @@ from wdcp.cli.choosing import Best, ById, ByStep, Exact, caveat, selection
 from wdcp.cli.options import DEFAULT_TIMEOUT, Json, Timeout, Url
 from wdcp.cli.output import print_json, progress_bar, say, size
 from wdcp.history import plan
-from wdcp.repository.run import Run
+from wdcp.repository.client import Run
 
 
 def copy(
@@ -21,7 +21,7 @@ def copy(
 ) -> None:
     """Start a new run, in any store, from one checkpoint of URL."""
     from wdcp.codec.workers import Workers
-    from wdcp.interchange import copying
+    from wdcp.interchange import copy as copying
 
     wanted = selection(step, checkpoint_id, best, exact)
     with (

@@ -8,12 +8,12 @@ from wdcp.cli.facts import facts, notes, tensor_notes
 from wdcp.cli.options import DEFAULT_TIMEOUT, Json, Timeout, Url
 from wdcp.cli.output import count, finite, print_json, print_table, progress_bar, say
 from wdcp.format.catalog import Checkpoint
+from wdcp.repository.client import Run
 from wdcp.repository.interface import Selection
-from wdcp.repository.run import Run
 
 if TYPE_CHECKING:
-    from wdcp.replay.diff import Difference
-    from wdcp.replay.inventory import Tensor
+    from wdcp.analysis.diff import Difference
+    from wdcp.analysis.inventory import Tensor
 
 # Of each entry, or an optimizer's moments, which move most, would crowd out the weights.
 _WORST_SHOWN = 10
@@ -30,9 +30,9 @@ def diff(
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
     """Show how each tensor changed from step A to step B, worst first."""
+    from wdcp.analysis.diff import differences
     from wdcp.codec.workers import Workers
-    from wdcp.replay.contents import opened
-    from wdcp.replay.diff import differences
+    from wdcp.reader.checkpoint import opened
 
     with (
         Run.open(url, timeout=timeout) as run,

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 from wdcp.cli.output import finite, iso_time
 from wdcp.format.catalog import Catalog, Checkpoint
 from wdcp.history import plan
+from wdcp.repository.client import Run
 from wdcp.repository.interface import Head
-from wdcp.repository.run import Run
 
 if TYPE_CHECKING:
-    from wdcp.replay.inventory import Tensor
+    from wdcp.analysis.inventory import Tensor
 
 logger = logging.getLogger("wdcp")
 

@@ -4,7 +4,7 @@ import typer
 
 from wdcp.cli.options import DEFAULT_TIMEOUT, Json, Timeout, Url
 from wdcp.cli.output import count, print_json, say
-from wdcp.repository.run import Run
+from wdcp.repository.client import Run
 
 
 def gc(

@@ -8,7 +8,7 @@ from wdcp.cli.output import print_json, say, size
 from wdcp.errors import UsageError
 from wdcp.format.limits import MAX_STEP
 from wdcp.history import plan
-from wdcp.repository.run import Run
+from wdcp.repository.client import Run
 from wdcp.repository.stores import local_path
 
 
@@ -30,7 +30,7 @@ def import_checkpoint(
 ) -> None:
     """Start a new run from another tool's checkpoint."""
     from wdcp.codec.workers import Workers
-    from wdcp.interchange.importing import import_into
+    from wdcp.interchange.importer import import_into
 
     if not (path := local_path(source)):
         raise UsageError(

@@ -9,9 +9,9 @@ from wdcp.cli.output import count, iso_time, local_time, print_json, print_table
 from wdcp.errors import NotARunError
 from wdcp.format.catalog import Catalog, Checkpoint
 from wdcp.history import plan
+from wdcp.repository.client import Run
 from wdcp.repository.interface import Found, RunSummary
-from wdcp.repository.location import is_whole_server, run_url
-from wdcp.repository.run import Run
+from wdcp.repository.url import is_whole_server, run_url
 
 logger = logging.getLogger("wdcp")
 

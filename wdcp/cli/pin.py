@@ -1,6 +1,6 @@
 from wdcp.cli.options import DEFAULT_TIMEOUT, Json, Step, Timeout, Url
 from wdcp.cli.output import print_json, say
-from wdcp.repository.run import Run
+from wdcp.repository.client import Run
 
 
 def pin(url: Url, step: Step, as_json: Json = False, timeout: Timeout = DEFAULT_TIMEOUT) -> None:

@@ -11,7 +11,7 @@ from wdcp.cli.targets import Format, Target
 from wdcp.format.catalog import Catalog, Checkpoint
 from wdcp.format.names import PARTS
 from wdcp.history import plan
-from wdcp.repository.run import Run
+from wdcp.repository.client import Run
 
 
 class Dtype(StrEnum):
@@ -63,8 +63,8 @@ def restore(
             _print_plan(head.catalog, head.select(wanted), as_json)
             return
         from wdcp.codec.workers import Workers
-        from wdcp.interchange.exporting import Export
-        from wdcp.replay.contents import opened
+        from wdcp.interchange.exporter import Export
+        from wdcp.reader.checkpoint import opened
 
         target = Target.parse(output, folder_format, max_shard_size, config)
         with (

@@ -1,7 +1,7 @@
 from wdcp.cli.options import DEFAULT_TIMEOUT, Json, Step, Timeout, Url
 from wdcp.cli.output import count, print_json, say
 from wdcp.history.plan import describe_steps
-from wdcp.repository.run import Run
+from wdcp.repository.client import Run
 
 
 def rollback(

@@ -8,10 +8,10 @@ from wdcp.cli.output import count, local_time, print_json, print_table, say, siz
 from wdcp.format.catalog import Catalog, Checkpoint
 from wdcp.format.names import PARTS
 from wdcp.history import chains, plan
-from wdcp.repository.run import Run
+from wdcp.repository.client import Run
 
 if TYPE_CHECKING:
-    from wdcp.replay.inventory import Tensor
+    from wdcp.analysis.inventory import Tensor
 
 
 def show(
@@ -24,8 +24,8 @@ def show(
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
     """Show one checkpoint's tensors, their sizes, and the chain that restores it."""
-    from wdcp.replay.contents import opened
-    from wdcp.replay.inventory import inventory
+    from wdcp.analysis.inventory import inventory
+    from wdcp.reader.checkpoint import opened
 
     wanted = selection(step, checkpoint_id, best, exact)
     with Run.open(url, timeout=timeout) as run, opened(run, wanted) as contents:

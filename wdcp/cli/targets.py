@@ -13,7 +13,7 @@ from wdcp.errors import UsageError
 from wdcp.sizes import parse_size
 
 if TYPE_CHECKING:
-    from wdcp.interchange.exporting import Export
+    from wdcp.interchange.exporter import Export
 
 Kind = Literal["pt", "safetensors", "shards", "dcp"]
 
@@ -61,7 +61,7 @@ class Target:
         return folder_written_whole(self.path, force, (*_WRITTEN, *self.configs))
 
     def write(self, export: "Export", path: Path, *, allow_pickle: bool) -> None:
-        from wdcp.interchange import torch_files
+        from wdcp.interchange.formats import torch_files
 
         if self.kind == "safetensors":
             export.write_file(path)
@@ -75,7 +75,7 @@ class Target:
             torch_files.save(export.values(allow_pickle=allow_pickle), path)
         else:
             state = export.values(allow_pickle=allow_pickle)
-            from wdcp.interchange import dcp
+            from wdcp.interchange.formats import dcp
 
             dcp.write(state, path)
 
@@ -95,7 +95,7 @@ def _kind(output: str, path: Path, chosen: Format | None) -> Kind:
 
 
 def _configs(path: Path) -> dict[str, dict[str, Any]]:
-    from wdcp.interchange.weights import read_json
+    from wdcp.interchange.formats.weights import read_json
 
     path = path.expanduser()
     if path.is_dir():

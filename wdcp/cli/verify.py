@@ -3,13 +3,13 @@ import typer
 from wdcp.cli.options import DEFAULT_TIMEOUT, Json, Timeout, Url
 from wdcp.cli.output import count, print_json, progress_bar, say
 from wdcp.history.plan import describe_steps
-from wdcp.repository.run import Run
+from wdcp.repository.client import Run
 
 
 def verify(url: Url, as_json: Json = False, timeout: Timeout = DEFAULT_TIMEOUT) -> None:
     """Decode every checkpoint. Exits 0 if all is intact, 1 on damage, 2 if it could not tell."""
+    from wdcp.analysis.verify import verify as verify_run
     from wdcp.codec.workers import Workers
-    from wdcp.replay.verify import verify as verify_run
 
     with (
         Run.open(url, timeout=timeout) as run,

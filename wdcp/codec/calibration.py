@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from wdcp.codec.choice import Sample
-from wdcp.codec.predictors import PREDICTORS, followers
+from wdcp.codec.predictors import PREDICTORS, derived
 from wdcp.codec.predictors.base import Shortness, Update
 from wdcp.codec.predictors.gradient import find_scale
 from wdcp.codec.snapshot import Arrays
@@ -57,9 +57,7 @@ def predictions(old: dict[Pieces, Arrays], new: dict[Pieces, Arrays]) -> dict[Pi
             found[pieces] = terms + [
                 term
                 for member in range(len(terms[0].members), len(pieces))
-                for term in followers.terms(
-                    member, step.dtypes, old[pieces].words, new[pieces].words
-                )
+                for term in derived.terms(member, step.dtypes, old[pieces].words, new[pieces].words)
             ]
     return found
 

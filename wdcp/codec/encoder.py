@@ -15,15 +15,15 @@ from wdcp.format.part import (
     LENGTH,
     Bundle,
     Chunk,
+    ChunkRef,
     Index,
     Piece,
     Pieces,
     Recipe,
-    Stored,
     Summary,
     Term,
     chunk_count,
-    stands_alone,
+    is_self_contained,
 )
 from wdcp.format.records import Hasher, digest_of, seal
 
@@ -32,10 +32,10 @@ _WORTH_POINTING_AT = 0.05
 
 
 @dataclass(frozen=True)
-class Past:
+class Parent:
     """What is known of the last durable part. The default is nothing."""
 
-    chunks: dict[Pieces, list[Stored]] = field(default_factory=dict)
+    chunks: dict[Pieces, list[ChunkRef]] = field(default_factory=dict)
     # The older parts that a base may point into, with their sizes.
     sources: dict[str, int] = field(default_factory=dict)
     # These two make the next part a delta.
@@ -52,14 +52,14 @@ class _Encoded(NamedTuple):
 
 
 class PartEncoder:
-    """Iterating gives the part's bytes. After that, `chunks` is the next save's `Past.chunks`."""
+    """Iterating gives the part's bytes. After that, `chunks` is the next save's `Parent.chunks`."""
 
-    def __init__(self, name: str, snapshot: Snapshot, past: Past, workers: Workers) -> None:
-        self.name = name
-        self.chunks: dict[Pieces, list[Stored]] = {}
+    def __init__(self, name: str, snapshot: Snapshot, past: Parent, workers: Workers) -> None:
+        self.name, self.parent_name, self.state_bytes = name, past.parent, snapshot.nbytes
+        self.chunks: dict[Pieces, list[ChunkRef]] = {}
         # What the optimizer's step allowed, and what was then stored, by chunk number.
         self.predictions: dict[Pieces, list[Term]] = {}
-        self.written: dict[Pieces, dict[int, Stored]] = defaultdict(dict)
+        self.written: dict[Pieces, dict[int, ChunkRef]] = defaultdict(dict)
         self.size, self.digest = 0, b""
         self.snapshot, self.past, self._workers = snapshot, past, workers
         self._old = snapshot.comparable(past.arrays)
@@ -93,7 +93,7 @@ class PartEncoder:
             for piece in pieces
         }
 
-    def _records(self, pieces: Pieces) -> list[Stored]:
+    def _records(self, pieces: Pieces) -> list[ChunkRef]:
         before = self.past.chunks.get(pieces, [])
         if not (written := self.written.get(pieces)):
             return before
@@ -105,7 +105,7 @@ class PartEncoder:
     def _encode_all(self, batch: list[Span]) -> list[_Encoded]:
         return [one for span in batch for one in self._encode(span, {})]
 
-    def _encode(self, span: Span, known: dict[Pieces, list[Stored]]) -> Iterator[_Encoded]:
+    def _encode(self, span: Span, known: dict[Pieces, list[ChunkRef]]) -> Iterator[_Encoded]:
         pieces, recipe = span.pieces, None
         new, old = self.snapshot.bundles[pieces].words, self._old.get(pieces)
         before, changing = known.get(pieces), False
@@ -133,10 +133,10 @@ class PartEncoder:
                 pieces, number, recipe, digest, data or chunks.encode(recipe, old_words, words)
             )
 
-    def _can_reuse(self, stored: Stored) -> bool:
+    def _can_reuse(self, stored: ChunkRef) -> bool:
         if self.past.parent:
             return True
-        return stored.part in self.past.sources and stands_alone(stored.recipe)
+        return stored.part in self.past.sources and is_self_contained(stored.recipe)
 
     def _not_worth_pointing_at(self) -> Iterator[list[Span]]:
         reused = [
@@ -157,7 +157,7 @@ class PartEncoder:
 
     def _append(self, batch: list[_Encoded]) -> bytes:
         for pieces, number, recipe, digest, data in batch:
-            self.written[pieces][number] = Stored(self.name, recipe, self.size, len(data), digest)
+            self.written[pieces][number] = ChunkRef(self.name, recipe, self.size, len(data), digest)
             self.size += len(data)
         block = b"".join([one.data for one in batch])
         self._hasher.update(block)
@@ -167,7 +167,7 @@ class PartEncoder:
         recipes: dict[Recipe, int] = {}
         sources = {self.name: 0}
 
-        def record(stored: Stored) -> Chunk | None:
+        def record(stored: ChunkRef) -> Chunk | None:
             if stored.part != self.name and self.past.parent:
                 return None
             recipe = recipes.setdefault(stored.recipe, len(recipes))
@@ -177,7 +177,7 @@ class PartEncoder:
         bundles = [Bundle(pieces, [*map(record, all_)]) for pieces, all_ in self.chunks.items()]
         index = seal(Index(self.snapshot.tree, CHUNK_ELEMENTS, list(recipes), bundles))
         needs_parent = any(None in one.chunks for one in bundles) or not all(
-            map(stands_alone, recipes)
+            map(is_self_contained, recipes)
         )
         summary = seal(
             Summary(

@@ -3,7 +3,7 @@
 from itertools import pairwise
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct, structs
+from msgspec import Meta, Struct, field, structs
 
 from wdcp.errors import DamagedError
 from wdcp.format import limits
@@ -41,7 +41,7 @@ class Checkpoint(Struct, frozen=True, omit_defaults=True):
     commit_bytes: Count = 0
     pinned: bool = False
     # Set once a rollback has abandoned it: how many more saves it will outlive.
-    grace: Count | None = None
+    saves_until_expiry: Count | None = field(default=None, name="grace")
     # The bound that its trained values were quantised within, or 0 if it is exact.
     tolerance: Annotated[float, Meta(ge=0, le=limits.MAX_TOLERANCE)] = 0.0
 
@@ -51,15 +51,16 @@ class Checkpoint(Struct, frozen=True, omit_defaults=True):
 
     @property
     def abandoned(self) -> bool:
-        return self.grace is not None
+        return self.saves_until_expiry is not None
 
 
 class Catalog(Struct, frozen=True):
-    """The default is a new run. A move is a save or a rollback; `mover` made the last one."""
+    """Everything that a run holds as of one commit. The default is a new run."""
 
     number: Count = 0
-    moved: Count = 0
-    mover: SaveId | None = None
+    # The number of the last commit that was a save or a rollback, and who made it.
+    epoch: Count = field(default=0, name="moved")
+    last_writer: SaveId | None = field(default=None, name="mover")
     settings: Settings = Settings()
     checkpoints: tuple[Checkpoint, ...] = ()
     parts: dict[PartName, PartEntry] = {}

@@ -62,7 +62,7 @@ RAW: Recipe = ()
 WHOLE = "whole"
 
 
-def stands_alone(recipe: Recipe) -> bool:
+def is_self_contained(recipe: Recipe) -> bool:
     """Whether a chunk in this recipe decodes without its previous value."""
     return all(term.predictor == WHOLE for term in recipe)
 
@@ -77,7 +77,7 @@ class Chunk(Struct, frozen=True, array_like=True, gc=False):
     digest: Digest
 
 
-class Stored(NamedTuple):
+class ChunkRef(NamedTuple):
     """A chunk's record with its references resolved."""
 
     part: str
@@ -176,5 +176,5 @@ def _check_chunks(bundle: Bundle, index: Index, summary: Summary) -> None:
             raise DamagedError(f"a chunk of {name!r} has an unknown recipe or source")
         if not 0 < chunk.size <= most:
             raise DamagedError(f"a chunk of {name!r} has an impossible size")
-        if chunk.source and not stands_alone(index.recipes[chunk.recipe]):
+        if chunk.source and not is_self_contained(index.recipes[chunk.recipe]):
             raise DamagedError(f"a chunk of {name!r} points at a delta")

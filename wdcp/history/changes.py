@@ -49,13 +49,13 @@ Change = Save | Rollback | Pin
 
 def may_commit(save: SaveId, catalog: Catalog) -> bool:
     """The one-writer rule: nobody else has saved or rolled back since this writer resumed."""
-    if catalog.mover and catalog.mover.writer == save.writer:
-        return save.serial > catalog.mover.serial
-    return save.after == catalog.moved
+    if catalog.last_writer and catalog.last_writer.writer == save.writer:
+        return save.serial > catalog.last_writer.serial
+    return save.after == catalog.epoch
 
 
 def has_committed(save: Save, catalog: Catalog) -> bool:
-    return catalog.mover == save.id or any(part in catalog.parts for part in save.parts)
+    return catalog.last_writer == save.id or any(part in catalog.parts for part in save.parts)
 
 
 def with_overrides(settings: Settings, overrides: Mapping[str, Any]) -> Settings:
@@ -89,7 +89,7 @@ def save(
             "Call resume() to go on from there, or give each job its own run."
         )
     catalog = structs.replace(catalog, settings=with_overrides(catalog.settings, change.settings))
-    if not catalog.mover or catalog.mover.writer != change.id.writer:
+    if not catalog.last_writer or catalog.last_writer.writer != change.id.writer:
         catalog = _abandon_after(catalog, change.resumed)
     previous = catalog.timeline[-1] if catalog.timeline else None
     if previous and change.step < previous.step:
@@ -110,13 +110,15 @@ def save(
         tolerance=change.tolerance,
     )
     others = [
-        structs.replace(one, grace=one.grace - 1) if one.grace else one
+        structs.replace(one, saves_until_expiry=one.saves_until_expiry - 1)
+        if one.saves_until_expiry
+        else one
         for one in catalog.checkpoints
         if one is not replaced
     ]
     parts = catalog.parts | dict(zip(change.parts, entries, strict=True))
     catalog = structs.replace(catalog, checkpoints=(*others, added), parts=parts)
-    return _moved(catalog, number, change.id)
+    return _new_epoch(catalog, number, change.id)
 
 
 def rollback(catalog: Catalog, number: int, change: Rollback) -> Catalog:
@@ -129,7 +131,7 @@ def rollback(catalog: Catalog, number: int, change: Rollback) -> Catalog:
             "newest again. It can still be restored, or loaded to start a new run."
         )
     catalog = structs.replace(_abandon_after(catalog, target.id), rollback=change.id)
-    return _moved(catalog, number, change.id)
+    return _new_epoch(catalog, number, change.id)
 
 
 def pin(catalog: Catalog, number: int, change: Pin) -> Catalog:
@@ -155,13 +157,13 @@ def going_back(step: int, newest: int) -> str:
     )
 
 
-def _moved(catalog: Catalog, number: int, mover: SaveId) -> Catalog:
-    return retain(structs.replace(catalog, number=number, moved=number, mover=mover))
+def _new_epoch(catalog: Catalog, number: int, writer: SaveId) -> Catalog:
+    return retain(structs.replace(catalog, number=number, epoch=number, last_writer=writer))
 
 
 def _abandon_after(catalog: Catalog, checkpoint_id: int) -> Catalog:
     checkpoints = tuple(
-        structs.replace(one, grace=catalog.settings.window)
+        structs.replace(one, saves_until_expiry=catalog.settings.window)
         if one.id > checkpoint_id and not one.abandoned
         else one
         for one in catalog.checkpoints

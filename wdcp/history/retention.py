@@ -17,7 +17,7 @@ def retain(catalog: Catalog) -> Catalog:
     # So that an exact one is left after any rollback within the window.
     exact = [one for one in (*behind, window[0]) if one.exact][-1:]
     kept = {one.id for one in (*window, *exact, *best(timeline, settings.keep_best))}
-    kept |= {one.id for one in catalog.checkpoints if one.pinned or one.grace}
+    kept |= {one.id for one in catalog.checkpoints if one.pinned or one.saves_until_expiry}
     bases = {
         one.step: one.id for one in behind if one.id not in kept and not plan.replay(catalog, one)
     }
@@ -46,13 +46,13 @@ def best(timeline: Sequence[Checkpoint], rule: Best) -> list[Checkpoint]:
 def find_best(catalog: Catalog, *, exact: bool) -> Checkpoint:
     """The best checkpoint by the run's own `keep_best`."""
     metric, mode, _ = catalog.settings.keep_best
-    way_out = "`wdcp list` shows each step's metrics; name one with --step."
+    hint = "`wdcp list` shows each step's metrics; name one with --step."
     if not metric:
-        raise MissingStepError(f"The run was saved without keep_best, so none is best. {way_out}")
+        raise MissingStepError(f"The run was saved without keep_best, so none is best. {hint}")
     candidates = [one for one in catalog.timeline if one.exact or not exact]
     if found := best(candidates, (metric, mode, 1)):
         return found[0]
-    raise MissingStepError(f"No checkpoint has a number for {metric!r}. {way_out}")
+    raise MissingStepError(f"No checkpoint has a number for {metric!r}. {hint}")
 
 
 def thin(steps: Sequence[int], keep: int, window_start: int, newest: int) -> list[int]:

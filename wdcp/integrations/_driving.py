@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
-from wdcp.repository.location import Location
-from wdcp.training import arguments
+from wdcp.repository.url import Location
+from wdcp.training import options as arguments
 from wdcp.training.checkpointer import Checkpointer
 
 _LOOP_OPTIONS = ("every", "overhead", "signals")

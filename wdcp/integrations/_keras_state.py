@@ -15,9 +15,9 @@ from keras.src.random.seed_generator import GLOBAL_SEED_GENERATOR, global_seed_g
 
 from wdcp.errors import MismatchError
 from wdcp.integrations import _keras_updates
-from wdcp.training.adapters.base import Stepped, Walk
+from wdcp.training.adapters.base import OptimizerSpec, Walk
 from wdcp.training.adapters.numpy import ArrayOptimizer
-from wdcp.training.capture import is_stateful
+from wdcp.training.save.flatten import is_stateful
 
 _CARRIED = {
     keras.callbacks.EarlyStopping: ("wait", "best", "best_epoch", "best_weights", "stopped_epoch"),
@@ -96,7 +96,7 @@ class _Optimizer(_Variables, ArrayOptimizer):
         super().__init__(lambda: optimizer.variables, arrays)
         self._optimizer = optimizer
 
-    def stepped(self, walk: Walk) -> Iterator[Stepped]:
+    def stepped(self, walk: Walk) -> Iterator[OptimizerSpec]:
         return _keras_updates.stepped(
             self._optimizer, lambda variable: walk.name_of(self._arrays.get(id(variable)))
         )

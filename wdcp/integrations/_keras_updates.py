@@ -10,7 +10,7 @@ import numpy as np
 from wdcp.codec.predictors.adam import AdamUpdate, Constants
 from wdcp.codec.predictors.base import Shortness, Update
 from wdcp.codec.predictors.sgd import SgdUpdate
-from wdcp.training.adapters.base import Stepped
+from wdcp.training.adapters.base import OptimizerSpec
 
 
 class _KerasAdamUpdate(AdamUpdate):
@@ -43,14 +43,14 @@ def is_accumulating(optimizer: Any) -> bool:
     )
 
 
-def stepped(optimizer: Any, name_of: Callable[[Any], str | None]) -> Iterator[Stepped]:
+def stepped(optimizer: Any, name_of: Callable[[Any], str | None]) -> Iterator[OptimizerSpec]:
     for one in innermost(optimizer):
         if not one.built:
             continue
         slots, update_of = _rule(one)
         for at, weight in enumerate(one._trainable_variables):
             names = [name_of(weight), *(name_of(slot[at]) for slot in slots)]
-            yield Stepped(
+            yield OptimizerSpec(
                 kind=type(one).__name__,
                 weight=names[0],
                 moments=tuple(filter(None, names[1:])),

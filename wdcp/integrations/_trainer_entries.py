@@ -14,7 +14,7 @@ from transformers.trainer_callback import ExportableState
 
 from wdcp.errors import MismatchError
 from wdcp.format import limits, tree
-from wdcp.training.position import Position
+from wdcp.training.data.position import Position
 
 # The other fields of a `TrainerState` follow from the arguments, which may have changed.
 _PROGRESS = (

@@ -9,10 +9,10 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from wdcp.errors import UsageError
-from wdcp.repository.location import Location
+from wdcp.repository.url import Location
 from wdcp.training.adapters.torch import modules, optimizers
-from wdcp.training.capture import check_state
 from wdcp.training.checkpointer import Checkpointer
+from wdcp.training.save.flatten import check_state
 
 __all__ = ["checkpointer"]
 

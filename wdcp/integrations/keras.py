@@ -12,7 +12,7 @@ from wdcp.format import limits, tree
 from wdcp.integrations._driving import Driven
 from wdcp.integrations._keras_fit import Fit
 from wdcp.integrations._keras_state import State
-from wdcp.repository.location import Location
+from wdcp.repository.url import Location
 from wdcp.training.adapters.numpy import NUMPY
 from wdcp.training.stats import Stats
 

@@ -10,8 +10,8 @@ from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy
 from wdcp.errors import UsageError
 from wdcp.integrations._lightning.fit import Fit
 from wdcp.integrations._lightning.wrapping import wrapped
-from wdcp.repository.location import Location
-from wdcp.training.arguments import as_names
+from wdcp.repository.url import Location
+from wdcp.training.options import as_names
 
 __all__ = ["WdcpCheckpoint"]
 

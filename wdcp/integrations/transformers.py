@@ -11,11 +11,11 @@ from transformers.trainer_utils import has_length
 from wdcp.errors import MismatchError, UsageError
 from wdcp.integrations import _trainer_entries as entries
 from wdcp.integrations._driving import Driven
-from wdcp.repository.location import Location
+from wdcp.repository.url import Location
 from wdcp.training.adapters.torch import optimizers
-from wdcp.training.arguments import as_names
-from wdcp.training.position import start_workers
-from wdcp.training.randomness import global_random, set_global_random
+from wdcp.training.data.position import start_workers
+from wdcp.training.data.random_state import global_random, set_global_random
+from wdcp.training.options import as_names
 
 __all__ = ["train"]
 

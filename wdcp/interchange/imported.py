@@ -12,11 +12,11 @@ from wdcp.codec.snapshot import Arrays, Snapshot
 from wdcp.format.dtypes import Words, word_type
 from wdcp.format.part import Pieces
 from wdcp.format.tree import Node, Path
-from wdcp.replay.boxes import box_of
+from wdcp.reader.resharding import box_of
 from wdcp.training.adapters.base import Source
 from wdcp.training.adapters.numpy import NUMPY
-from wdcp.training.capture import RANDOM_NAME, Capture
-from wdcp.training.copying import Copy, copy_now
+from wdcp.training.save.copying import Copy, copy_now
+from wdcp.training.save.flatten import RANDOM_NAME, Flattener
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Imported:
             yield Snapshot(capture.tree, bundles)
 
 
-class _Capture(Capture):
+class _Capture(Flattener):
     def _flatten_other(self, value: Any, path: Path) -> Node:
         if isinstance(value, RawTensor):
             return ["torch.tensor", self.add(NUMPY, value.bits, path, value.dtype)]

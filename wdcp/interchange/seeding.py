@@ -5,14 +5,14 @@ import secrets
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from wdcp.codec.encoder import PartEncoder, Past
+from wdcp.codec.encoder import Parent, PartEncoder
 from wdcp.codec.snapshot import Snapshot
 from wdcp.codec.workers import Workers
 from wdcp.errors import ConflictError
 from wdcp.format.catalog import Catalog
 from wdcp.format.names import SaveId, part_name
 from wdcp.history.changes import Save
-from wdcp.repository.run import Run
+from wdcp.repository.client import Run
 
 
 def check_new(run: Run) -> None:
@@ -40,7 +40,7 @@ def seed(
 
     def upload(snapshot: Snapshot) -> str:
         names = _names(save, next(numbers))
-        return run.upload(lambda: PartEncoder(next(names), snapshot, Past(), workers))[0].name
+        return run.upload(lambda: PartEncoder(next(names), snapshot, Parent(), workers)).name
 
     # Unlike a loop's variable, `map` lets go of each snapshot before the next is made.
     parts = tuple(map(upload, ranks))

@@ -11,19 +11,19 @@ from typing import Any, Literal, Self
 from wdcp.codec.workers import Workers
 from wdcp.errors import ConflictError, UsageError
 from wdcp.history.plan import describe_accuracy
-from wdcp.repository.location import Location, StorageOptions
-from wdcp.repository.run import DEFAULT_TIMEOUT, Run
-from wdcp.training import arguments
+from wdcp.repository.client import DEFAULT_TIMEOUT, Run
+from wdcp.repository.url import Location, StorageOptions
+from wdcp.training import options as arguments
 from wdcp.training.adapters import find_team
-from wdcp.training.background import Background
-from wdcp.training.capture import check_state
-from wdcp.training.exit_hook import close_at_exit, forget
-from wdcp.training.loop import Loop, Pass
-from wdcp.training.ranks.preemption import Preemption
-from wdcp.training.resuming import Resumption, check_one_run
-from wdcp.training.saving import Saving
+from wdcp.training.loop.preemption import Preemption
+from wdcp.training.loop.steps import Loop, Pass
+from wdcp.training.restore.resume import Resumption, check_one_run
+from wdcp.training.save.background import Background
+from wdcp.training.save.flatten import check_state
+from wdcp.training.save.saver import Saving
+from wdcp.training.save.writer import Request, Writer
+from wdcp.training.shutdown import close_at_exit, forget
 from wdcp.training.stats import Stats
-from wdcp.training.writer import Request, Writer
 
 logger = logging.getLogger("wdcp")
 
@@ -71,7 +71,7 @@ class Checkpointer:
         self._workers = Workers()
         self._team = find_team(group)
         self._run = Run.open(url, storage_options, timeout, self._team.members[self._team.rank])
-        self._background = Background(self._run.patience, lenient=on_error == "warn")
+        self._background = Background(self._run.retrier, lenient=on_error == "warn")
         self._writer: Writer | None = None
         self._saving = Saving(
             self._background,
@@ -105,7 +105,7 @@ class Checkpointer:
         names = arguments.as_names(skip)
         self._writer = None
         try:
-            self._team.join(self._run.patience)
+            self._team.join(self._run.retrier)
             resumed = Resumption(
                 self._run,
                 self._workers,
@@ -116,7 +116,7 @@ class Checkpointer:
             ).resume()
         finally:
             # Ctrl-C cancels a reader's waits, but someone in a notebook may go on afterwards.
-            self._run.patience.renew()
+            self._run.retrier.renew()
         self._writer = self._new_writer()
         self._saving.durable_step = resumed.standing.step if resumed else None
         self._position = self._saving.durable_step or 0
@@ -255,7 +255,7 @@ class Checkpointer:
                 )
             return [True] * len(runs)
 
-        self._team.join(self._run.patience)
+        self._team.join(self._run.retrier)
         self._team.round("new").decide(self._run.identity, check_new, bool)
         return self._new_writer()
 

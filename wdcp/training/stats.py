@@ -9,7 +9,7 @@ from statistics import fmean
 
 from wdcp.codec.encoder import PartEncoder
 from wdcp.codec.predictors.plain import DIFFERENCE, WHOLE
-from wdcp.training.adapters.base import Stepped
+from wdcp.training.adapters.base import OptimizerSpec
 
 # The first saves compile kernels and fault in buffers, which says nothing of the later ones.
 _WARM_UP_SAVES = 3
@@ -59,7 +59,7 @@ def shortest_interval(costs: Costs, overhead: float) -> int:
     return max(2, steps_needed(costs.store_apart))
 
 
-class Meter:
+class StatsRecorder:
     """`note_stored` is called from the background, and the rest from the training thread."""
 
     def __init__(self) -> None:
@@ -125,7 +125,7 @@ class Meter:
         return shortest_interval(Costs(fmean(self._steps), fmean(self._copies), *stores), overhead)
 
 
-def why_not_predicted(part: PartEncoder, stepped: list[Stepped]) -> str | None:
+def why_not_predicted(part: PartEncoder, stepped: list[OptimizerSpec]) -> str | None:
     """The reason that covers the most bytes, or None if most of what changed was predicted."""
     if not part.past.parent:
         return "The last save was a base."
@@ -155,7 +155,7 @@ _NOT_CONSECUTIVE = "The last two saves were not exactly one optimizer step apart
 _NO_MATCH = "The values did not move as one step of the optimizer would have moved them."
 
 
-def _unsupported(stepped: Stepped, dtypes: str) -> str:
+def _unsupported(stepped: OptimizerSpec, dtypes: str) -> str:
     if not stepped.weight:
         return f"The weights that {stepped.kind} steps are not in the state."
     if stepped.update:

@@ -16,7 +16,7 @@ from wdcp.cli.options import Json
 from wdcp.cli.output import print_json, print_table, progress_bar, say, size
 from wdcp.errors import UsageError, WdcpError
 from wdcp.history import plan
-from wdcp.repository.run import Run
+from wdcp.repository.client import Run
 
 _SERVER_FLAGS = ("--listen", "127.0.0.1:0", "--log-level", "warning")
 

@@ -9,7 +9,7 @@ from wdcp.cli.files import written_whole
 from wdcp.cli.options import DEFAULT_TIMEOUT, Json, Timeout, Url
 from wdcp.cli.output import count, print_json, say, size
 from wdcp.cli.report.page import page
-from wdcp.repository.run import Run
+from wdcp.repository.client import Run
 
 
 def report(

@@ -15,7 +15,7 @@ from wdcp.format.catalog import Catalog, Checkpoint
 from wdcp.history import chains, plan
 from wdcp.history.chains import Link
 from wdcp.repository.interface import Head
-from wdcp.repository.location import run_identity
+from wdcp.repository.url import run_identity
 
 _MOST_CHAINS, _MOST_METRICS, _MOST_ROWS = 12, 48, 500
 _STRUCK_OUT = " Steps that a rollback abandoned are struck out."

@@ -1,6 +1,6 @@
 """One module per family of predictors, and the table of them all."""
 
-from wdcp.codec.predictors import adam, followers, grid, plain, sgd
+from wdcp.codec.predictors import adam, derived, grid, plain, sgd
 
 PREDICTORS = {
     predictor.name: predictor
@@ -12,8 +12,8 @@ PREDICTORS = {
         adam.ADAM_BFLOAT16,
         sgd.SGD,
         sgd.SGD_SHORT,
-        followers.AVERAGE,
-        followers.ROUNDED,
+        derived.AVERAGE,
+        derived.ROUNDED,
         *grid.GRID.values(),
         *grid.ADAM_GRID.values(),
     )

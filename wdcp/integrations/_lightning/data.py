@@ -10,16 +10,16 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from wdcp.errors import MismatchError
-from wdcp.training.capture import is_stateful
-from wdcp.training.randomness import Randomness, global_random, set_global_random
+from wdcp.training.data.random_state import RandomState, global_random, set_global_random
+from wdcp.training.save.flatten import is_stateful
 
-_WAY_OUT = 'Build the loaders as they were, or pass skip="data" to start the epoch again.'
+_HINT = 'Build the loaders as they were, or pass skip="data" to start the epoch again.'
 
 
 class Data:
     def __init__(self, trainer: Trainer) -> None:
         self._trainer, self._loop = trainer, trainer.fit_loop
-        self._random = Randomness(self._loaders, _WAY_OUT)
+        self._random = RandomState(self._loaders, _HINT)
         self.has_validated = False
         # The epoch and the random states in which the loaders were made.
         self._built: tuple[int, dict[str, Any]] | None = None
@@ -90,7 +90,7 @@ class Data:
         if saved["length"] != fetcher.length:
             raise MismatchError(
                 f"The run was saved within an epoch of {saved['length']} batches, and an epoch "
-                f"now has {fetcher.length}. {_WAY_OUT}"
+                f"now has {fetcher.length}. {_HINT}"
             )
         self._random.set(saved["at_start"])
         self.start_epoch(start, fetcher)
@@ -117,12 +117,12 @@ class Data:
             if next(batches, None) is None:
                 raise MismatchError(
                     f"The run was saved {saved['fetched']} batches into an epoch, and the data now "
-                    f"ends after {fetcher.fetched}. {_WAY_OUT}"
+                    f"ends after {fetcher.fetched}. {_HINT}"
                 )
 
     def _load_loaders(self, saved: dict[str, Any], fetcher: Any) -> None:
         if sum(map(is_stateful, self._loaders())) != len(saved["loaders"]):
-            raise MismatchError(f"The run was saved with other kinds of loader. {_WAY_OUT}")
+            raise MismatchError(f"The run was saved with other kinds of loader. {_HINT}")
         fetcher.combined_loader._load_state_dicts(saved["loaders"])
         fetcher.iterator = iter(fetcher.combined_loader)
         fetcher.fetched, fetcher.batches = saved["fetched"], saved["ahead"]

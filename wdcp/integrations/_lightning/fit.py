@@ -24,8 +24,8 @@ from wdcp.integrations._lightning import entries
 from wdcp.integrations._lightning.data import Data
 from wdcp.integrations._lightning.metrics import Metrics
 from wdcp.integrations._lightning.wrapping import wrapped
-from wdcp.repository.location import Location
-from wdcp.training.randomness import global_random, set_global_random
+from wdcp.repository.url import Location
+from wdcp.training.data.random_state import global_random, set_global_random
 
 logger = logging.getLogger("wdcp")
 

@@ -8,8 +8,8 @@ from urllib.parse import unquote
 
 from wdcp.errors import UsageError
 from wdcp.repository.stores.base import Store
+from wdcp.repository.stores.fsspec import FsspecStore
 from wdcp.repository.stores.local import LocalStore
-from wdcp.repository.stores.objects import ObjectStore
 from wdcp.repository.stores.s3 import S3Store
 
 _FILE_URL = re.compile(r"(?:file|local):(?://(?:localhost(?=/))?|(?=/))(.*)", re.I | re.DOTALL)
@@ -44,4 +44,4 @@ def open_store(location: str, storage_options: Mapping[str, Any] | None = None) 
     except (ImportError, ValueError, TypeError) as error:
         hint = " Install wdcp with its `s3` extra." if is_s3 else ""
         raise UsageError(f"Cannot open {root}: {error}.{hint}") from error
-    return (S3Store if is_s3 else ObjectStore)(root.rstrip("/"), filesystem, prefix)
+    return (S3Store if is_s3 else FsspecStore)(root.rstrip("/"), filesystem, prefix)

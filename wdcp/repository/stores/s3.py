@@ -7,10 +7,10 @@ from typing import Any
 
 from wdcp.errors import StorageError
 from wdcp.format.names import finished_name, unfinished_name
-from wdcp.repository.stores.objects import ObjectStore, as_os_errors
+from wdcp.repository.stores.fsspec import FsspecStore, as_os_errors
 
 
-class S3Store(ObjectStore):
+class S3Store(FsspecStore):
     def entries(self, folder: str) -> Iterator[tuple[str, bool]]:
         start = len(self._key_prefix(folder))
         with as_os_errors():

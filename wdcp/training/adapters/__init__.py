@@ -5,7 +5,7 @@ import sys
 from wdcp.errors import UsageError
 from wdcp.training.adapters.base import Adapter
 from wdcp.training.adapters.numpy import NUMPY
-from wdcp.training.ranks.team import Team
+from wdcp.training.distributed.coordinator import Coordinator
 
 
 def adapter(name: str) -> Adapter:
@@ -20,10 +20,10 @@ def adapter(name: str) -> Adapter:
     return TORCH
 
 
-def find_team(group: object) -> Team:
+def find_team(group: object) -> Coordinator:
     """The ranks that save together, which are all of torch.distributed's unless `group` says."""
     if "torch" not in active_adapters() and group in (None, "local"):
-        return Team([0], 0, None)
+        return Coordinator([0], 0, None)
     adapter("torch")
     from wdcp.training.adapters.torch import distributed
 

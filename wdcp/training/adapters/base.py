@@ -34,7 +34,7 @@ class Source(NamedTuple):
     origin: Any
 
 
-class Share(NamedTuple):
+class Shard(NamedTuple):
     """This rank's block of a tensor that `ranks` hold together. It is one of several `copies`."""
 
     local: Any
@@ -45,7 +45,7 @@ class Share(NamedTuple):
 
 
 class Sharing(NamedTuple):
-    shares: list[tuple[Any, Share]]
+    shares: list[tuple[Any, Shard]]
     # Per-rank tensors that training overwrites with rank 0's.
     leading: list[Any]
 
@@ -58,7 +58,7 @@ class Region(NamedTuple):
     wrap: Callable[[Any], Any]
 
 
-class Stepped(NamedTuple):
+class OptimizerSpec(NamedTuple):
     """What one optimizer changes for one weight, by name. The weight may not be in the state."""
 
     kind: str
@@ -98,7 +98,7 @@ class Walk(Protocol):
 
 
 @dataclass
-class Loading:
+class LoadPlan:
     """A load in two halves: first find every problem, and only if there is none, act."""
 
     problems: list[str] = field(default_factory=list)
@@ -136,7 +136,7 @@ class Adapter(Protocol):
     def state_of(self, value: Any, path: Path) -> Any | None:
         """An object's state, where `state_dict()` alone will not do."""
 
-    def stepped(self, value: Any, walk: Walk) -> Sequence[Stepped]:
+    def stepped(self, value: Any, walk: Walk) -> Sequence[OptimizerSpec]:
         """If this is an optimizer: what it steps, and how."""
 
     def sharing(self, objects: Sequence[Any], values: Mapping[str, Any]) -> Sharing:
@@ -163,12 +163,12 @@ class Adapter(Protocol):
 
     def loads_in_place(self, live: Any) -> bool: ...
 
-    def plan_load(self, live: Any, saved: Any, path: Path, loading: Loading) -> bool: ...
+    def plan_load(self, live: Any, saved: Any, path: Path, loading: LoadPlan) -> bool: ...
 
     def random_state(self) -> Any: ...
 
     def set_random_state(self, state: Any) -> None: ...
 
 
-def refuse(path: Path, what: str, way_out: str) -> UnstorableError:
-    return UnstorableError(f"Cannot store {dotted(path)}: it is {what}. {way_out}")
+def refuse(path: Path, what: str, hint: str) -> UnstorableError:
+    return UnstorableError(f"Cannot store {dotted(path)}: it is {what}. {hint}")

@@ -19,11 +19,11 @@ from wdcp.format.tree import Node, Path, unknown_tag
 from wdcp.training.adapters.base import (
     Buffer,
     Copier,
-    Loading,
+    LoadPlan,
+    OptimizerSpec,
     Region,
     Sharing,
     Source,
-    Stepped,
     Walk,
 )
 
@@ -44,7 +44,7 @@ class ArrayOptimizer(ABC):
     """An entry whose `state_dict` is of arrays, and that knows which of them move together."""
 
     @abstractmethod
-    def stepped(self, walk: Walk) -> Iterable[Stepped]: ...
+    def stepped(self, walk: Walk) -> Iterable[OptimizerSpec]: ...
 
 
 def empty_words(piece: Piece) -> Words:
@@ -101,7 +101,7 @@ class _NumPy:
     def state_of(self, value: Any, path: Path) -> None:
         return None
 
-    def stepped(self, value: Any, walk: Walk) -> Sequence[Stepped]:
+    def stepped(self, value: Any, walk: Walk) -> Sequence[OptimizerSpec]:
         return list(value.stepped(walk)) if isinstance(value, ArrayOptimizer) else ()
 
     def sharing(self, objects: Sequence[Any], values: Mapping[str, Any]) -> Sharing:
@@ -135,7 +135,7 @@ class _NumPy:
             return live.flags.writeable and _is_storable(live.dtype)
         return _generator_state(live) is not None
 
-    def plan_load(self, live: Any, saved: Any, path: Path, loading: Loading) -> bool:
+    def plan_load(self, live: Any, saved: Any, path: Path, loading: LoadPlan) -> bool:
         if not self.loads_in_place(live):
             return False
         if _describe(saved) != _describe(live):

@@ -9,7 +9,7 @@ from torch.optim import lr_scheduler
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from wdcp.format.tree import Node, Path, unknown_tag
-from wdcp.training.adapters.base import Loading, SavedObject, Stepped, Walk
+from wdcp.training.adapters.base import LoadPlan, OptimizerSpec, SavedObject, Walk
 from wdcp.training.adapters.torch import distributed, modules, optimizers, tensors, updates
 
 
@@ -66,7 +66,7 @@ class _Torch:
         distributed.check_supported(optimizers.unwrapped(value), path)
         return modules.state_of(value) if isinstance(value, torch.nn.Module) else None
 
-    def stepped(self, value: Any, walk: Walk) -> Sequence[Stepped]:
+    def stepped(self, value: Any, walk: Walk) -> Sequence[OptimizerSpec]:
         is_optimizer = isinstance(value, torch.optim.Optimizer)
         return list(updates.stepped(optimizers.unwrapped(value), walk)) if is_optimizer else ()
 
@@ -76,7 +76,7 @@ class _Torch:
     def loads_in_place(self, live: Any) -> bool:
         return isinstance(live, torch.Tensor | torch.Generator)
 
-    def plan_load(self, live: Any, saved: Any, path: Path, loading: Loading) -> bool:
+    def plan_load(self, live: Any, saved: Any, path: Path, loading: LoadPlan) -> bool:
         live = optimizers.unwrapped(live)
         if isinstance(live, torch.Tensor):
             tensors.plan_load(live, saved, path, loading)

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from wdcp.errors import UsageError
 from wdcp.format.part import Box
 from wdcp.format.tree import Path, dotted
-from wdcp.training.adapters.base import Region, Share, Sharing, refuse
+from wdcp.training.adapters.base import Region, Shard, Sharing, refuse
 from wdcp.training.adapters.torch import modules, optimizers
 from wdcp.training.adapters.torch.tensors import is_dtensor
-from wdcp.training.ranks.team import Team
+from wdcp.training.distributed.coordinator import Coordinator
 
 # These shard state in ways of their own, under names that say nothing of it.
 _UNSUPPORTED_PACKAGES = {"deepspeed": "DeepSpeed", "fairscale": "FairScale"}
@@ -32,13 +32,13 @@ def is_running() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
-def team(group: Any) -> Team:
+def team(group: Any) -> Coordinator:
     if not is_running():
         if group not in (None, "local"):
             raise UsageError('group must be "local", unless torch.distributed has been started.')
-        return Team([0], 0, None)
+        return Coordinator([0], 0, None)
     if group == "local":
-        return Team([dist.get_rank()], 0, None)
+        return Coordinator([dist.get_rank()], 0, None)
     if group is not None and not isinstance(group, dist.ProcessGroup):
         raise UsageError(f'group must be "local" or a process group with this rank, not {group!r}.')
     members = dist.get_process_group_ranks(group or dist.GroupMember.WORLD)
@@ -46,7 +46,7 @@ def team(group: Any) -> Team:
     store: Any = dist.distributed_c10d._get_default_store()
     # A connection of our own is not held up when training blocks on the store.
     board: Any = dist.PrefixStore(prefix, store.clone() if hasattr(store, "clone") else store)
-    return Team(members, members.index(dist.get_rank()), board)
+    return Coordinator(members, members.index(dist.get_rank()), board)
 
 
 def check_supported(value: Any, path: Path) -> None:
@@ -55,8 +55,8 @@ def check_supported(value: Any, path: Path) -> None:
         kind: type = type(one)
         partitioned = any(hasattr(p, "ds_id") for p in getattr(one, "_parameters", {}).values())
         if name := "DeepSpeed" if partitioned else _unsupported(kind):
-            way_out = "Use DDP, or FSDP2 (fully_shard), with an ordinary optimizer."
-            raise refuse(path, f"sharded by {name}, which wdcp cannot put together", way_out)
+            hint = "Use DDP, or FSDP2 (fully_shard), with an ordinary optimizer."
+            raise refuse(path, f"sharded by {name}, which wdcp cannot put together", hint)
 
 
 @lru_cache(maxsize=1024)
@@ -98,7 +98,7 @@ def sharing(objects: Sequence[Any], values: Mapping[str, Any]) -> Sharing:
     ranks = {group: frozenset(dist.get_process_group_ranks(group)) for group in {*groups.values()}}
     for tensor, group in groups.items():
         whole = Box((0,) * tensor.ndim, tuple(tensor.shape))
-        share = Share(tensor.detach(), whole, ranks[group], group.size(), group.rank())
+        share = Shard(tensor.detach(), whole, ranks[group], group.size(), group.rank())
         found.shares.append((tensor, share))
     return found
 
@@ -109,12 +109,12 @@ def _ddp_wrappers(objects: Sequence[Any]) -> Iterator[Any]:
         yield from (one for one in module.modules() if isinstance(one, ddp))
 
 
-def _share_of(tensor: Any, path: Path) -> Share:
+def _share_of(tensor: Any, path: Path) -> Shard:
     layout = _layout(tensor.device_mesh, tensor.placements, tensor.shape)
     if layout is None or layout[0].shape != tensor._local_tensor.shape:
         what = f"a DTensor placed as {tensor.placements}, of which this rank holds no one block"
         raise refuse(path, what, "Redistribute it to Shard or Replicate placements.")
-    return Share(tensor._local_tensor.detach(), *layout)
+    return Shard(tensor._local_tensor.detach(), *layout)
 
 
 @lru_cache(maxsize=4096)

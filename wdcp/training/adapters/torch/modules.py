@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from wdcp.format.tree import Path
-from wdcp.training.adapters.base import Loading
+from wdcp.training.adapters.base import LoadPlan
 from wdcp.training.adapters.torch import tensors
 
 _PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
@@ -56,7 +56,7 @@ def state_of(module: nn.Module) -> Any:
     return state
 
 
-def plan_load(module: nn.Module, saved: Any, path: Path, loading: Loading) -> None:
+def plan_load(module: nn.Module, saved: Any, path: Path, loading: LoadPlan) -> None:
     module = unwrapped(module)
     live = _live_state(module)
     if not isinstance(saved, Mapping):

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from wdcp.format.tree import Path
-from wdcp.training.adapters.base import Loading, SavedObject
+from wdcp.training.adapters.base import LoadPlan, SavedObject
 from wdcp.training.adapters.torch import tensors
 
 # State under these names has its parameter's shape in all of torch's own optimizers.
@@ -33,7 +33,7 @@ def unwrapped(value: Any) -> Any:
     return value
 
 
-def plan_load(optimizer: Optimizer, saved: SavedObject, path: Path, loading: Loading) -> None:
+def plan_load(optimizer: Optimizer, saved: SavedObject, path: Path, loading: LoadPlan) -> None:
     state = saved.state
     own = type(optimizer).__module__.startswith("torch.optim")
     if own and isinstance(getattr(torch.optim, saved.kind, None), type):

@@ -13,7 +13,7 @@ from wdcp.format.dtypes import ITEM_BYTES, Words, word_type
 from wdcp.format.part import Piece
 from wdcp.format.records import Hasher
 from wdcp.format.tree import Path
-from wdcp.training.adapters.base import Buffer, Copier, Loading, Source, refuse
+from wdcp.training.adapters.base import Buffer, Copier, LoadPlan, Source, refuse
 from wdcp.training.adapters.numpy import empty_words
 
 DTYPES = {name: getattr(torch, name) for name in ITEM_BYTES if hasattr(torch, name)}
@@ -56,8 +56,8 @@ def check(tensor: Tensor, path: Path) -> None:
     if tensor.is_nested or tensor.is_mkldnn:
         raise refuse(path, "a nested or MKL-DNN tensor", "Save .unbind() or .to_dense() instead.")
     if tensor.dtype not in DTYPE_NAMES:
-        way_out = "If it is quantized, save its int_repr() with its scale and zero point."
-        raise refuse(path, f"a tensor of type {tensor.dtype}", way_out)
+        hint = "If it is quantized, save its int_repr() with its scale and zero point."
+        raise refuse(path, f"a tensor of type {tensor.dtype}", hint)
 
 
 def identity(tensor: Any) -> Hashable | None:
@@ -225,7 +225,7 @@ def _fits_expanded(live: Tensor, saved: Tensor) -> bool:
     )
 
 
-def plan_load(live: Tensor, saved: Any, path: Path, loading: Loading) -> None:
+def plan_load(live: Tensor, saved: Any, path: Path, loading: LoadPlan) -> None:
     if live.is_meta:
         loading.reject(path, "on the meta device, where it can hold no values")
     elif describe(saved) != describe(live):

@@ -10,10 +10,10 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 from wdcp.codec.predictors.adam import AdamUpdate
 from wdcp.codec.predictors.base import Update
 from wdcp.codec.predictors.sgd import SgdUpdate
-from wdcp.training.adapters.base import Stepped, Walk
+from wdcp.training.adapters.base import OptimizerSpec, Walk
 
 
-def stepped(optimizer: Optimizer, walk: Walk) -> Iterator[Stepped]:
+def stepped(optimizer: Optimizer, walk: Walk) -> Iterator[OptimizerSpec]:
     for group in optimizer.param_groups:
         moments, update = _rule(optimizer, group)
         for weight in group["params"]:
@@ -25,7 +25,7 @@ def stepped(optimizer: Optimizer, walk: Walk) -> Iterator[Stepped]:
             }
             counter = names.pop("step", None)
             bundled = [walk.name_of(weight), *(names.pop(key, None) for key in moments)]
-            yield Stepped(
+            yield OptimizerSpec(
                 kind=type(optimizer).__name__,
                 weight=bundled[0],
                 moments=tuple(filter(None, bundled[1:])),

@@ -1,0 +1,1 @@
+"""Examining stored runs: verification, comparison and tensor statistics."""

@@ -1,0 +1,152 @@
+"""Writing some or all of a checkpoint in other tools' formats."""
+
+import json
+import logging
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from msgspec import structs
+
+from wdcp.analysis.inventory import inventory
+from wdcp.codec.workers import Workers
+from wdcp.errors import UsageError
+from wdcp.format import tree
+from wdcp.format.dtypes import ITEM_BYTES, Words
+from wdcp.format.part import Piece
+from wdcp.interchange import casting
+from wdcp.interchange.formats import lora, safetensors
+from wdcp.interchange.formats.weights import INDEX
+from wdcp.interchange.selection import pick
+from wdcp.reader.checkpoint import CheckpointReader, Progress
+from wdcp.training.adapters import adapter
+from wdcp.training.restore.unflatten import Builder
+
+logger = logging.getLogger("wdcp")
+
+
+class Export:
+    def __init__(
+        self,
+        contents: CheckpointReader,
+        only: Sequence[str],
+        dtype: str | None,
+        workers: Workers,
+        progress: Progress,
+    ) -> None:
+        self.picked = pick(contents.state, only)
+        self._contents, self.dtype = contents, dtype
+        self._workers, self._progress = workers, progress
+        self._overflowed: set[str] = set()
+
+    def values(self, *, allow_pickle: bool) -> Any:
+        """The picked tree, in memory."""
+        adapter("torch")  # Says what to install, if torch is missing.
+        wanted = dict.fromkeys(stored for _, stored in self.picked.tensors())
+        arrays = self._contents.arrays(wanted, self._workers, self._progress)
+        # NumPy has no bfloat16.
+        kept = _numpy_arrays(self.picked.node) if self.dtype == "bfloat16" else ()
+        for name in wanted.keys() - kept:
+            arrays[name] = self._tensor(name), self._cast(name, arrays[name][1])
+        self._warn_of_overflow()
+        builder = Builder(arrays, {}, allow_pickle=allow_pickle, mark_objects=False)
+        return builder.build(self.picked.node)
+
+    def write_file(self, path: Path) -> None:
+        self._write({path: self._names()})
+
+    def write_shards(self, folder: Path, most_bytes: int) -> None:
+        """The files that `from_pretrained` looks for."""
+        names = self._names()
+        sizes = {name: self._tensor(stored).nbytes for name, stored in names.items()}
+        shards = _shards(sizes, most_bytes)
+        if adapter_names := self._adapter(names):  # PEFT reads no shards.
+            self._write({folder / "adapter_model.safetensors": adapter_names})
+        elif len(shards) == 1:
+            self.write_file(folder / "model.safetensors")
+        else:
+            files = {
+                folder / f"model-{number:05}-of-{len(shards):05}.safetensors": {
+                    name: names[name] for name in shard
+                }
+                for number, shard in enumerate(shards, 1)
+            }
+            self._write(files)
+            places = {name: path.name for path, held in files.items() for name in held}
+            index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": places}
+            (folder / f"model.safetensors{INDEX}").write_text(json.dumps(index, indent=2))
+
+    def _adapter(self, names: dict[str, str]) -> dict[str, str]:
+        """`from_pretrained` cannot open a PEFT model's weights, only its adapter."""
+        if self.picked.root == "adapter":
+            return names
+        trained = {one.weight for one in inventory(self._contents) if one.weight}
+        return lora.adapter_of(names, trained) if self.picked.root else {}
+
+    def _names(self) -> dict[str, str]:
+        """A tied tensor is written under each of its names, since safetensors has no sharing."""
+        pairs = self.picked.tensors()
+        if not pairs or len(names := dict(pairs)) < len(pairs):
+            problem = "two tensors of one name" if pairs else "no tensor"
+            raise UsageError(f"That is {problem}, which safetensors cannot hold. Restore to .pt.")
+        return names
+
+    def _write(self, files: Mapping[Path, Mapping[str, str]]) -> None:
+        checkpoint = self._contents.checkpoint
+        metadata = {"format": "pt", "step": str(checkpoint.step)}
+        if not checkpoint.exact:
+            metadata["tolerance"] = str(checkpoint.tolerance)
+        places: dict[str, list[tuple[Path, int]]] = defaultdict(list)
+        for path, names in files.items():
+            tensors = {name: self._tensor(stored) for name, stored in names.items()}
+            for name, position in safetensors.begin(path, tensors, metadata).items():
+                places[names[name]].append((path, position))
+
+        def put(name: str, at: int, words: Words) -> None:
+            elements = at * words.itemsize // ITEM_BYTES[self._contents.tensor(name).dtype]
+            offset, words = elements * ITEM_BYTES[self._tensor(name).dtype], self._cast(name, words)
+            for path, position in places[name]:
+                safetensors.put(path, position + offset, words)
+
+        self._contents.stream(dict.fromkeys(places), put, self._workers, self._progress)
+        self._warn_of_overflow()
+
+    def _tensor(self, name: str) -> Piece:
+        tensor = self._contents.tensor(name)
+        if self.dtype and casting.is_castable(tensor):
+            return structs.replace(tensor, dtype=self.dtype)
+        return tensor
+
+    def _cast(self, name: str, words: Words) -> Words:
+        old, new = self._contents.tensor(name).dtype, self._tensor(name).dtype
+        if old != new:
+            words, overflowed = casting.cast(words, old, new)
+            if overflowed:
+                self._overflowed.add(name)
+        return words
+
+    def _warn_of_overflow(self) -> None:
+        for name in sorted(self._overflowed):
+            logger.warning("Values of %r are too large for %s: now infinite.", name, self.dtype)
+
+
+def _shards(sizes: Mapping[str, int], most_bytes: int) -> list[list[str]]:
+    """In order, each within the limit unless it is one tensor."""
+    shards: list[list[str]] = []
+    room = 0
+    for name, size in sizes.items():
+        if size > room or not shards:
+            shards.append([])
+            room = most_bytes
+        shards[-1].append(name)
+        room -= size
+    return shards
+
+
+def _numpy_arrays(node: tree.Node) -> set[str]:
+    if type(node) is not list:
+        return set()
+    if node[0] == "numpy.array":
+        return {stored for _, stored in tree.tensors(node)}
+    return set().union(*map(_numpy_arrays, node[1:]))

@@ -1,0 +1,79 @@
+"""Choosing part of a checkpoint's tree, by dotted names and patterns."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from wdcp.errors import MismatchError
+from wdcp.format import tree
+from wdcp.format.tree import Node
+from wdcp.training.restore.remap_keys import items_of
+
+
+@dataclass(frozen=True)
+class Picked:
+    node: Node
+    # The path of `node`, if it is not the whole state.
+    root: str = ""
+
+    def tensors(self) -> list[tuple[str, str]]:
+        """Each tensor's name within the root, and the name that it is stored under."""
+        prefix = f"{self.root}." if self.root else ""
+        return [(name.removeprefix(prefix), stored) for name, stored in tree.tensors(self.node)]
+
+
+def pick(state: Mapping[str, Node], only: Sequence[str]) -> Picked:
+    """One name of a mapping gives that mapping itself. Anything else keeps its full names."""
+    whole = ["dict", *(item for pair in state.items() for item in pair)]
+    if not only:
+        return Picked(whole)
+    for pattern in only:
+        if _pruned(whole, (), [pattern]) is None:
+            raise MismatchError(
+                f"Nothing in the checkpoint matches {pattern!r}. Its entries are "
+                f"{', '.join(map(repr, state))}; `wdcp show` gives their tensors."
+            )
+    if len(set(only)) == 1 and (inner := _mapping_at(whole, (), only[0])):
+        return Picked(inner, only[0])
+    return Picked(_pruned(whole, (), only))
+
+
+def _items(node: Node) -> list[tuple[Node, Node]] | None:
+    return items_of(node[2] if _is_object(node) else node)
+
+
+def _is_object(node: Node) -> bool:
+    return type(node) is list and len(node) == 4 and node[0] == tree.OBJECT
+
+
+def _mapping_at(node: Node, path: tree.Path, name: str) -> Node:
+    if (items := _items(node)) is None:
+        return None
+    if path and tree.dotted(path) == name:
+        return node
+    # A module's names are flat, so its submodule is whatever shares a prefix.
+    prefix = name.removeprefix(f"{tree.dotted(path)}.") + "."
+    if _is_object(node) and name.startswith(f"{tree.dotted(path)}."):
+        inside = [(key, one) for key, one in items if type(key) is str and key.startswith(prefix)]
+        if inside:
+            return ["dict", *(x for key, one in inside for x in (key.removeprefix(prefix), one))]
+    return next(filter(None, (_mapping_at(one, (*path, key), name) for key, one in items)), None)
+
+
+def _pruned(node: Node, path: tree.Path, only: Sequence[str]) -> Node:
+    """A mapping with only what matches, or None if nothing in it does."""
+    kept = []
+    for key, child in _items(node) or ():
+        if any(_matches(tree.dotted((*path, key)), pattern) for pattern in only):
+            kept += [key, child]
+        elif inner := _pruned(child, (*path, key), only):
+            kept += [key, inner]
+    if not kept:
+        return None
+    return [*node[:2], [node[2][0], *kept], node[3]] if _is_object(node) else [node[0], *kept]
+
+
+def _matches(name: str, pattern: str) -> bool:
+    """A module's names are flat, so `model.head` has to match `model.head.weight`."""
+    literal = f"{name}.".startswith(f"{pattern}.")
+    return literal or fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")

@@ -1,0 +1,168 @@
+"""A run behind a wdcp server."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from typing import Any
+
+# gRPC's fork handlers hang or crash forked DataLoader workers, which never use it anyway.
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+
+import grpc
+
+from wdcp.errors import AccessError, UnauthenticatedError, UnavailableError, VersionError, WdcpError
+from wdcp.format.catalog import Catalog
+from wdcp.format.records import Hasher
+from wdcp.history.changes import Change
+from wdcp.repository.grpc import wire
+from wdcp.repository.grpc.credentials import Credentials
+from wdcp.repository.grpc.stubs import checkpoints_pb2 as pb
+from wdcp.repository.grpc.stubs.checkpoints_pb2_grpc import CheckpointsStub
+from wdcp.repository.interface import ChunkId, Found, Head, Offer, Range, Receipt
+
+_OPTIONS = {
+    "grpc.enable_http_proxy": 0,
+    # Without pings, a frozen server looks like a slow one.
+    "grpc.keepalive_time_ms": wire.KEEPALIVE_MS,
+    "grpc.keepalive_timeout_ms": 2 * wire.KEEPALIVE_MS,
+    "grpc.http2.ping_timeout_ms": 2 * wire.KEEPALIVE_MS,
+    "grpc.http2.max_pings_without_data": 0,
+    # Notice a restarted server soon, whatever other channels have been through.
+    "grpc.initial_reconnect_backoff_ms": 100,
+    "grpc.max_reconnect_backoff_ms": 1000,
+    "grpc.use_local_subchannel_pool": 1,
+}
+_ERRORS = {kind.__name__: kind for kind in wire.STATUS_CODES}
+
+
+class GrpcRepository:
+    """It keeps to one server, which then has its replica, and moves on when that one fails."""
+
+    def __init__(
+        self, addresses: Sequence[str], run: str, first: int = 0, *, tls: bool = False
+    ) -> None:
+        self._addresses, self._run, self._current = addresses, run, first % len(addresses)
+        self._channels: list[grpc.Channel] = []
+        self._use(Credentials.from_environment(tls=tls))
+
+    def head(self, *, check_all: bool = False) -> Head:
+        with self._calling() as call:
+            request = pb.HeadRequest(run=self._run, check_all=check_all)
+            return wire.head_from_replies(call("Head", request))
+
+    def upload(self, part: str, blocks: Iterable[bytes], offer: Offer | None = None) -> Receipt:
+        start = pb.UploadStart(run=self._run, part=part, offer=asdict(offer) if offer else None)
+        failures: list[Exception] = []
+
+        def requests() -> Iterator[pb.UploadRequest]:
+            # gRPC would swallow an exception. Without an `end`, the server stores nothing.
+            try:
+                yield from _upload_requests(start, blocks)
+            except Exception as error:
+                failures.append(error)
+
+        try:
+            with self._calling() as call:
+                reply = call("Upload", requests())
+            return Receipt(reply.replicated, reply.folded)
+        finally:
+            if failures:
+                raise failures[0]
+
+    def commit(self, change: Change) -> Catalog:
+        with self._calling() as call:
+            replies = call("Commit", wire.change_to_request(self._run, change))
+            return wire.head_from_replies(replies).catalog
+
+    def read(self, part: str, ranges: Sequence[Range]) -> bytes:
+        wanted = [pb.Range(offset=offset, size=size) for offset, size in ranges]
+        with self._calling() as call:
+            replies = call("Read", pb.ReadRequest(run=self._run, part=part, ranges=wanted))
+            return b"".join([reply.data for reply in replies])
+
+    def read_decoded(self, part: str, digest: bytes, chunks: Sequence[ChunkId]) -> bytes | None:
+        wanted = [pb.ChunkId(bundle=bundle, number=number) for bundle, number in chunks]
+        request = pb.ReadDecodedRequest(run=self._run, part=part, digest=digest, chunks=wanted)
+        with self._calling() as call:
+            return b"".join([reply.data for reply in call("ReadDecoded", request)]) or None
+
+    def lease(self, parts: Sequence[str]) -> str | None:
+        requests = (
+            pb.LeaseRequest(run=self._run, parts=parts[at : at + wire.NAMES_PER_MESSAGE])
+            for at in range(0, max(len(parts), 1), wire.NAMES_PER_MESSAGE)
+        )
+        with self._calling() as call:
+            return call("Lease", requests).lease or None
+
+    def release(self, lease: str) -> None:
+        with self._calling() as call:
+            call("Release", pb.ReleaseRequest(run=self._run, lease=lease))
+
+    def sweep(self, *, dry_run: bool) -> list[str]:
+        with self._calling() as call:
+            replies = call("Sweep", pb.SweepRequest(run=self._run, dry_run=dry_run))
+            return [reply.path for reply in replies]
+
+    def search(self) -> Iterator[Found]:
+        with self._calling() as call:
+            replies = call("Search", pb.SearchRequest(run=self._run))
+            try:
+                yield from map(wire.found_from_reply, replies)
+            finally:
+                replies.cancel()
+
+    def close(self) -> None:
+        for channel in self._channels:
+            channel.close()
+
+    def _use(self, credentials: Credentials) -> None:
+        # A channel connects only when it is first used. Earlier ones may have calls under way.
+        channels = [credentials.channel(one, _OPTIONS) for one in self._addresses]
+        self._channels += channels
+        self._stubs = [CheckpointsStub(channel) for channel in channels]
+        self._credentials = credentials
+
+    @contextmanager
+    def _calling(self) -> Iterator[Callable[[str, Any], Any]]:
+        server, credentials = self._current, self._credentials
+        metadata = [(wire.PROTOCOL_KEY, wire.PROTOCOL)]
+        if token := credentials.token_for(self._addresses[server]):
+            metadata.append((wire.TOKEN_KEY, f"Bearer {token}"))
+        try:
+            yield lambda rpc, sent: getattr(self._stubs[server], rpc)(sent, metadata=metadata)
+        except grpc.RpcError as error:
+            explained = self._explain(error, self._addresses[server], credentials)
+            if isinstance(explained, UnavailableError) and self._current == server:
+                self._current = (server + 1) % len(self._addresses)
+            raise explained from None
+
+    def _explain(self, error: grpc.RpcError, address: str, used: Credentials) -> WdcpError:
+        code, details = error.code(), error.details()
+        if kind := _ERRORS.get(dict(error.trailing_metadata() or ()).get(wire.ERROR_KEY, "")):
+            if kind is UnauthenticatedError:
+                details += f" {used.token_advice(address)}"
+            return kind(details)
+        if code == grpc.StatusCode.UNIMPLEMENTED:
+            return VersionError(f"{address} is not a wdcp server, or is too old for this client.")
+        # A long job can outlive the certificates that it started with.
+        if (renewed := used.renewed()) != self._credentials:
+            self._use(renewed)
+        if renewed == used and (problem := used.tls_problem(address, details or "")):
+            return AccessError(f"Cannot use the wdcp server at {address}: {problem}.")
+        # The server names all of its own errors. A broken connection can have any status.
+        return UnavailableError(
+            f"Cannot reach the wdcp server at {address} ({details}). "
+            "Check the address, and that `wdcp-server` is running."
+        )
+
+
+def _upload_requests(start: pb.UploadStart, blocks: Iterable[bytes]) -> Iterator[pb.UploadRequest]:
+    yield pb.UploadRequest(start=start)
+    size, hasher = 0, Hasher()
+    for block in blocks:
+        size += len(block)
+        hasher.update(block)
+        for data in wire.slices(block):
+            yield pb.UploadRequest(data=data)
+    yield pb.UploadRequest(end=pb.UploadEnd(size=size, digest=hasher.digest()))

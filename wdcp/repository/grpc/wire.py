@@ -1,0 +1,108 @@
+"""How changes, heads and errors cross gRPC. Client and server both use this."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, fields
+
+import grpc
+
+from wdcp import errors
+from wdcp.format.catalog import read_catalog
+from wdcp.format.names import SaveId
+from wdcp.format.records import seal
+from wdcp.history.changes import Change, Pin, Rollback, Save
+from wdcp.repository.grpc.stubs import checkpoints_pb2 as pb
+from wdcp.repository.interface import Found, Head, RunSummary
+
+MESSAGE_BYTES = 1 << 20
+NAMES_PER_MESSAGE = 4096
+KEEPALIVE_MS = 10_000
+ERROR_KEY, PROTOCOL_KEY, TOKEN_KEY = "wdcp-error", "wdcp-protocol", "authorization"
+# Raised only by a change that an older peer would misunderstand.
+PROTOCOL = "1"
+
+STATUS_CODES: dict[type[errors.WdcpError], grpc.StatusCode] = {
+    errors.UsageError: grpc.StatusCode.INVALID_ARGUMENT,
+    errors.NotARunError: grpc.StatusCode.FAILED_PRECONDITION,
+    errors.MissingStepError: grpc.StatusCode.NOT_FOUND,
+    errors.ConflictError: grpc.StatusCode.ABORTED,
+    errors.BaseRequiredError: grpc.StatusCode.FAILED_PRECONDITION,
+    errors.DamagedError: grpc.StatusCode.DATA_LOSS,
+    errors.VersionError: grpc.StatusCode.UNIMPLEMENTED,
+    errors.StorageError: grpc.StatusCode.PERMISSION_DENIED,
+    errors.AccessError: grpc.StatusCode.PERMISSION_DENIED,
+    errors.UnauthenticatedError: grpc.StatusCode.UNAUTHENTICATED,
+    errors.LimitError: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    errors.UnavailableError: grpc.StatusCode.UNAVAILABLE,
+}
+
+
+def slices(data: bytes) -> Iterator[bytes]:
+    return (data[at : at + MESSAGE_BYTES] for at in range(0, len(data), MESSAGE_BYTES))
+
+
+def head_to_replies(head: Head) -> Iterator[pb.HeadReply]:
+    yield pb.HeadReply(damaged=head.damaged)
+    for data in slices(seal(head.catalog)):
+        yield pb.HeadReply(commit=data)
+
+
+def head_from_replies(stream: Iterable[pb.HeadReply]) -> Head:
+    replies = list(stream)
+    damaged = {path: why for reply in replies for path, why in reply.damaged.items()}
+    return Head(read_catalog(b"".join(reply.commit for reply in replies)), damaged)
+
+
+def found_to_reply(found: Found) -> pb.SearchReply:
+    return pb.SearchReply(runs=map(asdict, found.runs), unsearched=found.unsearched)
+
+
+def found_from_reply(reply: pb.SearchReply) -> Found:
+    names = [field.name for field in fields(RunSummary)]
+    runs = [RunSummary(*(getattr(run, name) for name in names)) for run in reply.runs]
+    return Found(runs, reply.unsearched)
+
+
+def change_to_request(run: str, change: Change) -> pb.CommitRequest:
+    match change:
+        case Save():
+            settings = dict(change.settings)
+            if best := settings.get("keep_best"):
+                settings["keep_best"] = pb.Best(metric=best[0], mode=best[1], count=best[2])
+            save = pb.Save(
+                id=str(change.id),
+                step=change.step,
+                parts=change.parts,
+                resumed=change.resumed,
+                metrics=change.metrics,
+                settings=pb.Settings(**settings),
+                tolerance=change.tolerance,
+            )
+            return pb.CommitRequest(run=run, save=save)
+        case Rollback():
+            rollback = pb.Rollback(id=str(change.id), step=change.step)
+            return pb.CommitRequest(run=run, rollback=rollback)
+        case Pin():
+            return pb.CommitRequest(run=run, pin=pb.Pin(step=change.step, pinned=change.pinned))
+
+
+def change_from_request(request: pb.CommitRequest) -> Change:
+    match request.WhichOneof("change"):
+        case "save":
+            save = request.save
+            settings = {field.name: value for field, value in save.settings.ListFields()}
+            if best := settings.get("keep_best"):
+                settings["keep_best"] = best.metric, best.mode, best.count
+            return Save(
+                SaveId.parse(save.id),
+                save.step,
+                tuple(save.parts),
+                save.resumed,
+                dict(sorted(save.metrics.items())),
+                settings,
+                save.tolerance,
+            )
+        case "rollback":
+            return Rollback(SaveId.parse(request.rollback.id), request.rollback.step)
+        case "pin":
+            return Pin(request.pin.step, request.pin.pinned)
+    raise errors.UsageError("A commit needs a save, a rollback or a pin.")

@@ -1,0 +1,127 @@
+"""Bounded waits: retry what may pass, and walk away from a call that never returns."""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+from wdcp.errors import StorageError, UnavailableError
+from wdcp.repository.tasks import Flag, Task
+
+T = TypeVar("T")
+
+_POLL_SECONDS = 0.1
+_LONGEST_PAUSE = 2.0
+_WORRYING_SECONDS = 10.0
+
+logger = logging.getLogger("wdcp")
+
+
+class Attempt:
+    """One try at a call. It is given up once it has made no progress for a whole timeout."""
+
+    def __init__(self, last_progress: float) -> None:
+        self.abandoned = False
+        self._last_progress = last_progress
+
+    @property
+    def last_progress(self) -> float:
+        return min(self._last_progress, time.monotonic())
+
+    def advance(self) -> None:
+        if self.abandoned:
+            raise StorageError("The call was given up.")
+        self._last_progress = time.monotonic()
+
+    def watch(self, blocks: Iterable[bytes]) -> Iterator[bytes]:
+        # The clock stands still while we make a block: compiling a kernel is not an outage.
+        self._last_progress = math.inf
+        for block in blocks:
+            # The caller has moved on, and may be overwriting what these blocks are made from.
+            if self.abandoned:
+                raise StorageError("The upload was given up.")
+            self._last_progress = time.monotonic()
+            yield block
+            self._last_progress = math.inf
+        self._last_progress = time.monotonic()
+
+
+class Retrier:
+    def __init__(self, subject: str, timeout: float) -> None:
+        self.timeout = timeout
+        # Set from a call's first failure, or long silence, until any call succeeds.
+        self.degraded = False
+        self._subject = subject
+        self._cancelled = Flag()
+
+    def call(self, function: Callable[[Attempt], T], *, retry_for: float | None = None) -> T:
+        retry_for = self.timeout if retry_for is None else min(retry_for, self.timeout)
+        failing_since, pause, cancelled = None, 0.05, self._cancelled
+        while True:
+            # The clock is not wound back for a retry, or the wait could double.
+            attempt = Attempt(failing_since or time.monotonic())
+            try:
+                result = self._attempt(function, attempt, cancelled)
+            except UnavailableError as error:
+                failing_since = failing_since or attempt.last_progress
+                left = failing_since + retry_for - time.monotonic()
+                if left > 0 and not cancelled.is_set:
+                    self._worry(f"{error} Trying again for up to {retry_for:g} s.")
+                self.degraded = True
+                if left <= 0 or cancelled.wait(min(pause, left)):
+                    raise
+                pause = min(2 * pause, _LONGEST_PAUSE)
+            else:
+                self.degraded = False
+                return result
+
+    def until(self, condition: Callable[[], bool], seconds: float | None = None) -> bool:
+        """Poll for up to the timeout, or these seconds if they are given."""
+        start, pause, cancelled = time.monotonic(), 0.0005, self._cancelled
+        while not condition():
+            waited = time.monotonic() - start
+            if waited >= (self.timeout if seconds is None else seconds):
+                return False
+            if waited > _WORRYING_SECONDS:
+                self._worry(f"Other ranks have not caught up. Waiting up to {self.timeout:g} s.")
+            if cancelled.wait(pause := min(2 * pause, _POLL_SECONDS / 4)):
+                raise StorageError("The wait for other ranks was cancelled.")
+        return True
+
+    def cancel(self) -> None:
+        """End every wait, now and until `renew`."""
+        self._cancelled.is_set = True
+
+    def renew(self) -> None:
+        """Let new calls wait again. Those that were cancelled stay so."""
+        if self._cancelled.is_set:
+            self._cancelled = Flag()
+
+    def _worry(self, message: str) -> None:
+        if not self.degraded:
+            logger.warning("%s", message)
+        self.degraded = True
+
+    def _attempt(self, function: Callable[[Attempt], T], attempt: Attempt, cancelled: Flag) -> T:
+        # A thread stuck in the kernel cannot be interrupted, only left behind.
+        outcome = Task(lambda: function(attempt), "wdcp-call")
+        least = time.monotonic() + min(self.timeout, _LONGEST_PAUSE)
+        try:
+            while not outcome.ends_within(_POLL_SECONDS):
+                if cancelled.is_set:
+                    raise StorageError(f"The wait for {self._subject} was cancelled.")
+                now = time.monotonic()
+                silence = now - attempt.last_progress
+                if silence > self.timeout and now > least:
+                    raise UnavailableError(
+                        f"{self._subject} has not answered for {self.timeout:g} s. Check that "
+                        "it is up, or allow a longer timeout."
+                    )
+                if silence > _WORRYING_SECONDS:
+                    self._worry(
+                        f"{self._subject} is not answering. Waiting up to {self.timeout:g} s."
+                    )
+            return outcome.result()
+        finally:
+            attempt.abandoned = True

@@ -1,0 +1,297 @@
+"""A run in a store. `docs/architecture.md` gives the order of writes, and what a crash leaves."""
+
+import logging
+import secrets
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from typing import TypeVar
+
+from wdcp.errors import (
+    BaseRequiredError,
+    DamagedError,
+    NotARunError,
+    StorageError,
+    UnavailableError,
+    UsageError,
+    VersionError,
+)
+from wdcp.format import limits, names
+from wdcp.format.catalog import Catalog, Lease, PartEntry, read_catalog
+from wdcp.format.names import COMMITS, LEASES, MARKER, PARTS
+from wdcp.format.part import read_summary
+from wdcp.format.records import seal, unseal
+from wdcp.history import changes, garbage
+from wdcp.history.changes import Change, Pin, Rollback, Save
+from wdcp.repository import discovery
+from wdcp.repository.interface import LEASE_SECONDS, ChunkId, Found, Head, Offer, Range, Receipt
+from wdcp.repository.stores.base import Store, explain
+from wdcp.repository.url_hints import CHECKPOINT_SUFFIXES
+
+_MARKER_TEXT = b"This is a wdcp run. `wdcp list` shows its checkpoints.\n"
+_RACES_TO_LOSE = 32
+_AT_ONCE = 32
+
+T = TypeVar("T")
+
+logger = logging.getLogger("wdcp")
+
+
+class StoreBackedRepository:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._marked = False
+
+    def head(self, *, check_all: bool = False) -> Head:
+        with self._explained():
+            return self._head(check_all)[0]
+
+    def upload(self, part: str, blocks: Iterable[bytes], offer: Offer | None = None) -> Receipt:
+        if offer and offer.fold:
+            raise BaseRequiredError("There is no replica to make a base from.")
+        with self._explained():
+            try:
+                self._store.stream(_part_path(part), blocks)
+            except FileExistsError:
+                raise UsageError(f"The part {part} exists, and parts never change.") from None
+        return Receipt()
+
+    def commit(self, change: Change) -> Catalog:
+        with self._explained():
+            head = self._commit(change)
+        if not head.catalog.number:
+            return head.catalog
+        try:
+            with self._explained():
+                self._marked &= head.catalog.number > 1  # The run may have been made anew.
+                self._mark()
+                self._delete(self._garbage(head))
+        except StorageError as error:
+            logger.warning("Old files were not cleaned up; the next save tries again. %s", error)
+        return head.catalog
+
+    def read(self, part: str, ranges: Sequence[Range]) -> bytes:
+        with self._explained():
+            try:
+                data = self._store.read(_part_path(part), ranges)
+            except FileNotFoundError:
+                raise DamagedError("it is missing") from None
+        if len(data) != sum(size for _, size in ranges):
+            raise DamagedError("it is cut short")
+        return data
+
+    def read_decoded(self, part: str, digest: bytes, chunks: Sequence[ChunkId]) -> bytes | None:
+        return None
+
+    def lease(self, parts: Sequence[str]) -> str | None:
+        for part in parts:
+            _part_path(part)
+        name = names.lease_name(time.time() + LEASE_SECONDS, secrets.token_hex(8))
+        try:
+            self._store.create(f"{LEASES}/{name}", seal(Lease(tuple(parts))), durable=False)
+        except OSError:
+            return None
+        return name
+
+    def release(self, lease: str) -> None:
+        if names.lease_expiry(lease) is None:
+            raise UsageError(f"{lease!r} is not the name of a lease.")
+        with suppress(OSError):  # It expires anyway.
+            self._store.delete(f"{LEASES}/{lease}")
+
+    def sweep(self, *, dry_run: bool) -> list[str]:
+        with self._explained():
+            head = self._head()[0]
+            if head.damaged:
+                raise DamagedError(
+                    f"Nothing was deleted, because {next(iter(head.damaged))} is damaged and may "
+                    "have needed any file. Save or roll back first."
+                )
+            paths = self._garbage(head, unfinished=self._store.unfinished(PARTS))
+            paths += filter(garbage.marker_is_garbage, self._store.names(""))
+            if not dry_run:
+                self._delete(paths)
+        return paths
+
+    def search(self) -> Iterator[Found]:
+        with self._explained():
+            yield from discovery.search(
+                self._store, lambda store: StoreBackedRepository(store).head()
+            )
+
+    def close(self) -> None:
+        pass
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except NotADirectoryError as error:
+            raise NotARunError(
+                f"{self._store.root} is a file, or lies inside one, and a run is a folder. "
+                "Give the folder that was passed to Checkpointer, or make a run from another "
+                "tool's file with `wdcp import FILE URL`."
+            ) from error
+        except OSError as error:
+            raise explain(error, self._store.root) from error
+
+    def _head(self, check_all: bool = False) -> tuple[Head, int]:
+        """The head, and the highest commit number in use."""
+        for _ in range(_RACES_TO_LOSE):
+            if not (numbers := self._commit_numbers()) and self._is_new():
+                return Head(Catalog()), 0
+            # A commit that vanishes was swept, because newer ones have come.
+            with suppress(FileNotFoundError):
+                if numbers:
+                    self._store.settle(COMMITS)
+                    return self._read_commits(numbers, check_all), numbers[0]
+        raise UnavailableError(f"The newest commit of {self._store.root} keeps vanishing.")
+
+    def _commit_numbers(self) -> list[int]:
+        numbers = map(names.commit_number, self._store.names(COMMITS))
+        return sorted(filter(None, numbers), reverse=True)
+
+    def _is_new(self) -> bool:
+        present = set(self._store.names(""))
+        if MARKER in present:
+            # The marker is written after the first commit, which may have come just now.
+            if self._commit_numbers():
+                return False
+            raise DamagedError(
+                f"{self._store.root} was a run, but its {COMMITS}/ folder is empty or gone. "
+                "Bring that back, or delete the whole run to start afresh."
+            )
+        foreign = present - {*names.FOLDERS, "lost+found"}
+        if foreign := {name for name in foreign if not name.startswith((".", MARKER))}:
+            weights = [name for name in foreign if name.endswith(CHECKPOINT_SUFFIXES)]
+            importing = " `wdcp import SOURCE URL` makes one from another tool's checkpoint."
+            raise NotARunError(
+                f"{self._store.root} is not a wdcp run: it holds other things, such as "
+                f"{min(weights or foreign)!r}. Name one run's own folder; a new run needs an "
+                f"empty one.{importing if weights else ''}"
+            )
+        return True
+
+    def _read_commits(self, numbers: list[int], check_all: bool) -> Head:
+        readable: list[Catalog] = []
+        damaged = {}
+        for number in numbers:
+            # Any lower number may be a sleeping writer's, which never counted.
+            if number <= numbers[0] - garbage.COMMITS_KEPT or (readable and not check_all):
+                break
+            path = f"{COMMITS}/{names.commit_name(number)}"
+            try:
+                catalog = read_catalog(self._read_record(path))
+                if catalog.number != number:
+                    raise DamagedError("it is another commit's content")
+                readable.append(catalog)
+            except DamagedError as error:
+                damaged[path] = str(error)
+        if not readable:
+            path, problem = next(iter(damaged.items()))
+            raise DamagedError(
+                f"{self._store.root} has no readable commit: {path} is damaged, as {problem}. "
+                "Bring that back from a copy, or delete the whole run to start afresh."
+            )
+        return Head(readable[0], damaged)
+
+    def _commit(self, change: Change) -> Head:
+        entries: list[PartEntry] = []
+        for _ in range(_RACES_TO_LOSE):
+            head, highest = self._head()
+            catalog = self._changed(head.catalog, highest + 1, change, entries)
+            if catalog is head.catalog:
+                return head
+            sealed = seal(catalog)
+            with suppress(FileExistsError):
+                self._store.create(f"{COMMITS}/{names.commit_name(catalog.number)}", sealed)
+                # The number may have been free only because retention had freed it. If there
+                # is a higher one, go round again to see whether that shows our change.
+                if self._commit_numbers()[:1] == [catalog.number]:
+                    return Head(read_catalog(sealed))
+        raise UnavailableError(f"Others keep committing to {self._store.root} first.")
+
+    def _changed(
+        self, catalog: Catalog, number: int, change: Change, entries: list[PartEntry]
+    ) -> Catalog:
+        match change:
+            case Save():
+                changes.check_save(change)
+                if not entries and changes.may_commit(change.id, catalog):
+                    entries += _each(self._describe, change.parts)
+                return changes.save(catalog, number, change, entries, time.time())
+            case Rollback():
+                return changes.rollback(catalog, number, change)
+            case Pin():
+                return changes.pin(catalog, number, change)
+
+    def _describe(self, part: str) -> PartEntry:
+        """Take what a part needs from the part itself, not from its writer's word."""
+        try:
+            size = self._store.size(_part_path(part))
+            summary, digest = read_summary(part, size, lambda *where: self.read(part, [where]))
+        except (FileNotFoundError, DamagedError) as error:
+            raise BaseRequiredError(
+                f"The part {part} did not arrive whole: {error}. Do all ranks share one store?"
+            ) from error
+        return PartEntry(size, digest, summary.state_bytes, summary.parent, summary.sources)
+
+    def _mark(self) -> None:
+        if not self._marked:
+            if MARKER not in self._store.names(""):
+                with suppress(FileExistsError):
+                    self._store.create(MARKER, _MARKER_TEXT)
+            self._marked = True
+
+    def _garbage(self, head: Head, unfinished: Sequence[str] = ()) -> list[str]:
+        if head.damaged:
+            return []
+        catalog, now, store = head.catalog, time.time(), self._store
+        # Leases are listed after the commit: a reader that is missed here will see that commit.
+        leases = store.names(LEASES)
+        expired = [file for file in leases if garbage.lease_is_garbage(file, now)]
+        parts = [
+            file
+            for file in (*store.names(PARTS), *unfinished)
+            if garbage.part_is_garbage(file, catalog)
+        ]
+        for file in leases:
+            if parts and file not in expired and names.lease_expiry(file):
+                parts = self._not_leased(parts, file)
+        commits = [
+            file for file in store.names(COMMITS) if garbage.commit_is_garbage(file, catalog)
+        ]
+        found = {PARTS: parts, COMMITS: commits, LEASES: expired}
+        return [f"{folder}/{file}" for folder, files in found.items() for file in sorted(files)]
+
+    def _not_leased(self, parts: list[str], lease: str) -> list[str]:
+        try:
+            held = set(unseal(self._read_record(f"{LEASES}/{lease}"), Lease).parts)
+        except FileNotFoundError:
+            # Released, or just renewed under a name that our listing missed.
+            return []
+        except (DamagedError, VersionError):
+            return []
+        return [part for part in parts if part not in held]
+
+    def _read_record(self, path: str) -> bytes:
+        """A file too long to be a record is not read to its end, and so fails its digest."""
+        return self._store.read(path, [(0, limits.MAX_RECORD_BYTES)])
+
+    def _delete(self, paths: Sequence[str]) -> None:
+        _each(self._store.delete, paths)
+
+
+def _each(request: Callable[[str], T], files: Sequence[str]) -> list[T]:
+    """With many ranks, an object store's latency would add up to more than a step."""
+    if len(files) <= _AT_ONCE:
+        return [request(file) for file in files]
+    with ThreadPoolExecutor(_AT_ONCE) as pool:
+        return list(pool.map(request, files))
+
+
+def _part_path(part: str) -> str:
+    if not names.parse_part(part):
+        raise UsageError(f"{part!r} is not the name of a part.")
+    return f"{PARTS}/{part}"

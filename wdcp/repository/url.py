@@ -1,0 +1,99 @@
+"""From what people type to a repository."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import quote, unquote, urlsplit
+
+from wdcp.errors import UsageError
+from wdcp.format.names import FOLDERS, MARKER, finished_name
+from wdcp.repository import url_hints
+from wdcp.repository.interface import Repository
+from wdcp.repository.store_backed import StoreBackedRepository
+from wdcp.repository.stores import local_path, open_store
+
+Location = str | os.PathLike[str]
+StorageOptions = Mapping[str, Any] | None
+
+DEFAULT_PORT = 7411
+_SERVER_SCHEMES = ("wdcp://", "wdcps://")
+_EXAMPLE = f"wdcp://localhost:{DEFAULT_PORT}/my-run"
+
+
+def open_repository(
+    location: Location,
+    storage_options: StorageOptions = None,
+    rank: int = 0,
+    *,
+    as_root: bool = False,
+) -> Repository:
+    """With `as_root` it is only to be searched, so a server's URL needs no name."""
+    if not isinstance(location, str | os.PathLike) or not (url := os.fsdecode(location)):
+        raise UsageError(f"A run is a folder or a URL such as {_EXAMPLE}, not {location!r}.")
+    if mistake := url_hints.misspelling(url):
+        raise UsageError(mistake)
+    if is_whole_server(url) and not as_root:
+        raise UsageError(
+            f"A run's URL is a host and a run's name, like {run_url(url, 'my-run')}. "
+            f"{url_hints.list_command(url)} shows that server's runs."
+        )
+    if url.startswith(_SERVER_SCHEMES):
+        from wdcp.repository.grpc.client import GrpcRepository  # gRPC is slow to import.
+
+        if storage_options:
+            raise UsageError("A server reaches the store itself: leave out storage_options.")
+        return GrpcRepository(*_addresses_and_run(url), first=rank, tls=url.startswith("wdcps:"))
+    return StoreBackedRepository(open_store(url, storage_options))
+
+
+def is_whole_server(url: str) -> bool:
+    return url.startswith(_SERVER_SCHEMES) and not _addresses_and_run(url)[1]
+
+
+def run_url(root: str, name: str) -> str:
+    """What to type for a run that was found under a root."""
+    if root.lower().startswith(("file:/", "local:/")):
+        name = quote(name, errors="surrogateescape")
+    return f"{root.removesuffix('/')}/{name}" if name else root
+
+
+def check_run_name(name: str) -> None:
+    """A name must stay under the server's root, and out of every other run's files."""
+    for segment in name.split("/"):
+        if (
+            not 0 < len(segment.encode(errors="replace")) <= 255
+            or not segment.isprintable()
+            or segment.startswith(".")
+            or finished_name(segment.casefold()) in (*FOLDERS, MARKER)
+            or re.search(r"[\\%?#]|::", segment)
+        ):
+            raise UsageError(
+                f"{name!r} cannot name a run. Use names like my-run or team/my-run, which do not "
+                f"start with a dot, hold none of \\ % ? # ::, and are not {', '.join(FOLDERS)}."
+            )
+
+
+def run_identity(url: str) -> str:
+    """The same for all who name one run, though each may reach it by other servers."""
+    if url.startswith(_SERVER_SCHEMES):
+        return f"wdcp:///{_addresses_and_run(url)[1]}"
+    return local_path(url) or url.rstrip("/")
+
+
+def _addresses_and_run(url: str) -> tuple[list[str], str]:
+    servers, _, path = url.partition("://")[2].partition("/")
+    if run := unquote(path).strip("/"):
+        check_run_name(run)
+    return [_address(server.strip(), url) for server in servers.split(",")], run
+
+
+def _address(server: str, url: str) -> str:
+    try:
+        parts = urlsplit(f"//{server}")
+        if not (host := parts.hostname):
+            raise ValueError("a host is missing")
+        port = parts.port or DEFAULT_PORT
+    except ValueError as error:
+        raise UsageError(f"Cannot read {url}: {error}. Write it like {_EXAMPLE}.") from error
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

@@ -1,0 +1,1 @@
+"""The position in the training data, and the random states that decide its order."""

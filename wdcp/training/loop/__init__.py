@@ -1,0 +1,1 @@
+"""The training loop: which steps are saved, and when the loop stops."""

@@ -1,0 +1,1 @@
+"""From a checkpoint back to a live state. `resume.py` is the place to start."""

@@ -1,0 +1,77 @@
+"""Fitting a bare `state_dict`, as an import stores one, to the names that a live object uses."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from wdcp.format import tree
+from wdcp.format.tree import Node, Path
+from wdcp.training.adapters import active_adapters
+from wdcp.training.save.flatten import is_stateful
+
+# What DDP and torch.compile put into names.
+_WRAPPERS = ("module", "_orig_mod")
+
+
+def items_of(node: Node) -> list[tuple[Node, Node]] | None:
+    """The keys and values of a dict, still as nodes. None for anything else."""
+    if type(node) is not list or node[0] not in ("dict", "ordered"):
+        return None
+    return list(zip(node[1::2], node[2::2], strict=False))
+
+
+def fitted(node: Node, live: Any, path: Path) -> Node:
+    if (items := items_of(node)) is None or any(type(key) is not str for key, _ in items):
+        return node
+    saved = dict(items)
+    if type(live) is dict:
+        saved = {key: fitted(one, live.get(key), (*path, key)) for key, one in items}
+    elif is_stateful(live) and hasattr(live, "param_groups"):
+        _locate_moments(saved, path)
+    elif is_stateful(live):
+        for adapter in active_adapters().values():
+            if (state := adapter.state_of(live, path)) is not None:
+                memory = {name: adapter.identity(value) for name, value in state.items()}
+                saved = _fit_names(saved, memory, path)
+    return [node[0], *(item for pair in saved.items() for item in pair)]
+
+
+def _fit_names(saved: dict[str, Node], memory: Mapping[str, Any], path: Path) -> dict[str, Node]:
+    """Drop wrappers' prefixes, and fill in tied names, which safetensors leaves out."""
+    by_plain_name = {_plain(name): name for name in memory}
+    for key in [key for key in saved if key not in memory]:
+        if (name := by_plain_name.get(_plain(key))) and name not in saved:
+            saved[name] = _named(saved.pop(key), (*path, name))
+    held = {memory[name]: node for name, node in saved.items() if memory.get(name)}
+    tied = {name: held[place] for name, place in memory.items() if place in held}
+    return {name: _named(node, (*path, name)) for name, node in tied.items()} | saved
+
+
+def _plain(name: str) -> str:
+    return ".".join(segment for segment in name.split(".") if segment not in _WRAPPERS)
+
+
+def _locate_moments(saved: dict[str, Node], path: Path) -> None:
+    """DCP keys an optimizer's state by name, but a live shard is found by its weight's number."""
+    groups, states = saved.get("param_groups"), items_of(saved.get("state"))
+    if type(groups) is not list or not states:
+        return
+    lists = (one for group in groups[1:] for key, one in items_of(group) or () if key == "params")
+    keys = [key for node in lists if type(node) is list for key in node[1:]]
+    numbers = {key: number for number, key in enumerate(keys) if type(key) is str}
+    saved["state"] = saved["state"][:1]
+    for key, state in states:
+        if type(key) is str and key in numbers and (moments := items_of(state)):
+            at = (*path, "state", numbers[key])
+            state = [
+                state[0],
+                *(x for kind, one in moments for x in (kind, _named(one, (*at, kind)))),
+            ]
+        saved["state"] += [key, state]
+
+
+def _named(node: Node, path: Path) -> Node:
+    """The same stored tensor, under the name by which its live shard is known."""
+    match node:
+        case [tag, [tree.TENSOR, stored, *_]]:
+            return [tag, [tree.TENSOR, stored, tree.dotted(path)]]
+    return node
