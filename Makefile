@@ -1,33 +1,61 @@
-# Every target sets up what it needs, under .venv and .tools.
+# Each target installs what it needs, under .venv and .tools. docs/contributing.md describes them.
 PYTHON ?= python3
 BIN := .venv/bin
-READY := .venv/ready
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 STUBS := wdcp/repository/grpc/stubs
 CONDA := $(shell command -v micromamba || command -v mamba || command -v conda)
 
-.PHONY: test demo bench lint stubs check-stubs test-programs
+.PHONY: demo check test test-extra test-all lint bench stubs check-stubs test-programs
+# Two installs into one environment must not overlap.
+.NOTPARALLEL:
 
-test: $(READY) test-programs
-	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+test: .venv/has-test-tools
+	$(PYTEST) --ignore tests/integrations -m "not extra" $(ARGS)
+	@echo 'Left out: the tests that need Transformers, Accelerate, Lightning, Keras, torchdata,'
+	@echo 'Ray, S3 or grpcurl, and the huge cases. `make test-all` runs them too.'
 
-demo: $(READY)
+check: lint
+	$(PYTEST) --ignore tests/integrations -m "not extra and not slow" $(ARGS)
+	@echo 'Left out: the tests marked slow, which `make test` runs, and those marked extra.'
+
+test-extra: .venv/has-frameworks test-programs
+	$(PYTEST) -m extra $(ARGS)
+
+test-all: test test-extra
+
+demo: .venv/has-wdcp
 	$(BIN)/wdcp demo
 
-bench: $(READY)
-	$(BIN)/pip install --quiet -r benchmarks/requirements.txt
-	$(BIN)/python -m benchmarks.codec
-	$(BIN)/python -m benchmarks.load
-	$(BIN)/python -m benchmarks.compare $(ARGS)
-
-lint: $(READY)
+lint: .venv/has-linters
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-$(READY): pyproject.toml requirements-dev.txt
+bench: .venv/has-test-tools
+	$(INSTALL) -r benchmarks/requirements.txt transformers peft
+	$(BIN)/python -m benchmarks.codec
+	$(BIN)/python -m benchmarks.load
+	$(BIN)/python -m benchmarks.compare $(ARGS)
+
+.venv/has-wdcp: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -r requirements-dev.txt -e ".[torch,s3,ray,server]"
+	$(INSTALL) -e ".[torch]"
+	touch $@
+
+.venv/has-test-tools: .venv/has-wdcp
+	$(INSTALL) -e ".[server]" pytest pytest-timeout pytest-xdist hypothesis \
+		cryptography psutil pyyaml safetensors
+	touch $@
+
+.venv/has-linters: .venv/has-test-tools
+	$(INSTALL) ruff mypy import-linter
+	touch $@
+
+.venv/has-frameworks: .venv/has-test-tools
+	$(INSTALL) -e ".[server,s3,ray,transformers,accelerate,lightning,keras]" \
+		peft tensorflow-cpu torchdata
 	touch $@
 
 # A program, its folder under .tools, and its package on conda-forge.

@@ -31,7 +31,7 @@ from wdcp.history.changes import may_commit
 from wdcp.history.garbage import COMMITS_KEPT
 from wdcp.repository.client import Run
 
-# Small, so that bases, deltas and deletions all come round between two kills.
+# Small, so that bases, deltas and deletions all happen between two kills.
 WINDOW, MAX_REPLAY, KEEP_OLDER = 4, 3, 2
 KILLS_PER_RUN = 10
 HANG_SECONDS = 120
@@ -50,13 +50,13 @@ PRELOADED = [
 ]
 
 
-class BrokenPromise(Exception):
+class CheckFailed(Exception):
     pass
 
 
 def require(holds: object, problem: str) -> None:
     if not holds:
-        raise BrokenPromise(problem)
+        raise CheckFailed(problem)
 
 
 def new_training(seed: int = 0) -> Training:
@@ -138,7 +138,7 @@ class Trainer:
             try:
                 kind, value = self._pipe.recv()
             except EOFError:
-                raise BrokenPromise("The trainer failed.") from None
+                raise CheckFailed("The trainer failed.") from None
             if kind == "durable":
                 self._durable = value
             if kind == wanted:
@@ -210,7 +210,7 @@ class Victim:
         needed = {names.MARKER, *catalog.parts, *map(names.commit_name, commits)}
         found = {path.name for path in self._folder.rglob("*") if path.is_file()}
         require(found == needed, f"After gc, these are extra or missing: {found ^ needed}")
-        self._counts["runs that ended equal to the unbroken one, without debris"] += 1
+        self._counts["runs that ended equal to the unbroken one, without garbage"] += 1
         self._counts["steps trained"] += step
 
     def _check(self) -> None:
@@ -237,7 +237,7 @@ class Victim:
             return run.head().catalog
 
     def _half_done(self) -> set[str]:
-        """The files, finished or not, of a save that has not committed. No earlier kill's count."""
+        """The files, finished or not, of a save that has not committed. Only this kill's count."""
         files, catalog = {path.name for path in self._folder.glob("parts/*")}, self._catalog()
         return {
             file
@@ -256,10 +256,10 @@ class Victim:
                 return
             process.resume()
             time.sleep(0.002)
-        raise BrokenPromise("The trainer has stopped saving.")
+        raise CheckFailed("The trainer has stopped saving.")
 
     def _expire_leases(self) -> None:
-        """A reader that is killed holds its files for some minutes, which we do not sit out."""
+        """A reader that is killed holds its files for some minutes, which is too long to wait."""
         for lease in self._folder.glob(f"{names.LEASES}/*"):
             lease.rename(lease.with_name(f"1-{lease.name.partition('-')[2]}"))
 

@@ -3,9 +3,10 @@ import tempfile
 import uuid
 from contextlib import closing
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
-# Before any SDK loads: tests talk to loopback only, and never ask a cloud who they are.
+# Set before any SDK loads, so that none of them contacts a cloud's metadata service.
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ["PYTHONPATH"] = os.pathsep.join(
@@ -32,13 +33,51 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
-def pytest_sessionstart(session):
-    """Compile every kernel first, or a server doing so could outlast a test's short timeout."""
-    if not hasattr(session.config, "workerinput"):
-        for tolerance in (0, 0.25):
-            with tempfile.TemporaryDirectory() as folder:
-                write(Path(folder), tolerance)
-                verified(Path(folder, "run"))
+# These tests give other processes short timeouts, which compiling a kernel would exceed.
+NEED_COMPILED_KERNELS = (
+    "tests/server/",
+    "tests/training/distributed/",
+    "tests/training/processes/",
+)
+
+
+@cache
+def compile_kernels():
+    """Fill Numba's cache on disk, by writing and verifying runs that use every codec mode."""
+    for tolerance in (0, 0.25):
+        with tempfile.TemporaryDirectory() as folder:
+            write(Path(folder), tolerance)
+            verified(Path(folder, "run"))
+
+
+def pytest_itemcollected(item):
+    if "bucket" in item.fixturenames or item.nodeid.startswith("tests/integrations/"):
+        item.add_marker(pytest.mark.extra)
+
+
+def pytest_runtest_setup(item):
+    if item.nodeid.startswith(NEED_COMPILED_KERNELS):
+        compile_kernels()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return fail_skip_under_ci((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return fail_skip_under_ci((yield))
+
+
+def fail_skip_under_ci(report):
+    """Turn a skip into a failure if CI is set, unless the test needs a GPU."""
+    if os.environ.get("CI") and report.skipped and not hasattr(report, "wasxfail"):
+        _, _, reason = report.longrepr
+        if "needs a GPU" not in reason:
+            report.outcome = "failed"
+            report.longrepr = f"Under CI, only tests that need a GPU may skip. {reason}"
+    return report
 
 
 @dataclass(frozen=True)
@@ -51,6 +90,7 @@ class Place:
 
 @pytest.fixture(scope="session")
 def server(tmp_path_factory):
+    compile_kernels()
     with Server(tmp_path_factory.mktemp("store")) as running:
         yield running
 
@@ -59,8 +99,7 @@ def server(tmp_path_factory):
 def bucket(tmp_path_factory):
     """The URL of a bucket on a real S3 server. Its address and keys are in the environment."""
     if not s3_server.PROGRAM.exists():
-        reason = "no S3 server: `make test` installs one if micromamba, mamba or conda is there"
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+        pytest.skip("no S3 server: `make test-all` installs one with micromamba, mamba or conda")
     with s3_server.running(tmp_path_factory.mktemp("s3")) as url:
         yield url
 
@@ -74,7 +113,7 @@ def _place(request, tmp_path):
     return Place(f"{root}/{name}", f"{root}/{name}")
 
 
-@pytest.fixture(params=["folder", "server", "s3"])
+@pytest.fixture(params=["folder", "server", pytest.param("s3", marks=pytest.mark.extra)])
 def anywhere(request, tmp_path):
     return _place(request, tmp_path)
 
@@ -97,7 +136,7 @@ def repository(anywhere):
 
 @pytest.fixture
 def no_retries(monkeypatch):
-    """Any failure outlasts the timeout. A short timeout would also trip on a busy machine."""
+    """Raise the first failure. A short timeout would too, but can expire on a busy machine."""
     call = Retrier.call
     monkeypatch.setattr(
         Retrier, "call", lambda *given, **options: call(*given, **options | {"retry_for": 0})

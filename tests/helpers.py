@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from benchmarks.workloads import Training
+from tests import forks
 from wdcp.analysis.verify import verify
 from wdcp.codec.workers import Workers
 from wdcp.history import plan
@@ -92,8 +93,17 @@ def snippets(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
-def cli(*arguments, **options):
-    command = [sys.executable, "-m", "wdcp", *map(str, arguments)]
-    result = subprocess.run(command, capture_output=True, text=True, **options)
+def cli(*arguments, check=False, cwd=".", **options):
+    """Run the `wdcp` command in a forked process, and return what `subprocess.run` would.
+
+    With any other option of `subprocess.run`, such as `env`, it runs in a fresh interpreter.
+    """
+    arguments = [*map(str, arguments)]
+    if options:
+        command = [sys.executable, "-m", "wdcp", *arguments]
+        result = subprocess.run(command, capture_output=True, text=True, cwd=cwd, **options)
+    else:
+        result = forks.run_module("wdcp", arguments, cwd)
     assert "Traceback" not in result.stderr, result.stderr
+    assert not (check and result.returncode), result.stderr
     return result

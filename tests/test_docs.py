@@ -1,5 +1,6 @@
 """The manual's links lead somewhere, its commands exist, and its snippets are run."""
 
+import ast
 import re
 
 import pytest
@@ -9,7 +10,15 @@ from tests.helpers import ROOT, catalog, snippets
 from wdcp.cli import app
 
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
-TESTS = "".join(path.read_text() for path in ROOT.glob("tests/**/*.py"))
+
+
+def calls_of_snippets(source):
+    """The page and language of each call to `snippets`. Comments and strings do not count."""
+    return {
+        tuple(getattr(argument, "value", None) for argument in node.args)
+        for node in ast.walk(ast.parse(source))
+        if isinstance(node, ast.Call) and getattr(node.func, "id", None) == "snippets"
+    }
 
 
 def anchors(path):
@@ -37,12 +46,19 @@ def test_every_command_and_flag_that_is_named_exists(page):
 
 @pytest.mark.parametrize("language", ["python", "sh"])
 def test_some_test_reads_the_snippets_of_every_page(language):
-    unread = [
-        page
-        for page in PAGES
-        if snippets(page, language) and f'snippets("{page}", "{language}")' not in TESTS
-    ]
-    assert unread == []
+    sources = [path.read_text() for path in ROOT.glob("tests/**/*.py")]
+    read = {call for one in sources if "snippets" in one for call in calls_of_snippets(one)}
+
+    assert [one for one in PAGES if snippets(one, language) and (one, language) not in read] == []
+
+
+def test_a_comment_or_a_string_does_not_count_as_reading_snippets():
+    source = """
+# snippets("comment.md", "sh")
+'snippets("string.md", "sh")'
+exec(*snippets("call.md", "python"))
+"""
+    assert calls_of_snippets(source) == {("call.md", "python")}
 
 
 def test_the_snippet_on_tolerance_runs(tmp_path, monkeypatch):

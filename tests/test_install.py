@@ -14,6 +14,8 @@ from packaging.requirements import Requirement
 
 from tests.helpers import ROOT, snippets
 
+pytestmark = pytest.mark.slow
+
 
 def run(*command, cwd):
     result = subprocess.run(command, cwd=cwd, capture_output=True, text=True)

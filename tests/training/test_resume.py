@@ -1,31 +1,26 @@
 """The main promise: a killed and resumed run equals the unbroken one."""
 
 import json
+import os
 import random
 import signal
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 import torch
 
 import wdcp
-from tests.helpers import ROOT, assert_same, replays, saved_form, tiny
+from tests.forks import launch
+from tests.helpers import assert_same, replays, saved_form, tiny
 
-TRAINER = """
-import json, os, signal, sys
-import wdcp
-from tests.helpers import tiny
 
-url, total, die_in = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
-run = tiny("amp-clip", seed=die_in if sys.argv[4] == "resumes" else 0)
-with wdcp.Checkpointer(url, run.state, max_replay=3) as checkpoints:
-    for step in checkpoints.steps(total):
-        print(json.dumps([step, run.step(), checkpoints.durable_step]), flush=True)
-        if step == die_in:
-            os.kill(os.getpid(), signal.SIGKILL)
-"""
+def train_until_killed(url, total, die_in, seed, log):
+    run = tiny("amp-clip", seed=seed)
+    with log.open("w") as file, wdcp.Checkpointer(url, run.state, max_replay=3) as checkpoints:
+        for step in checkpoints.steps(total):
+            print(json.dumps([step, run.step(), checkpoints.durable_step]), file=file, flush=True)
+            if step == die_in:
+                os.kill(os.getpid(), signal.SIGKILL)
 
 
 def unbroken(recipe, total):
@@ -33,16 +28,15 @@ def unbroken(recipe, total):
     return [run.step() for _ in range(total)], saved_form(run.state)
 
 
-def test_a_trainer_killed_again_and_again_ends_equal_to_the_unbroken_run(on_disk):
+def test_a_trainer_killed_again_and_again_ends_equal_to_the_unbroken_run(on_disk, tmp_path):
     losses, final = unbroken("amp-clip", 14)
-    durable = None
+    durable, log = None, tmp_path / "log"
     for die_in in (3, 6, 9, 99):
-        mode = "resumes" if durable else "starts"
-        command = [sys.executable, "-c", TRAINER, on_disk.url, "14", str(die_in), mode]
-        result = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True)
-        events = [json.loads(line) for line in result.stdout.splitlines()]
+        seed = die_in if durable else 0  # A resume must not depend on the initial weights.
+        statuses = launch(train_until_killed, on_disk.url, 14, die_in, seed, log)
+        events = [json.loads(line) for line in log.read_text().splitlines()]
 
-        assert result.returncode == (0 if die_in == 99 else -signal.SIGKILL)
+        assert statuses == [0 if die_in == 99 else -signal.SIGKILL]
         assert events[0][0] >= (durable or 0)
         assert [loss for _, loss, _ in events] == losses[events[0][0] : die_in + 1]
         durable = events[-1][2]

@@ -12,7 +12,9 @@ import wdcp
 from benchmarks.servers import Server
 from tests.helpers import assert_same, replays, steps, verified
 from tests.training.distributed.jobs import copied, parallel
-from tests.training.distributed.launch import assert_passed, torchrun
+from tests.training.distributed.launch import assert_passed, fork_ranks, torchrun
+
+pytestmark = pytest.mark.slow
 
 
 def train_dying_once(folder, kind, url):
@@ -32,13 +34,14 @@ def train_dying_once(folder, kind, url):
 
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])
 def test_a_killed_run_ends_equal_to_the_unbroken_one(tmp_path, on_disk, kind):
-    # Each kind and each place meets both ways of coming back.
-    restarts = int((kind == "ddp") == on_disk.url.startswith("wdcp:"))
     job = 2, tmp_path, [train_dying_once]
-    output, status = torchrun(*job, restarts=restarts, kind=kind, url=on_disk.url)
-    if not restarts:
+    # Each kind and each place is tested once with a restart by torchrun, and once with a new job.
+    if (kind == "ddp") == on_disk.url.startswith("wdcp:"):
+        output, status = torchrun(*job, restarts=1, kind=kind, url=on_disk.url)
+    else:
+        _, status = fork_ranks(*job, kind=kind, url=on_disk.url)
         assert status != 0
-        output, status = torchrun(*job, kind=kind, url=on_disk.url)
+        output, status = fork_ranks(*job, kind=kind, url=on_disk.url)
 
     assert (tmp_path / "train_dying_once").exists()
     assert_passed(2, tmp_path, train_dying_once, output)
@@ -47,7 +50,7 @@ def test_a_killed_run_ends_equal_to_the_unbroken_one(tmp_path, on_disk, kind):
 
 
 def outlive_a_rank(folder):
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # torchrun would end the survivors first.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # The launcher sends it to the survivors.
     dist.barrier()
     with wdcp.Checkpointer(folder, {"own": torch.ones(9)}, timeout=8) as checkpoints:
         checkpoints.save(1).result()
@@ -61,7 +64,7 @@ def outlive_a_rank(folder):
 
 
 def test_a_rank_that_dies_before_its_upload_is_named_and_commits_nothing(tmp_path):
-    output, _ = torchrun(3, tmp_path, [outlive_a_rank])
+    output, _ = fork_ranks(3, tmp_path, [outlive_a_rank])
 
     assert "rank 0 was told" in output, output
     assert "rank 2 was told" in output, output
@@ -71,13 +74,13 @@ def test_a_rank_that_dies_before_its_upload_is_named_and_commits_nothing(tmp_pat
         assert restarted.save(2).result() == 2
 
 
-def outlive_a_server(folder, url, doomed):
+def outlive_a_server(folder, url, server_pid):
     run = parallel("fsdp")
     with wdcp.Checkpointer(url, run.state, max_replay=2) as checkpoints:
         for step in checkpoints.steps(9):
             run.step()
             if step == 4 and dist.get_rank() == 0:
-                os.kill(doomed, signal.SIGKILL)
+                os.kill(server_pid, signal.SIGKILL)
     resumed = parallel("fsdp", seed=1)
     with wdcp.Checkpointer(url, resumed.state) as checkpoints:
         assert checkpoints.resume() == 9
@@ -87,7 +90,9 @@ def outlive_a_server(folder, url, doomed):
 def test_one_of_two_servers_dies_and_no_step_is_lost(tmp_path):
     with Server(tmp_path / "store") as first, Server(tmp_path / "store") as second:
         url = f"wdcp://{first.address},{second.address}/run"
-        output, _ = torchrun(2, tmp_path, [outlive_a_server], url=url, doomed=first.process.pid)
+        output, _ = fork_ranks(
+            2, tmp_path, [outlive_a_server], url=url, server_pid=first.process.pid
+        )
         assert first.process.poll() == -signal.SIGKILL
 
     assert_passed(2, tmp_path, outlive_a_server, output)
@@ -96,14 +101,14 @@ def test_one_of_two_servers_dies_and_no_step_is_lost(tmp_path):
 
 
 def be_preempted(folder):
-    rank, heard, passes = dist.get_rank(), [], []
-    signal.signal(signal.SIGUSR1, lambda number, _: heard.append(number))
-    state = {"passes": passes}
+    rank, received, done = dist.get_rank(), [], []
+    signal.signal(signal.SIGUSR1, lambda number, _: received.append(number))
+    state = {"done": done}
     with wdcp.Checkpointer(folder, state) as checkpoints:
 
         def loop():
             for step in checkpoints.steps(every=10**6, signals=[signal.SIGUSR1]):
-                passes.append(step)
+                done.append(step)
                 # Rank 0 runs well ahead before the signal reaches rank 1 alone.
                 if (rank, step) in ((0, 40), (1, 3)):
                     dist.barrier()
@@ -115,12 +120,12 @@ def be_preempted(folder):
             loop()
 
     assert stopped.value.code == 128 + signal.SIGUSR1
-    assert heard == [signal.SIGUSR1] * rank
-    assert steps(folder) == [len(passes)]
-    assert len(passes) > 40
-    assert wdcp.load(folder, rank=rank)["passes"] == passes
+    assert received == [signal.SIGUSR1] * rank
+    assert steps(folder) == [len(done)]
+    assert len(done) > 40
+    assert wdcp.load(folder, rank=rank)["done"] == done
 
 
 def test_a_signal_to_one_rank_stops_all_at_one_durable_step(tmp_path):
-    output, _ = torchrun(2, tmp_path, [be_preempted])
+    output, _ = fork_ranks(2, tmp_path, [be_preempted])
     assert_passed(2, tmp_path, be_preempted, output)

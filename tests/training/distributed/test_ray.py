@@ -54,6 +54,7 @@ finally:
 """
 
 
+@pytest.mark.extra
 @pytest.mark.timeout(600)
 def test_a_killed_ray_worker_is_retried_from_the_newest_durable_step(tmp_path):
     if not shutil.which("unshare") or subprocess.run([*ISOLATE, "true"]).returncode:

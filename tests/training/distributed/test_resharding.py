@@ -15,7 +15,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import wdcp
 from tests.helpers import assert_same, catalog, cli
 from tests.training.distributed.jobs import copied, gathered
-from tests.training.distributed.launch import assert_passed, torchrun
+from tests.training.distributed.launch import assert_passed, fork_ranks
 from wdcp.repository.client import Run
 
 
@@ -155,8 +155,9 @@ SCENARIOS = [
 ]
 
 
+@pytest.mark.slow
 def test_four_ranks(tmp_path, subtests):
-    output, _ = torchrun(4, tmp_path, SCENARIOS)
+    output, _ = fork_ranks(4, tmp_path, SCENARIOS)
     for function in SCENARIOS:
         with subtests.test(function.__name__):
             assert_passed(4, tmp_path, function, output)

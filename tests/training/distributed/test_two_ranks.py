@@ -13,7 +13,7 @@ import wdcp
 from benchmarks.workloads import Training
 from tests.helpers import assert_same, catalog, snippets, steps
 from tests.training.distributed.jobs import copied, gathered, parallel
-from tests.training.distributed.launch import assert_passed, torchrun
+from tests.training.distributed.launch import assert_passed, fork_ranks
 from tests.training.tolerance.bounds import assert_near
 from wdcp.history import plan
 
@@ -259,8 +259,9 @@ def the_manuals_script_runs(folder):
     assert steps(folder)[-1] == 20
 
 
+@pytest.mark.slow
 def test_two_ranks(tmp_path, subtests):
-    output, _ = torchrun(2, tmp_path, SCENARIOS)
+    output, _ = fork_ranks(2, tmp_path, SCENARIOS)
     print(output)
     for function in SCENARIOS:
         with subtests.test(function.__name__):

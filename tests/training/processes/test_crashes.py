@@ -1,16 +1,19 @@
 import subprocess
 import sys
 
+import pytest
+
 from tests.helpers import ROOT
 
 
+@pytest.mark.slow
 def test_a_short_campaign_of_kills_loses_nothing():
     command = [sys.executable, "-m", "benchmarks.crashes", "--kills", "10", "--seed", "1"]
     report = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True, check=True)
     lines = [line.split(maxsplit=1) for line in report.stdout.splitlines()[:-1]]
     counts = {what: int(count) for count, what in lines}
 
-    assert counts["runs that ended equal to the unbroken one, without debris"] == 2
+    assert counts["runs that ended equal to the unbroken one, without garbage"] == 2
     assert counts["kills of a trainer on a folder"] == 5
     assert counts["kills of a trainer through a server"] > 0
     assert counts["kills of a server"] > 0

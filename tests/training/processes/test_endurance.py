@@ -1,4 +1,4 @@
-"""Nothing grows with a run's age, and size is no obstacle."""
+"""A long run leaks nothing, and very large states can be saved and resumed."""
 
 import gc
 import shutil
@@ -15,16 +15,19 @@ from wdcp.codec.snapshot import Snapshot
 from wdcp.repository.stores.local import LocalStore
 
 
-def assert_level(samples):
+def assert_no_leak(samples, *processes):
     growth = endurance.early_and_late(samples)
     # Pools start their threads on demand, and one may be ending. A leak would add one a save.
-    for what, (early, late) in growth.items():
-        if what.endswith(("threads", "open files")):
+    for process in processes:
+        for resource in ("threads", "open files"):
+            early, late = growth[f"{process} {resource}"]
             assert late <= early + 10, growth
 
 
+@pytest.mark.slow
 def test_threads_and_open_files_level_off_in_trainer_and_server(own_server):
-    assert_level(endurance.long_run(own_server.url("run"), 200, own_server))
+    samples = endurance.long_run(own_server.url("run"), 200, own_server)
+    assert_no_leak(samples, "trainer", "server")
 
 
 def test_saves_to_a_slow_store_build_no_backlog(folder, monkeypatch):
@@ -40,7 +43,7 @@ def test_saves_to_a_slow_store_build_no_backlog(folder, monkeypatch):
             samples.append(endurance.usage("trainer", psutil.Process()))
             assert (checkpoints.durable_step or 0) >= step - 1
         assert snapshots() - before <= 2
-    assert_level(samples)
+    assert_no_leak(samples, "trainer")
 
 
 def test_a_late_save_asks_no_more_of_the_store_than_an_early_one(folder, monkeypatch):
@@ -57,23 +60,25 @@ def test_a_late_save_asks_no_more_of_the_store_than_an_early_one(folder, monkeyp
 
     for name in ("names", "read", "size", "create", "stream", "settle", "delete"):
         monkeypatch.setattr(LocalStore, name, counted(name, getattr(LocalStore, name)))
-    state, eras = {"weights": np.random.default_rng(0).random(1000)}, []
+    state, periods = {"weights": np.random.default_rng(0).random(1000)}, []
     with wdcp.Checkpointer(folder, state, window=4, max_replay=4) as checkpoints:
         for total in (100, 200, 300, 400):
             work.clear()
             for _ in checkpoints.steps(total):
                 state["weights"][0] += 1
-            eras.append(work.copy())
+            periods.append(work.copy())
 
-    early, late = eras[1], eras[3]
+    early, late = periods[1], periods[3]
     assert early["stream"] == late["stream"] == 100
     assert all(late[what] <= 1.1 * early[what] for what in late), (early, late)
 
 
+@pytest.mark.extra
 def test_fifty_thousand_tensors_go_through_a_server_and_back(server):
     endurance.round_trip(server.url("many"), endurance.many_tensors(), saves=2)
 
 
+@pytest.mark.extra
 @pytest.mark.skipif(psutil.virtual_memory().total < 12 << 30, reason="needs 12 GiB of memory")
 def test_a_tensor_over_two_gibibytes_goes_through_a_server_and_back(own_server):
     try:

@@ -26,8 +26,8 @@ def train(checkpoints, state, step):
     return checkpoints.save(step)
 
 
-def impatient(checkpoints):
-    """A short timeout for the fault alone, so that a busy machine cannot fail a healthy save."""
+def short_timeout(checkpoints):
+    """Shorten the timeout only during the fault, so that a busy machine cannot fail a healthy save."""
     return mock.patch.object(checkpoints._run.retrier, "timeout", 1)
 
 
@@ -60,7 +60,7 @@ def test_a_frozen_server_fails_the_next_call_and_later_saves_succeed(own_server,
     url = own_server.url("run")
     with wdcp.Checkpointer(url, state) as checkpoints:
         train(checkpoints, state, 1).result()
-        with own_server.frozen(), impatient(checkpoints):
+        with own_server.frozen(), short_timeout(checkpoints):
             failed = train(checkpoints, state, 2)
             with pytest.raises(wdcp.UnavailableError, match=r"Step 2 was not saved.*not answered"):
                 train(checkpoints, state, 3)
@@ -79,7 +79,7 @@ def test_the_failure_of_the_very_last_save_reaches_the_caller(own_server, state)
                 if step == 1:
                     checkpoints.wait()
                     own_server.kill()
-                    impatient(checkpoints).start()
+                    short_timeout(checkpoints).start()
 
     with pytest.raises(wdcp.UnavailableError, match="Step 2 was not saved"):
         last_save_fails()
@@ -91,8 +91,8 @@ def test_a_store_that_hangs_and_then_acts_late_harms_no_later_save(folder, state
     real_stage, real_call = getattr(Run, stage), getattr(LocalStore, call)
     recovered, stuck = threading.Event(), queue.Queue()
 
-    def hurried(*arguments):
-        with impatient(checkpoints):
+    def with_short_timeout(*arguments):
+        with short_timeout(checkpoints):
             return real_stage(*arguments)
 
     def hanging(*arguments, **options):
@@ -102,7 +102,10 @@ def test_a_store_that_hangs_and_then_acts_late_harms_no_later_save(folder, state
 
     with wdcp.Checkpointer(folder, state) as checkpoints:
         train(checkpoints, state, 1).result()
-        with mock.patch.object(Run, stage, hurried), mock.patch.object(LocalStore, call, hanging):
+        with (
+            mock.patch.object(Run, stage, with_short_timeout),
+            mock.patch.object(LocalStore, call, hanging),
+        ):
             train(checkpoints, state, 2)
             with pytest.raises(wdcp.UnavailableError, match="has not answered for 1 s"):
                 checkpoints.wait()
@@ -117,13 +120,12 @@ def test_a_store_that_hangs_and_then_acts_late_harms_no_later_save(folder, state
     assert not verified(folder).damaged
 
 
-@pytest.mark.parametrize("scheme", ["wdcp", "s3"])
+@pytest.mark.parametrize("scheme", ["wdcp", pytest.param("s3", marks=pytest.mark.extra)])
 def test_a_listener_that_never_answers_is_an_error_and_not_a_new_run(state, scheme):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         address = f"127.0.0.1:{listener.getsockname()[1]}"
         url, options = f"wdcp://{address}/run", None
         if scheme == "s3":
-            pytest.importorskip("s3fs")
             url, options = "s3://bucket/run", {"key": "k", "secret": "s"}
             options["client_kwargs"] = {"endpoint_url": f"http://{address}", "region_name": "r"}
         with (
@@ -186,7 +188,7 @@ def test_with_warn_a_lost_save_is_logged_and_followed_by_a_base(own_server, stat
     with wdcp.Checkpointer(url, state, on_error="warn") as checkpoints:
         train(checkpoints, state, 1)
         train(checkpoints, state, 2).result()
-        with own_server.frozen(), impatient(checkpoints):
+        with own_server.frozen(), short_timeout(checkpoints):
             assert train(checkpoints, state, 3).exception()
         train(checkpoints, state, 4).result()
         train(checkpoints, state, 5)
@@ -200,7 +202,7 @@ def test_with_warn_close_raises_if_the_newest_save_was_lost(own_server, state):
     checkpoints = wdcp.Checkpointer(own_server.url("run"), state, on_error="warn")
     checkpoints.resume()
     own_server.kill()
-    with impatient(checkpoints):
+    with short_timeout(checkpoints):
         assert list(checkpoints.steps(1)) == [0]
 
     with pytest.raises(wdcp.UnavailableError, match="Step 1 was not saved"):

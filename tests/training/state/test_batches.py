@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import torch
 from torch.utils import data
-from torchdata.stateful_dataloader import StatefulDataLoader
 
 import wdcp
 from tests.training.state.trips import resume, save
@@ -99,9 +98,12 @@ def test_batches_resumed_inside_and_after_epochs_equal_a_plain_loop(folder, make
     assert seen == plain_loop(make)
 
 
+@pytest.mark.extra
 @pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:'set_vital'")
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_stateful_dataloader_resumes_with_the_same_samples_and_dropout(folder, workers):
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
     def make():
         return StatefulDataLoader(range(6), 2, shuffle=True, num_workers=workers)
 
