@@ -27,7 +27,7 @@ def train(checkpoints, state, step):
 
 
 def short_timeout(checkpoints):
-    """Shorten the timeout only during the fault, so that a busy machine cannot fail a healthy save."""
+    """Shorten the timeout only for the fault, or a busy machine could fail a healthy save."""
     return mock.patch.object(checkpoints._run.retrier, "timeout", 1)
 
 
