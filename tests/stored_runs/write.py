@@ -20,7 +20,7 @@ SIZE = 600
 
 
 def fingerprint(value):
-    """A hash of types, shapes and bits, which owes nothing to wdcp."""
+    """A hash of types, shapes and bits, computed without wdcp."""
     if isinstance(value, torch.Tensor):
         described = [str(value.dtype), list(value.shape), raw_bytes(value.to_dense()).hex()]
     elif isinstance(value, np.ndarray):

@@ -28,6 +28,7 @@ def unbroken(recipe, total):
     return [run.step() for _ in range(total)], saved_form(run.state)
 
 
+@pytest.mark.slow
 def test_a_trainer_killed_again_and_again_ends_equal_to_the_unbroken_run(on_disk, tmp_path):
     losses, final = unbroken("amp-clip", 14)
     durable, log = None, tmp_path / "log"

@@ -54,7 +54,7 @@ def ddp_stores_each_byte_once_and_shares_the_work(folder):
 
 
 @scenario
-def prediction_survives_sharing(folder):
+def prediction_works_when_ranks_share_the_state(folder):
     for kind, recipe, least in (("fsdp", "fp32", 3.2), ("ddp", "amp-clip", 6.3)):
         _, ratio = stored_sizes(folder / kind, parallel(kind, recipe, width=256))
         print(f"FIGURE {kind} {recipe} deltas are {ratio:.2f} times smaller")
@@ -134,7 +134,7 @@ def ddp_buffers_stay_per_rank_and_carry_over_from_rank_zero(folder):
 
 
 @scenario
-def damage_that_one_rank_finds_sends_all_back(folder):
+def damage_that_one_rank_finds_makes_all_resume_from_an_older_step(folder):
     state = {"own": torch.randn(9000)}
     with wdcp.Checkpointer(folder, state) as checkpoints:
         for step in checkpoints.steps(3):
@@ -184,7 +184,7 @@ def replicas_that_have_drifted_apart_are_refused(folder):
 
 
 @scenario
-def ranks_that_disagree_are_told(folder):
+def ranks_that_disagree_get_an_error(folder):
     with wdcp.Checkpointer(folder / "steps", {}) as checkpoints:
         checkpoints.save(dist.get_rank())
         with pytest.raises(wdcp.UsageError, match="step 0, and rank 1 step 1"):
@@ -238,7 +238,7 @@ def auto_and_stop_on_one_rank_are_followed_by_all(folder):
 
 
 @scenario
-def one_ranks_generator_is_not_handed_to_many(folder):
+def one_ranks_generator_is_not_loaded_on_several_ranks(folder):
     state = {"noise": torch.Generator(), "count": 3}
     if dist.get_rank() == 0:
         with wdcp.Checkpointer(folder, state, group="local") as checkpoints:

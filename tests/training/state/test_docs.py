@@ -1,4 +1,4 @@
-"""The page on state tells the truth."""
+"""The recipes in docs/state.md work, and the limits that it states are the real ones."""
 
 import re
 

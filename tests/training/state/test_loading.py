@@ -59,7 +59,7 @@ MISFITS = {
 
 @pytest.mark.parametrize("load", [resume, lambda url, state: wdcp.load(url, into=state)])
 @pytest.mark.parametrize(("saved", "live", "message"), MISFITS.values(), ids=MISFITS)
-def test_a_misfit_is_named_and_nothing_is_touched(folder, saved, live, message, load):
+def test_a_mismatch_is_named_and_nothing_is_touched(folder, saved, live, message, load):
     save(folder, {"first": torch.ones(1), "count": 1, "x": saved, "last": layers(2)})
     state = {"first": torch.zeros(1), "count": 0, "x": live, "last": layers(2)}
     before = saved_form(state), torch.get_rng_state()
@@ -83,7 +83,7 @@ def test_a_model_on_the_meta_device_is_not_loaded_silently(folder):
         resume(folder, {"model": layers(2, device="meta")})
 
 
-def test_a_sparse_tensor_of_another_structure_is_a_misfit(folder):
+def test_a_sparse_tensor_of_another_structure_is_a_mismatch(folder):
     save(folder, {"x": torch.eye(2).to_sparse(1)})
     with pytest.raises(MismatchError, match=r"x: .*values of shape \[2\]"):
         resume(folder, {"x": torch.eye(2).to_sparse()})

@@ -79,7 +79,7 @@ REFUSED = {
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize(("make", "hint"), REFUSED.values(), ids=REFUSED)
-def test_a_refusal_names_the_path_and_the_way_out_and_changes_nothing(folder, make, hint):
+def test_a_refusal_names_the_path_and_the_fix_and_changes_nothing(folder, make, hint):
     state = {"weights": torch.zeros(9), "extra": {}}
     with wdcp.Checkpointer(folder, state) as checkpoints:
         checkpoints.save(1).result()
@@ -122,7 +122,7 @@ def test_too_large_an_index_fails_that_save_only(on_disk):
     assert steps(on_disk.url) == [2]
 
 
-def test_pickle_needs_consent_to_load_and_runs_only_in_the_process_that_gave_it(on_disk, tmp_path):
+def test_pickle_loads_only_with_allow_pickle_and_only_in_that_process(on_disk, tmp_path):
     (seen := tmp_path / "seen").mkdir()
     state = {"witness": Witness(seen), "count": 1}
     with wdcp.Checkpointer(on_disk.url, state, allow_pickle=True, max_replay=1) as checkpoints:

@@ -1,4 +1,4 @@
-"""The bounds that docs/tolerance.md states, in float64, owing nothing to the codec."""
+"""The bounds that docs/tolerance.md states, computed in float64 without the codec."""
 
 import torch
 

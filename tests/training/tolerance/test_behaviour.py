@@ -1,4 +1,4 @@
-"""What a tolerance leaves exact, and how an approximate checkpoint makes itself known."""
+"""What a tolerance leaves exact, and how an approximate checkpoint is reported."""
 
 import json
 import logging
@@ -180,7 +180,7 @@ def test_idle_rows_come_back_as_they_were_though_gradients_are_off_between_steps
     assert_same(wdcp.load(folder)["model"]["weight"][200:], model.weight[200:])
 
 
-def test_a_replica_serves_what_the_store_holds(server, tmp_path):
+def test_the_servers_cache_serves_what_the_store_holds(server, tmp_path):
     approximate_run(url := server.url(tmp_path.name))
 
     assert replays(url)[4] == 3

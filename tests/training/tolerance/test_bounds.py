@@ -65,7 +65,7 @@ def check_chain(url, state, advance, tolerance, depth=DEPTH):
     tolerance=st.sampled_from([1e-6, 0.05, 0.25, 1, 2]),
     hazards=st.lists(st.tuples(HAZARD, st.integers(0, 3), st.integers(0, DEPTH)), max_size=8),
 )
-def test_hostile_values_stay_within_their_bounds(dtype, kind, seed, tolerance, hazards):
+def test_extreme_values_stay_within_their_bounds(dtype, kind, seed, tolerance, hazards):
     torch.manual_seed(seed)
     model = torch.nn.ParameterList(torch.randn(16, 9 + at).to(dtype) for at in range(len(hazards)))
     model.append(torch.randn(40, 8).to(dtype))
