@@ -1,9 +1,8 @@
-"""Every error that wdcp raises on purpose. Each is built from its message alone, so that it
-can cross the wire as a class name and a sentence."""
+"""The errors that wdcp raises. Each takes only a message, so a server can send it by name."""
 
 
 class WdcpError(Exception):
-    """The root of all errors raised on purpose."""
+    """The base class of all wdcp's errors."""
 
 
 class UsageError(WdcpError, ValueError):
@@ -19,7 +18,7 @@ class MissingStepError(WdcpError):
 
 
 class ExpiredError(MissingStepError):
-    """Retention dropped the checkpoint while it was being read."""
+    """Retention deleted the checkpoint while it was being read."""
 
 
 class UnstorableError(WdcpError):
@@ -31,27 +30,27 @@ class MismatchError(WdcpError):
 
 
 class ConflictError(WdcpError):
-    """The run has moved on without this writer."""
+    """Another writer has saved to the run or rolled it back, so this one may not commit."""
 
 
 class BaseRequiredError(WdcpError):
-    """The repository refuses a part that leans on older ones. The writer then sends a base."""
+    """The repository refuses a part that depends on older ones. The writer must send a base."""
 
 
 class DamagedError(WdcpError):
-    """Stored bytes are wrong or gone. Trying again will not help."""
+    """Stored data is corrupt or missing. Retrying will not help."""
 
 
 class VersionError(WdcpError):
-    """A newer release of wdcp wrote this, or client and server speak different protocols."""
+    """A newer release of wdcp wrote the data, or client and server use different protocols."""
 
 
 class StorageError(WdcpError):
-    """The store refused a request, which says nothing about the data in it."""
+    """A request to the store failed. This does not mean that the stored data is damaged."""
 
 
 class AccessError(StorageError):
-    """The server refused this token or certificate, or its own certificate cannot be trusted."""
+    """The server refused the token or certificate, or its own certificate is not trusted."""
 
 
 class UnauthenticatedError(AccessError):
@@ -63,4 +62,4 @@ class LimitError(StorageError):
 
 
 class UnavailableError(StorageError):
-    """The store or server failed in a way that may pass."""
+    """The store or server failed in a way that may be temporary."""

@@ -1,4 +1,4 @@
-"""Numbers of bytes, as people type them."""
+"""Parses sizes in bytes from flags and settings."""
 
 import re
 
@@ -6,7 +6,7 @@ from wdcp.errors import UsageError
 
 
 def parse_size(flag: str, text: str, *, least: int = 0) -> int:
-    """Such as 8GiB, 8Gi, 8.5GB or a number of bytes."""
+    """Parse a size such as 8GiB, 8Gi, 8.5GB or a plain number of bytes."""
     if match := re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?) ?(?:([kmgt])(i?))?b?", text.lower()):
         number, prefix, binary = match.groups()
         size = int(float(number) * (1024 if binary else 1000) ** " kmgt".index(prefix or " "))

@@ -14,8 +14,8 @@ from tests.helpers import saved_form, tiny
 from tests.interchange.helpers import run, run_without_torch
 from tests.training.distributed.launch import assert_passed, torchrun
 from wdcp.analysis import diff
-from wdcp.analysis.numbers import as_numbers
 from wdcp.format.dtypes import word_type
+from wdcp.format.numbers import as_numbers
 from wdcp.reader import decoder
 
 
@@ -43,9 +43,9 @@ def test_the_figures_are_those_of_the_live_tensors(on_disk, monkeypatch, recipe,
         for name, before in moments.items():
             after = saved[4]["optimizer"]["state"][number][name]
             assert_measures(found[f"optimizer.state.{number}.{name}"], before, after)
-    changes = [one["relative_change"] for one in found.values()]
+    changes = [row["relative_change"] for row in found.values()]
     assert changes == sorted(changes, reverse=True)
-    assert {one["status"] for one in run("diff", on_disk.url, 4, 4)["tensors"]} == {"unchanged"}
+    assert {row["status"] for row in run("diff", on_disk.url, 4, 4)["tensors"]} == {"unchanged"}
 
 
 def test_it_finds_the_tensor_where_a_run_blew_up(folder):
@@ -62,13 +62,13 @@ def test_it_finds_the_tensor_where_a_run_blew_up(folder):
             with gate.register_hook(penalty.add):
                 checkpoints.report(loss=training.step())
 
-    def broken(step):
+    def newly_not_finite(step):
         found = run("diff", folder, step - 1, step)["tensors"]
-        return [one["weight"] or one["name"] for one in found if one["newly_not_finite"]]
+        return [row["weight"] or row["name"] for row in found if row["newly_not_finite"]]
 
     assert run("list", folder)[5]["metrics"]["loss"] is not None
-    assert (broken(5), broken(6)) == ([], ["model.blocks.0.out.bias"] * 3)
-    assert len(broken(7)) > 40
+    assert (newly_not_finite(5), newly_not_finite(6)) == ([], ["model.blocks.0.out.bias"] * 3)
+    assert len(newly_not_finite(7)) > 40
     table = printed("diff", folder, 5, 6)
     assert table.splitlines()[2].split() == [
         "model.blocks.0.out.bias",
@@ -110,7 +110,7 @@ def test_tensors_that_come_go_or_change_form(folder):
 
     found = by_name(run("diff", folder, 1, 2))
 
-    assert [(name, one["status"]) for name, one in found.items()] == [
+    assert [(name, row["status"]) for name, row in found.items()] == [
         ("new", "added"),
         ("grown", "reshaped"),
         ("cast", "retyped"),
@@ -139,9 +139,9 @@ def test_extreme_values_are_measured(folder):
 
     found = run("diff", folder, 1, 2)["tensors"]
 
-    assert [one["name"] for one in found] == list(pairs)
-    assert [one["relative_change"] for one in found] == [None, pytest.approx(2), 1.5, 1, 0, 0]
-    assert [one["share_changed"] for one in found] == [1, 1, 0.5, 1, 0.5, 0]
+    assert [row["name"] for row in found] == list(pairs)
+    assert [row["relative_change"] for row in found] == [None, pytest.approx(2), 1.5, 1, 0, 0]
+    assert [row["share_changed"] for row in found] == [1, 1, 0.5, 1, 0.5, 0]
     assert "is in 1 tensor, and was at step 1 too" in printed("diff", folder, 1, 2)
 
 
@@ -162,7 +162,7 @@ def test_no_command_needs_torch(folder, tmp_path, capfd):
     kinds = (torch.bfloat16, torch.float8_e4m3fn)
     values = ([1.0, 2.0], [math.nan, 2.5])
     save_each(
-        folder, *({str(kind): torch.tensor(one).to(kind) for kind in kinds} for one in values)
+        folder, *({str(kind): torch.tensor(value).to(kind) for kind in kinds} for value in values)
     )
 
     run_without_torch(
@@ -212,8 +212,8 @@ def test_a_weight_and_its_moments_are_decoded_once_for_each_step(folder, monkeyp
 
     run("diff", folder, 1, 2)
 
-    held = sum(one["bytes"] for one in run("show", folder)["entries"])
-    assert sum(one.nbytes for one in decoded) == 2 * held
+    held = sum(row["bytes"] for row in run("show", folder)["entries"])
+    assert sum(tensor.nbytes for tensor in decoded) == 2 * held
 
 
 def test_damage_is_an_error_and_not_a_difference(folder):
@@ -240,6 +240,7 @@ def sharded_anew_at_each_step(folder):
             checkpoints.save(step)
 
 
+@pytest.mark.slow
 def test_shards_are_compared_whole_and_every_rank_s_own_tensors_count(tmp_path, monkeypatch):
     output, _ = torchrun(2, tmp_path, [sharded_anew_at_each_step])
     assert_passed(2, tmp_path, sharded_anew_at_each_step, output)
@@ -248,7 +249,7 @@ def test_shards_are_compared_whole_and_every_rank_s_own_tensors_count(tmp_path, 
 
     found = run("diff", url, 1, 2)["tensors"]
 
-    assert [(one["name"], one["rank"], one["nan"]) for one in found] == [
+    assert [(row["name"], row["rank"], row["nan"]) for row in found] == [
         ("own", 1, 1),
         ("grid", 0, 0),
         ("own", 0, 0),
@@ -256,7 +257,7 @@ def test_shards_are_compared_whole_and_every_rank_s_own_tensors_count(tmp_path, 
     assert_measures(found[1], grid(1), grid(2))
     assert_measures(by_name(run("diff", url, 2, 3))["grid"], grid(2), grid(3))
     shown = run("show", url, "--step", 2)
-    assert [(one["name"], one["rank"], one["shape"]) for one in shown["tensors"]] == [
+    assert [(row["name"], row["rank"], row["shape"]) for row in shown["tensors"]] == [
         ("grid", 0, [5, 7]),
         ("own", 0, [1]),
         ("own", 1, [1]),

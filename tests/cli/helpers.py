@@ -1,4 +1,4 @@
-"""What the tests of list, show, diff and report share."""
+"""Helpers for the tests of the commands."""
 
 from typer.testing import CliRunner
 
@@ -7,14 +7,14 @@ from wdcp.cli import app
 
 
 def printed(*arguments):
-    """The command's output. Its errors are raised."""
+    """Run a command in this process and return its output. Its errors are raised."""
     result = CliRunner().invoke(app, [*map(str, arguments)], catch_exceptions=False)
     assert result.exit_code == 0, result.output
     return result.stdout
 
 
 def save_each(url, *states, **options):
-    """As steps 1, 2 and so on."""
+    """Save these states as steps 1, 2 and so on."""
     live = {}
     with wdcp.Checkpointer(url, live, **options) as checkpoints:
         for step, state in enumerate(states, 1):
@@ -24,4 +24,4 @@ def save_each(url, *states, **options):
 
 
 def by_name(result):
-    return {one["name"]: one for one in result["tensors"]}
+    return {row["name"]: row for row in result["tensors"]}

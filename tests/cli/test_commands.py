@@ -8,6 +8,7 @@ import safetensors.torch
 import torch
 
 import wdcp
+from tests.cli.helpers import printed
 from tests.helpers import assert_same, catalog, cli, files, saved_form, steps, tiny
 
 HOSTILE = "[bold]x[/]\x1b[2J"
@@ -42,16 +43,16 @@ def copy(trained, server, folder):
 
 
 def as_json(*arguments):
-    return json.loads(cli(*arguments, "--json").stdout)
+    return json.loads(printed(*arguments, "--json"))
 
 
 def test_list_gives_each_checkpoint_oldest_first(url):
     listed = as_json("list", url)
 
-    assert [one["step"] for one in listed] == [1, 2, 3, 4, 5, 6]
-    assert [one["replay"] for one in listed] == [0, 1, 2, 3, 0, 1]
-    assert [one["kind"] for one in listed] == ["base", "delta", "delta", "delta", "base", "delta"]
-    assert all(one["exact"] and one["stored_bytes"] < one["state_bytes"] for one in listed)
+    assert [row["step"] for row in listed] == [1, 2, 3, 4, 5, 6]
+    assert [row["replay"] for row in listed] == [0, 1, 2, 3, 0, 1]
+    assert [row["kind"] for row in listed] == ["base", "delta", "delta", "delta", "base", "delta"]
+    assert all(row["exact"] and row["stored_bytes"] < row["state_bytes"] for row in listed)
     assert listed[0]["metrics"][HOSTILE] is None
 
 
@@ -64,15 +65,15 @@ def test_list_prints_what_users_wrote_as_text(copy):
 
 
 def test_restore_writes_what_torch_and_safetensors_load(url, trained, tmp_path):
-    cli("restore", url, "--step", 4, "-o", tmp_path / "4.pt", check=True)
-    cli("restore", url, "-o", tmp_path / "6.safetensors", check=True)
+    printed("restore", url, "--step", 4, "-o", tmp_path / "4.pt")
+    printed("restore", url, "-o", tmp_path / "6.safetensors")
 
     assert_same(torch.load(tmp_path / "4.pt"), trained[4])
     flat = safetensors.torch.load_file(tmp_path / "6.safetensors")
     model, optimizer = trained[6]["model"], trained[6]["optimizer"]["state"]
     expected = {f"model.{name}": tensor for name, tensor in model.items()}
     expected |= {
-        f"optimizer.state.{n}.{k}": v for n, one in optimizer.items() for k, v in one.items()
+        f"optimizer.state.{n}.{k}": v for n, value in optimizer.items() for k, v in value.items()
     }
     assert_same(flat, expected | {"tied": model["head.weight"]})
 
@@ -83,9 +84,7 @@ def test_a_dry_run_prints_the_plan_and_writes_nothing(copy, tmp_path):
 
     assert [file["kind"] for file in plan["files"]] == ["base", "delta", "delta"]
     assert all((copy / file["path"]).stat().st_size == file["bytes"] for file in plan["files"])
-    assert (
-        "\n\nStep 3 is a base and 2 deltas" in cli("restore", copy, "--step", 3, "--dry-run").stdout
-    )
+    assert "\n\nStep 3 is a base and 2 deltas" in printed("restore", copy, "--step", 3, "--dry-run")
     assert files(tmp_path) == before
 
 
@@ -120,6 +119,7 @@ def test_a_mistake_gets_one_line_and_changes_nothing(copy, tmp_path, arguments, 
     assert files(tmp_path) == before
 
 
+@pytest.mark.slow
 def test_verify_tells_intact_from_damaged_from_unknown(copy, tmp_path):
     assert cli("verify", copy).returncode == 0
     path = f"parts/{catalog(copy).timeline[4].parts[0]}"
@@ -130,7 +130,7 @@ def test_verify_tells_intact_from_damaged_from_unknown(copy, tmp_path):
     assert result.returncode == 1
     assert f"{path} is damaged" in result.stdout
     assert "It costs steps 5-6.\nThe newest good step is 4." in result.stdout
-    assert as_json("verify", copy)["good_steps"] == [1, 2, 3, 4]
+    assert json.loads(cli("verify", copy, "--json").stdout)["good_steps"] == [1, 2, 3, 4]
     assert cli("restore", copy, "-o", tmp_path / "out.safetensors").returncode == 1
     assert os.listdir(tmp_path) == ["run"]
     with socket.socket() as unused:
@@ -142,25 +142,25 @@ def test_verify_tells_intact_from_damaged_from_unknown(copy, tmp_path):
 def test_rollback_abandons_later_steps_but_leaves_them_reachable(url, trained, tmp_path):
     assert as_json("rollback", url, 4) == {"step": 4, "abandoned": [5, 6]}
 
-    assert [one["step"] for one in as_json("list", url)] == [1, 2, 3, 4]
+    assert [row["step"] for row in as_json("list", url)] == [1, 2, 3, 4]
     last = as_json("list", url, "--all")[-1]
     assert (last["step"], last["abandoned"]) == (6, True)
-    cli("restore", url, "--id", last["id"], "-o", tmp_path / "6.safetensors", check=True)
+    printed("restore", url, "--id", last["id"], "-o", tmp_path / "6.safetensors")
     assert_same(safetensors.torch.load_file(tmp_path / "6.safetensors")["tied"], trained[6]["tied"])
 
 
 def test_a_pin_outlasts_the_window_until_it_is_released(url):
-    cli("pin", url, 2, check=True)
+    printed("pin", url, 2)
     with wdcp.Checkpointer(url, {}, window=1, keep_older=0) as checkpoints:
         checkpoints.resume(skip=["model", "optimizer", "scheduler", "tied"])
         checkpoints.save(7)
     assert steps(url) == [2, 7]
 
-    assert "has expired" in cli("unpin", url, 2).stdout
+    assert "has expired" in printed("unpin", url, 2)
     assert steps(url) == [7]
 
 
-def test_gc_deletes_debris_and_nothing_else(copy):
+def test_gc_deletes_garbage_and_nothing_else(copy):
     garbage = "parts/0-0123456789abcdef-1-r0-a0.part"
     (copy / "parts/notes.txt").write_text("mine")
     kept = files(copy)
@@ -168,7 +168,7 @@ def test_gc_deletes_debris_and_nothing_else(copy):
 
     assert as_json("gc", copy, "--dry-run")["files"] == [garbage]
     assert garbage in files(copy)
-    assert "Deleted 1 file" in cli("gc", copy).stdout
+    assert "Deleted 1 file" in printed("gc", copy)
     assert files(copy) == kept
 
 
@@ -177,9 +177,10 @@ def test_list_loads_neither_numba_nor_torch(copy):
 
     loaded = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
     assert "msgspec" in loaded
-    assert not loaded & {"numba", "torch", "grpc"}
+    assert not loaded & {"numba", "torch", "grpc", "ml_dtypes"}
 
 
+@pytest.mark.slow
 def test_the_demo_measures_an_equal_run():
     result = as_json("demo", "--steps", 16)
 

@@ -18,7 +18,7 @@ STATE = {"weights": np.arange(100.0)}
 
 
 def names(root):
-    return [one["name"] for one in run("list", root)]
+    return [row["name"] for row in run("list", root)]
 
 
 def test_a_root_lists_its_runs_under_urls_that_work(anywhere):
@@ -29,7 +29,7 @@ def test_a_root_lists_its_runs_under_urls_that_work(anywhere):
 
     listed = run("list", f"{anywhere.url}/")
 
-    assert [(one["name"], one["step"], one["checkpoints"]) for one in listed] == [
+    assert [(row["name"], row["step"], row["checkpoints"]) for row in listed] == [
         ("gpt", 3, 3),
         ("team/é 1", 1, 1),
         ("team/é 1/inner", 2, 2),
@@ -60,7 +60,7 @@ def test_a_whole_server_lists_the_runs_that_it_can_serve(tmp_path):
         for unreachable in ("50%", os.fsdecode(b"\xff")):
             shutil.copytree(tmp_path / "team/gpt", tmp_path / unreachable)
         for spelling in (root, f"{root}/"):
-            assert [one["url"] for one in run("list", spelling)] == [server.url("team/gpt")]
+            assert [row["url"] for row in run("list", spelling)] == [server.url("team/gpt")]
         with pytest.raises(wdcp.NotARunError, match="no run at"):
             run("list", server.url("te"))
 

@@ -32,12 +32,12 @@ def reported(url, tmp_path):
 
 
 def chart(tree, label):
-    return next(one for one in tree.iter("svg") if one.get("aria-label") == label)
+    return next(value for value in tree.iter("svg") if value.get("aria-label") == label)
 
 
 def bars(chart):
-    found = (one for one in chart.iter("rect") if one.get("class") != "hover")
-    return [(one.get("class"), float(one.get("height"))) for one in found]
+    found = (value for value in chart.iter("rect") if value.get("class") != "hover")
+    return [(value.get("class"), float(value.get("height"))) for value in found]
 
 
 def text(element):
@@ -55,8 +55,8 @@ def test_the_page_draws_what_list_says(on_disk, tmp_path):
     sizes = chart(tree, "Bytes per save")
     full = 100 - float(sizes.find(".//polyline").get("points").rpartition(",")[2])
     assert bars(sizes) == [
-        (one["kind"], pytest.approx(full * one["stored_bytes"] / one["state_bytes"], abs=0.05))
-        for one in listed
+        (row["kind"], pytest.approx(full * row["stored_bytes"] / row["state_bytes"], abs=0.05))
+        for row in listed
     ]
     depths = [height for kind, height in bars(chart(tree, "Replay depth")) if kind == "delta"]
     assert depths == [66.67, 100, 33.33]
@@ -79,15 +79,15 @@ def test_names_stay_text_and_the_page_asks_for_nothing(tmp_path):
 
     assert tree.find(".//h3").text == HOSTILE.replace("\x1b", "\\x1b")
     assert tree.find(".//h1").text == "<b onclick=x>\\udcff"
-    assert not {one.tag for one in tree.iter()} & {"script", "img", "b", "link", "a"}
-    assert not any(re.search("^on|src|href", key) for one in tree.iter() for key in one.attrib)
+    assert not {value.tag for value in tree.iter()} & {"script", "img", "b", "link", "a"}
+    assert not any(re.search("^on|src|href", key) for value in tree.iter() for key in value.attrib)
     assert not re.search(r"url\(|@import", tree.find(".//style").text)
 
 
 def test_a_rollback_and_a_damaged_commit_show(folder, tmp_path):
     train(folder, [1, 2, 3])
     wdcp.rollback(folder, 2)
-    assert [one.text for one in reported(folder, tmp_path).iter("s")] == ["3"]
+    assert [value.text for value in reported(folder, tmp_path).iter("s")] == ["3"]
 
     max((folder / "commits").iterdir()).write_text("damage")
     assert "Newer steps may be missing" in text(reported(folder, tmp_path))
@@ -107,7 +107,9 @@ def test_thousands_of_checkpoints_make_a_small_page_that_keeps_each_spike():
     assert len(written) < 1_500_000
     assert "secret" not in written
     loss = chart(parsed(written), "loss")
-    heights = re.findall(r",(\S+)", " ".join(one.get("points") for one in loss.iter("polyline")))
+    heights = re.findall(
+        r",(\S+)", " ".join(value.get("points") for value in loss.iter("polyline"))
+    )
     assert (heights.count("16.67"), set(heights)) == (1, {"16.67", "98.33"})
     assert bars(loss) == [("unsound", 100)]
     assert "These are the newest 500 of 3,000." in written
@@ -117,9 +119,9 @@ def test_thousands_of_checkpoints_make_a_small_page_that_keeps_each_spike():
 def test_an_axis_holds_any_numbers_in_order(values):
     scale = scales.fitting(values)
 
-    places = [scale(one) for one in sorted([*values, *scale.ticks])]
+    places = [scale(value) for value in sorted([*values, *scale.ticks])]
     assert places == sorted(places, reverse=True)
-    assert all(0 <= one <= 100 for one in places)
+    assert all(0 <= value <= 100 for value in places)
     assert len(set(scale.ticks.values())) == len(scale.ticks) <= 7
 
 
@@ -143,5 +145,5 @@ def test_the_manual_s_commands_give_what_it_shows(tmp_path, monkeypatch):
 
     (shown,) = snippets("docs/inspecting.md", "text")
     for line in shown.splitlines():
-        assert line.split() in [one.split() for one in output.splitlines()]
+        assert line.split() in [line.split() for line in output.splitlines()]
     assert (tmp_path / "report.html").exists()

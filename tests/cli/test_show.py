@@ -29,13 +29,13 @@ def test_show_gives_tensors_sizes_and_the_chain(on_disk):
         assert bool(one["stored_bytes"]) == name.startswith("head.")
     assert (tensors["tied"]["tied_to"], tensors["tied"]["stored_bytes"]) == ("model.head.weight", 0)
     assert tensors["optimizer.state.0.exp_avg"]["weight"] == "model.head.weight"
-    entries = {one["name"]: one for one in shown["entries"]}
+    entries = {row["name"]: row for row in shown["entries"]}
     assert list(entries) == list(training.state)
-    assert entries["model"]["bytes"] == sum(one.nbytes for one in training.model.parameters())
-    assert 0.8 < sum(one["stored_bytes"] for one in entries.values()) / shown["stored_bytes"] < 1
-    assert [one["step"] for one in shown["chain"]] == [None, None, None, 4, 5]
-    assert [one["kind"] for one in shown["chain"]] == ["base", *["delta"] * 4]
-    assert all(one["bytes"] == len(held[one["files"][0]]) for one in shown["chain"])
+    assert entries["model"]["bytes"] == sum(tensor.nbytes for tensor in training.model.parameters())
+    assert 0.8 < sum(row["stored_bytes"] for row in entries.values()) / shown["stored_bytes"] < 1
+    assert [row["step"] for row in shown["chain"]] == [None, None, None, 4, 5]
+    assert [row["kind"] for row in shown["chain"]] == ["base", *["delta"] * 4]
+    assert all(row["bytes"] == len(held[row["files"][0]]) for row in shown["chain"])
     assert "Restoring it replays 3 deltas.\nloss=" in printed("show", on_disk.url, "--step", 4)
 
 
@@ -44,7 +44,7 @@ def test_a_base_names_the_older_file_that_it_points_into(folder):
 
     shown = run("show", folder)
 
-    assert [one["kind"] for one in shown["chain"]] == ["unchanged chunks", "base"]
+    assert [row["kind"] for row in shown["chain"]] == ["unchanged chunks", "base"]
     assert shown["chain"][0]["files"] == run("show", folder, "--step", 1)["chain"][0]["files"]
     assert by_name(shown)["frozen"]["stored_bytes"] == 0
 

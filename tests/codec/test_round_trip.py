@@ -80,14 +80,15 @@ def round_trip(recipe, old, new, encoding, decoding):
     return data
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("predictor", "dtypes"), CASES)
 @settings(max_examples=120)
 @given(data=st.data(), seed=st.integers(0, 1 << 32), flushing_side=st.sampled_from([0, 1]))
 def test_any_bits_come_back(pools, predictor, dtypes, data, seed, flushing_side):
     rng, pattern = np.random.default_rng(seed), st.sampled_from(sorted(PATTERNS))
     count = data.draw(st.integers(1, 300) | st.sampled_from([4096, 65535, 65536]))
-    old = [words(rng, count, one, data.draw(pattern), data.draw(pattern)) for one in dtypes]
-    new = [words(rng, count, one, data.draw(pattern), data.draw(pattern)) for one in dtypes]
+    old = [words(rng, count, dtype, data.draw(pattern), data.draw(pattern)) for dtype in dtypes]
+    new = [words(rng, count, dtype, data.draw(pattern), data.draw(pattern)) for dtype in dtypes]
     if data.draw(st.booleans()):
         new = [before + change for before, change in zip(old, new, strict=True)]
     constants = [
@@ -102,7 +103,9 @@ def test_any_bits_come_back(pools, predictor, dtypes, data, seed, flushing_side)
 @pytest.mark.parametrize(("predictor", "dtypes"), CASES)
 def test_denormal_moments_encode_alike_whichever_side_flushes(pools, predictor, dtypes):
     rng = np.random.default_rng(0)
-    old, new = ([words(rng, 5000, one, "denormal", "normal") for one in dtypes] for _ in range(2))
+    old, new = (
+        [words(rng, 5000, dtype, "denormal", "normal") for dtype in dtypes] for _ in range(2)
+    )
     constants = np.resize(np.float32(PLAUSIBLE), predictor.constants).tobytes()
     recipe = (Term(predictor.name, tuple(range(len(dtypes))), constants),)
 

@@ -1,4 +1,4 @@
-"""What real training costs to store, with all metadata counted."""
+"""The stored size of real training runs, including all metadata."""
 
 from dataclasses import replace
 from functools import partial
@@ -13,7 +13,7 @@ from wdcp.history import plan
 
 
 def delta_ratio(url, state, step, settling=0):
-    """The worst ratio of three deltas after 20 steps, having checked that the last restores."""
+    """Train 20 steps, save, check the last restore, and return the worst ratio of three deltas."""
     for _ in range(20):
         step()
     with wdcp.Checkpointer(url, state) as checkpoints:
@@ -22,11 +22,11 @@ def delta_ratio(url, state, step, settling=0):
     assert_same(wdcp.load(url), saved_form(state))
     held = catalog(url)
     return min(
-        plan.state_bytes(held, one) / plan.stored_bytes(held, one) for one in held.timeline[-3:]
+        plan.state_bytes(held, ckpt) / plan.stored_bytes(held, ckpt) for ckpt in held.timeline[-3:]
     )
 
 
-LEAST = {
+MIN_RATIO = {
     "fp32": 3.4,
     "fp32-clip": 3.4,
     "amp": 8,
@@ -38,22 +38,28 @@ LEAST = {
     "sgd": 2.3,
     "sgd-amp": 5.3,
 }
+FAST = ("fp32", "amp", "sgd")
+RECIPE_CASES = [
+    pytest.param(recipe, marks=() if recipe in FAST else pytest.mark.slow) for recipe in MIN_RATIO
+]
 
 
-@pytest.mark.parametrize("recipe", LEAST)
+@pytest.mark.parametrize("recipe", RECIPE_CASES)
 def test_deltas_are_small(folder, recipe):
     run = Training(recipe, layers=1)
-    assert delta_ratio(folder, run.state, run.step) >= LEAST[recipe]
+    assert delta_ratio(folder, run.state, run.step) >= MIN_RATIO[recipe]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["amp-clip", "bf16", "sgd-amp"])
 @pytest.mark.parametrize("variant", ["fused", "foreach"])
 def test_every_variant_of_an_optimizer_is_predicted(folder, recipe, variant):
     optimizer = partial(RECIPES[recipe].optimizer, **{variant: True})
     run = Training(replace(RECIPES[recipe], optimizer=optimizer), layers=1)
-    assert delta_ratio(folder, run.state, run.step) >= LEAST[recipe]
+    assert delta_ratio(folder, run.state, run.step) >= MIN_RATIO[recipe]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("recipe", "least"), [("ema", 3.4 * 16 / 12), ("masters", 8 * 14 / 12)])
 def test_averages_and_rounded_copies_cost_next_to_nothing(folder, recipe, least):
     run = Training(recipe, layers=1)
@@ -83,7 +89,7 @@ def test_a_step_that_the_scaler_skips_is_free_and_the_next_is_predicted(folder):
 
     held = catalog(folder)
     _, skipped, after = (
-        plan.state_bytes(held, one) / plan.stored_bytes(held, one) for one in held.timeline
+        plan.state_bytes(held, ckpt) / plan.stored_bytes(held, ckpt) for ckpt in held.timeline
     )
     assert skipped > 500
     assert after > 6.5
@@ -143,6 +149,7 @@ def test_stored_bytes_counts_every_byte_that_a_save_adds(folder):
     assert plan.stored_bytes(held, held.timeline[1]) == added
 
 
+@pytest.mark.slow
 def test_frozen_weights_are_on_disk_once_across_bases_and_resumes(on_disk):
     for total in (12, 24):
         run = Training("frozen")
@@ -151,7 +158,7 @@ def test_frozen_weights_are_on_disk_once_across_bases_and_resumes(on_disk):
             for _ in checkpoints.steps(total):
                 run.step()
 
-    frozen = sum(one.nbytes for one in run.model.parameters() if not one.requires_grad)
+    frozen = sum(tensor.nbytes for tensor in run.model.parameters() if not tensor.requires_grad)
     sizes = sorted(map(len, files(on_disk.files).values()))
     assert list(replays(on_disk.url).values()).count(0) >= 3
     assert sizes[-1] < frozen

@@ -1,4 +1,4 @@
-"""The pure rules, with no disk involved."""
+"""The rules for commits, retention and garbage, tested without any store."""
 
 import itertools
 import math
@@ -47,11 +47,11 @@ class Simulated:
 
     @property
     def steps(self):
-        return [one.step for one in self.catalog.timeline]
+        return [ckpt.step for ckpt in self.catalog.timeline]
 
     @property
     def abandoned(self):
-        return [one.step for one in self.catalog.checkpoints if one.abandoned]
+        return [ckpt.step for ckpt in self.catalog.checkpoints if ckpt.abandoned]
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_older_bases_lie_ever_further_apart_at_every_age_of_a_long_run():
     for step in range(1, 5001):
         run.save(step)
         if step >= 200:
-            ages = [step - one for one in reversed(run.steps[:-3])]
+            ages = [step - value for value in reversed(run.steps[:-3])]
             assert len(ages) == 7
             assert ages[-1] >= step / 6
             # Evenly spaced ones would leave a first gap of hundreds of times its age.
@@ -168,7 +168,7 @@ HELD = Catalog(9, 8, SaveId(2, A, 5), parts={f"2-{A}-5-r0-a1.part": PartEntry(1,
         pytest.param("model.part", False, id="foreign"),
     ],
 )
-def test_a_part_is_debris_only_once_it_can_never_be_committed(file, goes):
+def test_a_part_is_garbage_only_once_it_can_never_be_committed(file, goes):
     assert garbage.part_is_garbage(file, HELD) == goes
 
 

@@ -1,4 +1,4 @@
-"""What the tests of import, restore and copy share."""
+"""Helpers for the tests of import, restore and copy."""
 
 import json
 import os
@@ -12,7 +12,7 @@ from wdcp.cli import app
 
 
 def run(*arguments):
-    """The command's JSON. Its errors are raised."""
+    """Run a command in this process and return its JSON. Its errors are raised."""
     result = CliRunner().invoke(app, [*map(str, arguments), "--json"], catch_exceptions=False)
     assert result.exit_code == 0, result.output
     return json.loads(result.stdout)
@@ -28,7 +28,7 @@ def run_without_torch(*commands):
 
 
 def every_kind():
-    """Random bits, so NaNs with payloads too, and one tensor of several chunks."""
+    """Return tensors of many dtypes, with random bits, and one that spans several chunks."""
     bits = torch.randint(256, (6, 64), dtype=torch.uint8)
     names = ["float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "complex64", "int64"]
     return {name: bits.clone().view(getattr(torch, name)) for name in names} | {

@@ -49,7 +49,7 @@ def test_an_approximate_step_stays_labelled_wherever_it_goes(folder, tmp_path):
 
     assert_same(wdcp.load(tmp_path / "copy"), wdcp.load(folder, 3))
     for name in ("copy", "imported"):
-        assert [(one.step, one.tolerance) for one in catalog(tmp_path / name).timeline] == [
+        assert [(ckpt.step, ckpt.tolerance) for ckpt in catalog(tmp_path / name).timeline] == [
             (3, 0.25)
         ]
 
@@ -130,6 +130,7 @@ def sharded_dcp_resumes_sharded(folder):
     assert_same(finish(folder / "run", new, 2), gathered(copied(old)))
 
 
+@pytest.mark.slow
 def test_two_ranks_resume_from_a_copy_and_from_dcp(tmp_path):
     functions = [copy_keeps_every_ranks_state, sharded_dcp_resumes_sharded, trainer_ranks_draw_on]
     output, _ = torchrun(2, tmp_path, functions)

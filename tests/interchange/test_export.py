@@ -63,11 +63,11 @@ def test_only_takes_patterns_dotted_names_and_several(trained, tmp_path):
     assert_same(only("extra.inner"), state["extra"]["inner"])
     assert_same(only("extra.epoch"), {"extra": {"epoch": 1}})
     assert_same(only("sched*", "extra"), {name: state[name] for name in ("scheduler", "extra")})
-    head = {name[5:]: one for name, one in model.items() if name.startswith("head.")}
+    head = {name[5:]: value for name, value in model.items() if name.startswith("head.")}
     assert_same(only("model.head"), head)
     assert {*only("model.head.*")["model"]} == {f"head.{name}" for name in head}
     assert {*only("model.*.bias")["model"]} == {name for name in model if name.endswith(".bias")}
-    moments = {at: {"exp_avg": one["exp_avg"]} for at, one in state["optimizer"]["state"].items()}
+    moments = {at: {"exp_avg": row["exp_avg"]} for at, row in state["optimizer"]["state"].items()}
     assert_same(only("*.exp_avg"), {"optimizer": {"state": moments}})
 
 
@@ -129,7 +129,7 @@ def test_shards_hold_the_model_within_their_size_and_replace_older_ones(trained,
     assert_same({name: shards[index[name]][name] for name in index}, dict(trained[1][4]["model"]))
     assert len(index) > len(shards) > 2
     for shard in shards.values():
-        assert len(shard) == 1 or sum(one.nbytes for one in shard.values()) <= 20 * 1024
+        assert len(shard) == 1 or sum(tensor.nbytes for tensor in shard.values()) <= 20 * 1024
 
     with pytest.raises(wdcp.UsageError, match="--force"):
         run("restore", url, "-o", output)

@@ -13,6 +13,8 @@ import wdcp
 from tests.helpers import assert_same, catalog, snippets, verified
 from tests.interchange.helpers import run
 
+pytestmark = pytest.mark.extra
+
 
 def gpt(seed=0):
     from transformers import GPT2Config, GPT2LMHeadModel

@@ -1,4 +1,4 @@
-"""Files that rot, shrink or vanish."""
+"""Stored files that are corrupted, truncated or deleted."""
 
 import shutil
 
@@ -22,7 +22,7 @@ def cut(path, size):
     path.write_bytes(path.read_bytes()[:size])
 
 
-def harms(size):
+def corruptions(size):
     for at in {*range(0, size, size // 4), *range(size - 250, size, 99), size - 1}:
         if at >= 0:
             yield f"flip byte {at}", lambda path, at=at: flip(path, at)
@@ -32,7 +32,7 @@ def harms(size):
 
 
 def part_of(folder, step):
-    (checkpoint,) = (one for one in catalog(folder).timeline if one.step == step)
+    (checkpoint,) = (ckpt for ckpt in catalog(folder).timeline if ckpt.step == step)
     return folder / "parts" / checkpoint.parts[0]
 
 
@@ -60,7 +60,7 @@ def old_part(folder):
 
 
 def restorable(folder):
-    """The steps that load. Each other one must raise a named error, and none give wrong bits."""
+    """Return the steps that load correctly. Every other step must raise a wdcp error."""
     good = []
     for step in STEPS:
         try:
@@ -72,7 +72,7 @@ def restorable(folder):
 
 
 def resumable(folder, scratch):
-    """The steps that a rollback and a resume reach. Unlike a load, that reads random states."""
+    """Return the steps that can be rolled back to and resumed, which also reads random states."""
     shutil.rmtree(scratch, ignore_errors=True)
     shutil.copytree(folder, scratch)
     good, step = [], STEPS[-1]
@@ -86,16 +86,19 @@ def resumable(folder, scratch):
     return good
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("which", range(7))
 def test_verify_names_a_damaged_part_and_exactly_the_steps_that_it_costs(run, tmp_path, which):
     name = f"parts/{list(catalog(run).parts)[which]}"
     content, outcomes = (run / name).read_bytes(), set()
-    for label, harm in harms(len(content)):
-        harm(run / name)
+    for label, corrupt in corruptions(len(content)):
+        corrupt(run / name)
         report, good = verified(run), resumable(run, tmp_path / "scratch")
 
         assert list(report.damaged) == [name], label
-        assert [one.step for one in report.damaged[name].costs] == sorted({*STEPS} - {*good}), label
+        assert [ckpt.step for ckpt in report.damaged[name].costs] == sorted({*STEPS} - {*good}), (
+            label
+        )
         assert report.newest_good_step == max(good, default=None), label
         assert set(restorable(run)) >= set(good), label
         outcomes.add(tuple(good))
@@ -105,12 +108,13 @@ def test_verify_names_a_damaged_part_and_exactly_the_steps_that_it_costs(run, tm
     assert min(outcomes, key=len) == tuple(step for step in STEPS if step not in lost)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [7, 8, 9])
 def test_a_damaged_commit_costs_at_most_its_own_step(run, number):
     path, newest = commit(run, number), 8 if number == 9 else 9
     content = path.read_bytes()
-    for label, harm in harms(len(content)):
-        harm(path)
+    for label, corrupt in corruptions(len(content)):
+        corrupt(path)
         report = verified(run)
 
         named = {name for name in report.damaged if name.startswith("commits/")}
@@ -121,9 +125,9 @@ def test_a_damaged_commit_costs_at_most_its_own_step(run, number):
 
 
 def test_damage_to_the_marker_costs_nothing(run):
-    for _, harm in harms(8):
+    for _, corrupt in corruptions(8):
         (run / "wdcp-run").write_bytes(b"a marker")
-        harm(run / "wdcp-run")
+        corrupt(run / "wdcp-run")
         assert resumed(run) == (9, 0)
     train(run, [10])
     assert (run / "wdcp-run").exists()
@@ -135,7 +139,7 @@ def test_verify_names_each_of_several_damaged_files(run):
         flip(path, 20)
     report = verified(run)
     assert {run / name for name in report.damaged} == set(hit)
-    assert [one.step for one in report.intact] == [7, 8]
+    assert [ckpt.step for ckpt in report.intact] == [7, 8]
 
 
 @pytest.mark.parametrize("folder_hit", ["parts", "commits"])
@@ -179,10 +183,10 @@ def test_with_no_intact_checkpoint_resume_fails_and_touches_nothing(run):
     assert files(run) == before
 
 
-@pytest.mark.parametrize("harm", [lambda path: path.unlink(), lambda path: cut(path, 0)])
-def test_a_run_that_has_lost_its_commits_is_not_a_new_run(run, harm):
+@pytest.mark.parametrize("corrupt", [lambda path: path.unlink(), lambda path: cut(path, 0)])
+def test_a_run_that_has_lost_its_commits_is_not_a_new_run(run, corrupt):
     for path in (run / "commits").iterdir():
-        harm(path)
+        corrupt(path)
     before = files(run)
     with Trainer(run) as trainer:
         for attempt in (trainer.resume, lambda: trainer.store(1), lambda: verified(run)):
@@ -191,11 +195,11 @@ def test_a_run_that_has_lost_its_commits_is_not_a_new_run(run, harm):
     assert files(run) == before
 
 
-@pytest.mark.parametrize("harm", [lambda path: path.unlink(), lambda path: flip(path, 100)])
-def test_a_rotten_part_that_bases_point_into_is_stored_afresh(folder, caplog, harm):
+@pytest.mark.parametrize("corrupt", [lambda path: path.unlink(), lambda path: flip(path, 100)])
+def test_a_rotten_part_that_bases_point_into_is_stored_afresh(folder, caplog, corrupt):
     with Trainer(folder, window=1, max_replay=1, keep_older=0) as trainer:
         trainer.store(1, 2, 3, 4)
-        harm(rotten := old_part(folder))
+        corrupt(rotten := old_part(folder))
         with pytest.raises(wdcp.DamagedError, match=rotten.name):
             wdcp.load(folder)
         trainer.store(5)

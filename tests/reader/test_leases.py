@@ -10,7 +10,6 @@ import pytest
 import wdcp
 from tests.helpers import assert_same, verified
 from tests.repository.runs import Trainer, decoded, intercept, listed, resumed, state_at
-from wdcp.reader import parts
 from wdcp.reader.checkpoint import opened
 from wdcp.repository.client import Run
 from wdcp.repository.interface import Selection
@@ -18,6 +17,7 @@ from wdcp.repository.interface import Selection
 OPTIONS = {"window": 2, "max_replay": 1, "keep_older": 0}
 
 
+@pytest.mark.slow
 def test_a_reader_never_fails_while_the_trainer_saves_every_step(anywhere):
     done, seen = threading.Event(), set()
 
@@ -44,7 +44,7 @@ def test_a_reader_never_fails_while_the_trainer_saves_every_step(anywhere):
 
 
 class Overtaking:
-    """Has the trainer move the whole window on, just before one call of the reader's."""
+    """Makes the trainer save past its whole window just before one of the reader's store calls."""
 
     def __init__(self, trainer, at, *, can_lease):
         self.fired, self._trainer, self._at, self._can_lease = False, trainer, at, can_lease
@@ -117,13 +117,13 @@ def test_a_long_read_stays_under_a_lease(folder, monkeypatch, renewal_fails):
                 raise OSError(errno.EIO, "injected")
         return proceed()
 
-    monkeypatch.setattr(parts, "LEASE_SECONDS", 0)  # Renewal is always due.
+    monkeypatch.setattr("wdcp.reader.leases.LEASE_SECONDS", 0)  # Renewal is always due.
     with Trainer(folder, **OPTIONS) as trainer:
         trainer.store(1, 2, 3, 4)
         intercept(monkeypatch, hook)
-        with Run.open(folder) as run, opened(run, Selection()) as contents:
+        with Run.open(folder) as run, opened(run, Selection()) as reader:
             trainer.store(5, 6, 7, 8)
-            assert_same(decoded(contents), state_at(4))
+            assert_same(decoded(reader), state_at(4))
             assert len(leases) > 1
             assert len(listed(folder, "leases")) == 1
     assert not listed(folder, "leases")

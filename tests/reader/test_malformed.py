@@ -1,4 +1,4 @@
-"""Files whose digests are right and whose content is not."""
+"""Files with valid digests and invalid content."""
 
 import json
 import os
@@ -20,6 +20,7 @@ from wdcp.format.records import Hasher
 from wdcp.repository.url import open_repository
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the memory cap")
 def test_mutated_files_are_read_or_refused_within_a_memory_cap(folder):
     result = subprocess.run(
@@ -108,16 +109,19 @@ def test_a_commit_of_enormous_size_is_damaged_and_is_not_read_whole(folder):
 @pytest.mark.parametrize(
     ("edit", "problem"),
     [
-        (lambda held: held["settings"].update(max_replay=limits.MAX_REPLAY + 1), "max_replay"),
-        (lambda held: held["checkpoints"][0].update(step=3), "out of order"),
-        (lambda held: held["checkpoints"][0].update(id=2), "out of order"),
-        (lambda held: held["checkpoints"].clear(), "no checkpoint"),
-        (lambda held: held["parts"].popitem(), "without its parts"),
-        (lambda held: held.update(parts=dict(reversed(held["parts"].items()))), "parts that it"),
-        (lambda held: held["checkpoints"][0].update(parts=["../../elsewhere"]), "regex"),
+        (lambda commit: commit["settings"].update(max_replay=limits.MAX_REPLAY + 1), "max_replay"),
+        (lambda commit: commit["checkpoints"][0].update(step=3), "out of order"),
+        (lambda commit: commit["checkpoints"][0].update(id=2), "out of order"),
+        (lambda commit: commit["checkpoints"].clear(), "no checkpoint"),
+        (lambda commit: commit["parts"].popitem(), "without its parts"),
         (
-            lambda held: held["checkpoints"][0].update(
-                metrics={str(one): 0.0 for one in range(limits.MAX_METRICS + 1)}
+            lambda commit: commit.update(parts=dict(reversed(commit["parts"].items()))),
+            "parts that it",
+        ),
+        (lambda commit: commit["checkpoints"][0].update(parts=["../../elsewhere"]), "regex"),
+        (
+            lambda commit: commit["checkpoints"][0].update(
+                metrics={str(value): 0.0 for value in range(limits.MAX_METRICS + 1)}
             ),
             "metrics",
         ),
@@ -125,10 +129,10 @@ def test_a_commit_of_enormous_size_is_damaged_and_is_not_read_whole(folder):
 )
 def test_a_commit_that_makes_no_sense_is_damaged(folder, edit, problem):
     train(folder, [1, 2])
-    held = unpacked((folder / f"commits/{2:012}.commit").read_bytes())
-    edit(held)
+    commit = unpacked((folder / f"commits/{2:012}.commit").read_bytes())
+    edit(commit)
     with pytest.raises(wdcp.DamagedError, match=problem):
-        read_catalog(packed(held))
+        read_catalog(packed(commit))
 
 
 def test_a_commit_from_a_later_release_is_not_taken_for_damage(folder):

@@ -30,7 +30,7 @@ def snapshot(rank, box):
     leaves = [
         node for name in ("shared", "own") for node in (name, ["numpy.array", ["tensor", name]])
     ]
-    bundles = {(piece,): Arrays([one.ravel().view(np.uint32)]) for piece, one in arrays.items()}
+    bundles = {(piece,): Arrays([value.ravel().view(np.uint32)]) for piece, value in arrays.items()}
     return Snapshot(["dict", "state", ["dict", *leaves], "random", ["dict"]], bundles)
 
 

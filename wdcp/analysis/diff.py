@@ -1,4 +1,4 @@
-"""Comparing two checkpoints, with only a block of the first in memory at a time."""
+"""Compares two checkpoints, keeping only one block of the first in memory at a time."""
 
 import math
 import threading
@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from wdcp.analysis.inventory import Tensor, inventory
-from wdcp.analysis.numbers import is_numeric
-from wdcp.analysis.tensor_stats import TensorDiffStats, tally
+from wdcp.analysis.tensor_stats import TensorDiffStats, diff_stats
 from wdcp.codec.workers import Workers
 from wdcp.format.dtypes import ITEM_BYTES, Words, words_per_element
+from wdcp.format.numbers import is_numeric
 from wdcp.format.part import Box, Shape
 from wdcp.reader.checkpoint import CheckpointReader, Progress
 
@@ -19,12 +19,12 @@ BLOCK_BYTES = 128 << 20
 
 @dataclass(eq=False)
 class Difference:
-    """One name at two steps. `tensor` is the later, unless there is only the earlier."""
+    """How one tensor differs between two steps. `tensor` is `new`, or `old` if it was removed."""
 
     tensor: Tensor
     old: Tensor | None
     new: Tensor | None
-    tally: TensorDiffStats = field(default_factory=TensorDiffStats)
+    stats: TensorDiffStats = field(default_factory=TensorDiffStats)
 
     @property
     def comparable(self) -> bool:
@@ -41,19 +41,19 @@ class Difference:
             return "reshaped"
         if self.old.piece.dtype != self.new.piece.dtype:
             return "retyped"
-        return "changed" if self.tally.changed else "unchanged"
+        return "changed" if self.stats.changed else "unchanged"
 
     @property
     def measured(self) -> bool:
         """Whether any element is a finite number at both steps."""
-        unsound = self.tally.nan + self.tally.infinite
+        not_finite = self.stats.nan + self.stats.infinite
         numeric = self.comparable and is_numeric(self.tensor.piece.dtype)
-        return numeric and (not unsound or unsound < self.tensor.piece.elements)
+        return numeric and (not not_finite or not_finite < self.tensor.piece.elements)
 
     @property
     def relative_change(self) -> float:
-        """The norm of the change over that of the old values. Leaving all zeros counts as 1."""
-        change, old = self.tally.change_norm, self.tally.old_norm
+        """The norm of the change over that of the old values, or 1 if zeros have changed."""
+        change, old = self.stats.change_norm, self.stats.old_norm
         if change == math.inf:
             return change
         return change / old if old else float(change > 0)
@@ -64,12 +64,12 @@ class Difference:
     @property
     def severity(self) -> tuple[object, ...]:
         return (
-            self.share(self.tally.broken),
+            self.share(self.stats.newly_not_finite),
             self.status in ("removed", "reshaped", "retyped"),
             self.relative_change,
             self.status == "added",
-            self.share(self.tally.changed),
-            self.tally.nan,
+            self.share(self.stats.changed),
+            self.stats.nan,
         )
 
 
@@ -79,92 +79,93 @@ Block = list[tuple[Difference, Box]]
 def differences(
     old: CheckpointReader, new: CheckpointReader, workers: Workers, progress: Progress | None = None
 ) -> list[Difference]:
-    """Every tensor of either checkpoint, worst first. Names that stay tied count once."""
+    """Compare every tensor of either checkpoint, worst first. Tied tensors are compared once."""
     found = _paired(inventory(old), inventory(new))
     by_rank: dict[CheckpointReader, list[Difference]] = defaultdict(list)
-    for one in found:
-        if one.new and one.new.piece.elements:
-            by_rank[one.new.holder].append(one)
-    total = sum(one.tensor.piece.nbytes for some in by_rank.values() for one in some)
-    for holder, some in by_rank.items():
-        for block in _blocks(some):
-            _compare(holder, block, workers)
+    for diff in found:
+        if diff.new and diff.new.piece.elements:
+            by_rank[diff.new.reader].append(diff)
+    total = sum(diff.tensor.piece.nbytes for diffs in by_rank.values() for diff in diffs)
+    for reader, diffs in by_rank.items():
+        for block in _blocks(diffs):
+            _compare(reader, block, workers)
             if progress:
                 progress(_nbytes(block), total)
-    return sorted(found, key=lambda one: one.severity, reverse=True)
+    return sorted(found, key=lambda diff: diff.severity, reverse=True)
 
 
 def _paired(olds: Sequence[Tensor], news: Sequence[Tensor]) -> list[Difference]:
-    left = {(one.rank, one.name): one for one in olds}
+    left = {(old.rank, old.name): old for old in olds}
     found = [Difference(new, left.pop((new.rank, new.name), None), new) for new in news]
     found += [Difference(old, old, None) for old in left.values()]
     return [
-        one
-        for one in found
-        if not (one.old and one.new and one.new.tied_to and one.new.tied_to == one.old.tied_to)
+        diff
+        for diff in found
+        if not (diff.old and diff.new and diff.new.tied_to and diff.new.tied_to == diff.old.tied_to)
     ]
 
 
 def _blocks(found: Iterable[Difference]) -> Iterator[Block]:
-    """A weight and its moments are decoded together, so they are cut alike and kept together."""
+    """Divide the work into blocks. A weight and its moments decode together, so share a block."""
     groups: dict[object, list[Difference]] = defaultdict(list)
-    for one in found:
-        tensor = one.tensor
-        # A block holds a stored tensor once, so a second name for one goes by itself.
-        alone = tensor.tied_to or (one.old and one.old.tied_to)
-        groups[one if alone else tensor.weight or tensor.piece.name, tensor.piece.shape].append(one)
+    for diff in found:
+        tensor = diff.tensor
+        # A block can hold each stored tensor only once, so a tied name gets its own group.
+        alone = tensor.tied_to or (diff.old and diff.old.tied_to)
+        key = diff if alone else tensor.weight or tensor.piece.name
+        groups[key, tensor.piece.shape].append(diff)
     block: Block = []
     held, room = set[tuple[int, str]](), BLOCK_BYTES
     for group in groups.values():
-        sides = [pair for one in group for pair in enumerate((one.old, one.new))]
+        sides = [pair for diff in group for pair in enumerate((diff.old, diff.new))]
         stored = {(at, side.piece.name) for at, side in sides if side}
-        width = sum(ITEM_BYTES[(one.old or one.tensor).piece.dtype] for one in group)
+        width = sum(ITEM_BYTES[(diff.old or diff.tensor).piece.dtype] for diff in group)
         for box in _boxes(group[0].tensor.piece.shape, max(BLOCK_BYTES // width, 1)):
             needed = width * math.prod(box.shape)
             if block and (needed > room or held & stored):
                 yield block
                 block, held, room = [], set(), BLOCK_BYTES
-            block += [(one, box) for one in group]
+            block += [(diff, box) for diff in group]
             held |= stored
             room -= needed
     if block:
         yield block
 
 
-def _boxes(shape: Shape, most: int) -> Iterator[Box]:
-    """Cut a tensor into runs of at most this many elements."""
-    if math.prod(shape) <= most:
+def _boxes(shape: Shape, limit: int) -> Iterator[Box]:
+    """Split a tensor into contiguous boxes of at most `limit` elements."""
+    if math.prod(shape) <= limit:
         yield Box((0,) * len(shape), shape)
         return
-    rows = max(most // math.prod(shape[1:]), 1)
+    rows = max(limit // math.prod(shape[1:]), 1)
     for start in range(0, shape[0], rows):
-        for box in _boxes(shape[1:], most):
+        for box in _boxes(shape[1:], limit):
             yield Box((start, *box.offset), (min(rows, shape[0] - start), *box.shape))
 
 
 def _nbytes(block: Block) -> int:
-    return sum(math.prod(box.shape) * ITEM_BYTES[one.tensor.piece.dtype] for one, box in block)
+    return sum(math.prod(box.shape) * ITEM_BYTES[diff.tensor.piece.dtype] for diff, box in block)
 
 
-def _compare(holder: CheckpointReader, block: Block, workers: Workers) -> None:
-    olds = [(one.old, box) for one, box in block if one.old and one.comparable]
+def _compare(reader: CheckpointReader, block: Block, workers: Workers) -> None:
+    olds = [(diff.old, box) for diff, box in block if diff.old and diff.comparable]
     wanted = {old.piece.name: box for old, box in olds}
-    arrays = olds[0][0].holder.arrays(wanted, workers) if olds else {}
-    by_name = {one.tensor.piece.name: one for one, _ in block}
+    arrays = olds[0][0].reader.arrays(wanted, workers) if olds else {}
+    by_name = {diff.tensor.piece.name: diff for diff, _ in block}
     lock = threading.Lock()
 
     def measure(name: str, at: int, words: Words) -> None:
-        one, before = by_name[name], None
-        dtype = one.tensor.piece.dtype
-        if one.old and one.comparable:
-            piece, old_words = arrays[one.old.piece.name]
+        diff, before = by_name[name], None
+        dtype = diff.tensor.piece.dtype
+        if diff.old and diff.comparable:
+            piece, old_words = arrays[diff.old.piece.name]
             start, stop = (
                 edge // words_per_element(dtype) * words_per_element(piece.dtype)
                 for edge in (at, at + words.size)
             )
             before = old_words[start:stop], piece.dtype
-        counted = tally(before, (words, dtype))
+        stats = diff_stats(before, (words, dtype))
         with lock:
-            one.tally += counted
+            diff.stats += stats
 
-    holder.stream({one.tensor.piece.name: box for one, box in block}, measure, workers)
+    reader.stream({diff.tensor.piece.name: box for diff, box in block}, measure, workers)

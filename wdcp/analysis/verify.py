@@ -1,4 +1,4 @@
-"""Decoding everything that a run holds, each record once, to learn what is damaged."""
+"""Finds damage by decoding everything that a run holds. Each record is decoded only once."""
 
 from dataclasses import dataclass, field
 
@@ -31,7 +31,7 @@ class Report:
 
     @property
     def newest_good_step(self) -> int | None:
-        return max((one.step for one in self.intact if not one.abandoned), default=None)
+        return max((ckpt.step for ckpt in self.intact if not ckpt.abandoned), default=None)
 
 
 def verify(run: Run, workers: Workers, progress: Progress | None = None) -> Report:
@@ -39,31 +39,31 @@ def verify(run: Run, workers: Workers, progress: Progress | None = None) -> Repo
         verifier = _Verifier(reader, workers, progress)
         for part in reader.needed:
             verifier.check_file(part)
-        # Newest first, since replaying a checkpoint proves its ancestors on the way.
-        culprits = {one.id: verifier.check(one) for one in reversed(reader.checkpoints)}
-        # Without a lease, a live trainer may have deleted files meanwhile. That is not damage.
+        # Check the newest first, since replaying a checkpoint also verifies its ancestors.
+        culprits = {ckpt.id: verifier.check(ckpt) for ckpt in reversed(reader.checkpoints)}
+        # Without a lease, a running trainer may have deleted files meanwhile, which is not damage.
         expired = reader.expired() if verifier.problems else set()
 
     damaged = {path: Damage(problem) for path, problem in reader.head.damaged.items()}
     for part, problem in verifier.problems.items():
         if part not in expired:
-            costs = [one for one in reader.checkpoints if part in culprits[one.id]]
+            costs = [ckpt for ckpt in reader.checkpoints if part in culprits[ckpt.id]]
             damaged[f"{PARTS}/{part}"] = Damage(problem, costs)
-    return Report([one for one in reader.checkpoints if not culprits[one.id]], damaged)
+    return Report([ckpt for ckpt in reader.checkpoints if not culprits[ckpt.id]], damaged)
 
 
 class _Verifier:
     def __init__(self, reader: PartReader, workers: Workers, progress: Progress | None) -> None:
         self.problems: dict[str, str] = {}
         self._reader, self._workers, self._progress = reader, workers, progress
-        # By part and offset: the damaged part that spoils a record, or None if it is good.
+        # Maps a record's part and offset to the damaged part that breaks it, or to None if intact.
         self._verdicts: dict[tuple[str, int], str | None] = {}
         self._total = sum(reader.catalog.parts[part].size for part in reader.needed) + sum(
-            plan.state_bytes(reader.catalog, one) for one in reader.checkpoints
+            plan.state_bytes(reader.catalog, ckpt) for ckpt in reader.checkpoints
         )
 
     def check_file(self, part: str) -> None:
-        """Check stored bytes, which finds damage that earlier damage would hide from decoding."""
+        """Check a file's digests. This finds damage that decoding misses behind earlier damage."""
         try:
             summary, hasher = self._reader.summary(part), Hasher()
             for at in range(0, summary.body_size, _BLOCK_BYTES):
@@ -74,10 +74,10 @@ class _Verifier:
                 raise DamagedPartError(part, "its chunks are not the ones that were saved")
             self._reader.index(summary)
         except DamagedPartError as error:
-            self._note(error)
+            self._record_damage(error)
 
     def check(self, checkpoint: Checkpoint) -> set[str]:
-        """The damaged parts that keep this checkpoint from being restored."""
+        """Return the damaged parts that prevent this checkpoint from being restored."""
         culprits: set[str] = set()
         try:
             CheckpointReader(self._reader, checkpoint).check_complete()
@@ -87,36 +87,36 @@ class _Verifier:
                     culprits |= found
                     self._advance(done)
         except DamagedPartError as error:
-            culprits.add(self._note(error))
+            culprits.add(self._record_damage(error))
         return culprits
 
     def _check_batch(self, batch: list[ChunkChain]) -> tuple[set[str], int]:
-        unknown = [one for one in batch if _key(one.records[-1]) not in self._verdicts]
+        unknown = [chain for chain in batch if _key(chain.records[-1]) not in self._verdicts]
         payloads: Payloads = {}
-        records = [record for history in unknown for record in history.records]
+        records = [record for chain in unknown for record in chain.records]
         for part in {record.part for record in records}:
             try:
                 payloads |= decoder.fetch(self._reader.read, (r for r in records if r.part == part))
             except DamagedPartError as error:
-                self._note(error)
-        for history in unknown:
-            self._check_history(history, payloads)
-        culprits = {self._verdicts[_key(history.records[-1])] for history in batch}
-        return set(filter(None, culprits)), sum(history.nbytes for history in batch)
+                self._record_damage(error)
+        for chain in unknown:
+            self._check_chain(chain, payloads)
+        culprits = {self._verdicts[_key(chain.records[-1])] for chain in batch}
+        return set(filter(None, culprits)), sum(chain.nbytes for chain in batch)
 
-    def _check_history(self, history: ChunkChain, payloads: Payloads) -> None:
-        state, culprit = history.allocate(), None
-        for record in history.records:
+    def _check_chain(self, chain: ChunkChain, payloads: Payloads) -> None:
+        state, culprit = chain.allocate(), None
+        for record in chain.records:
             if not culprit and record not in payloads:
                 culprit = record.part
             if not culprit:
                 try:
-                    decoder.apply_checked(history, record, payloads, state)
+                    decoder.apply_checked(chain, record, payloads, state)
                 except DamagedPartError as error:
-                    culprit = self._note(error)
+                    culprit = self._record_damage(error)
             self._verdicts[_key(record)] = culprit
 
-    def _note(self, error: DamagedPartError) -> str:
+    def _record_damage(self, error: DamagedPartError) -> str:
         self.problems.setdefault(error.part, error.problem)
         return error.part
 

@@ -1,4 +1,4 @@
-"""The `wdcp` command. Commands import what is slow to load only when they run."""
+"""The `wdcp` command. Each subcommand imports slow modules only when it runs."""
 
 import logging
 import sys
@@ -8,20 +8,7 @@ from typing import Annotated
 
 import typer
 
-from wdcp.cli import (
-    copy,
-    demo,
-    diff,
-    gc,
-    importing,
-    listing,
-    pin,
-    report,
-    restore,
-    rollback,
-    show,
-    verify,
-)
+from wdcp.cli import copy, demo, diff, importing, listing, manage, report, restore, show, verify
 from wdcp.cli.output import printable
 from wdcp.errors import DamagedError, WdcpError
 
@@ -35,10 +22,10 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "restore": restore.restore,
     "import": importing.import_checkpoint,
     "copy": copy.copy,
-    "rollback": rollback.rollback,
-    "pin": pin.pin,
-    "unpin": pin.unpin,
-    "gc": gc.gc,
+    "rollback": manage.rollback,
+    "pin": manage.pin,
+    "unpin": manage.unpin,
+    "gc": manage.gc,
     "demo": demo.demo,
 }
 for name, command in _COMMANDS.items():
@@ -57,7 +44,7 @@ def _options(
         bool, typer.Option("--version", help="Show the version.", callback=_show_version)
     ] = False,
 ) -> None:
-    """Look into, restore and look after wdcp runs."""
+    """Inspect, restore and manage wdcp runs."""
 
 
 def main() -> None:

@@ -1,9 +1,11 @@
+"""The `wdcp copy` command."""
+
 from typing import Annotated
 
 import typer
 
-from wdcp.cli.choosing import Best, ById, ByStep, Exact, caveat, selection
-from wdcp.cli.options import DEFAULT_TIMEOUT, Json, Timeout, Url
+from wdcp.cli.describe import caveat
+from wdcp.cli.options import DEFAULT_TIMEOUT, Best, ById, ByStep, Exact, Json, Timeout, Url, select
 from wdcp.cli.output import print_json, progress_bar, say, size
 from wdcp.history import plan
 from wdcp.repository.client import Run
@@ -23,7 +25,7 @@ def copy(
     from wdcp.codec.workers import Workers
     from wdcp.interchange import copy as copying
 
-    wanted = selection(step, checkpoint_id, best, exact)
+    wanted = select(step, checkpoint_id, best, exact)
     with (
         Run.open(url, timeout=timeout) as source,
         Run.open(target, timeout=timeout) as new,
@@ -32,8 +34,8 @@ def copy(
     ):
         catalog = copying.copy(source, wanted, new, workers, progress)
     checkpoint = catalog.timeline[0]
-    stored = plan.stored_bytes(catalog, checkpoint)
+    nbytes = plan.stored_bytes(catalog, checkpoint)
     if as_json:
-        print_json({"step": checkpoint.step, "exact": checkpoint.exact, "stored_bytes": stored})
+        print_json({"step": checkpoint.step, "exact": checkpoint.exact, "stored_bytes": nbytes})
     else:
-        say(f"Copied step {checkpoint.step} to {target} ({size(stored)}).{caveat(checkpoint)}")
+        say(f"Copied step {checkpoint.step} to {target} ({size(nbytes)}).{caveat(checkpoint)}")

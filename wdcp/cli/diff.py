@@ -1,10 +1,12 @@
+"""The `wdcp diff` command."""
+
 from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from wdcp.cli.facts import facts, notes, tensor_notes
+from wdcp.cli.describe import checkpoint_json, notes, tensor_notes
 from wdcp.cli.options import DEFAULT_TIMEOUT, Json, Timeout, Url
 from wdcp.cli.output import count, finite, print_json, print_table, progress_bar, say
 from wdcp.format.catalog import Checkpoint
@@ -15,7 +17,7 @@ if TYPE_CHECKING:
     from wdcp.analysis.diff import Difference
     from wdcp.analysis.inventory import Tensor
 
-# Of each entry, or an optimizer's moments, which move most, would crowd out the weights.
+# The limit is for each entry. Otherwise an optimizer's moments would crowd out the weights.
 _WORST_SHOWN = 10
 
 
@@ -43,36 +45,36 @@ def diff(
     ):
         found = differences(old, new, workers, progress)
     if as_json:
-        a, b = (facts(one.reader.catalog, one.checkpoint) for one in (old, new))
-        print_json({"a": a, "b": b, "tensors": [_facts(one) for one in found]})
+        a, b = (checkpoint_json(side.reader.catalog, side.checkpoint) for side in (old, new))
+        print_json({"a": a, "b": b, "tensors": [_tensor_json(item) for item in found]})
     else:
         _print(found, old.checkpoint, new.checkpoint, show_all)
 
 
-def _facts(one: "Difference") -> dict[str, Any]:
+def _tensor_json(item: "Difference") -> dict[str, Any]:
     return {
-        "name": one.tensor.name,
-        "rank": one.tensor.rank,
-        "weight": one.tensor.weight,
-        "status": one.status,
-        "a": _form(one.old),
-        "b": _form(one.new),
-        "share_changed": one.share(one.tally.changed) if one.comparable else None,
-        "relative_change": finite(one.relative_change) if one.measured else None,
-        "largest_change": finite(one.tally.largest_change) if one.measured else None,
-        "nan": one.tally.nan,
-        "infinite": one.tally.infinite,
-        "newly_not_finite": one.tally.broken,
+        "name": item.tensor.name,
+        "rank": item.tensor.rank,
+        "weight": item.tensor.weight,
+        "status": item.status,
+        "a": _layout_json(item.old),
+        "b": _layout_json(item.new),
+        "share_changed": item.share(item.stats.changed) if item.comparable else None,
+        "relative_change": finite(item.relative_change) if item.measured else None,
+        "largest_change": finite(item.stats.largest_change) if item.measured else None,
+        "nan": item.stats.nan,
+        "infinite": item.stats.infinite,
+        "newly_not_finite": item.stats.newly_not_finite,
     }
 
 
-def _form(tensor: "Tensor | None") -> dict[str, Any] | None:
+def _layout_json(tensor: "Tensor | None") -> dict[str, Any] | None:
     return {"dtype": tensor.piece.dtype, "shape": list(tensor.piece.shape)} if tensor else None
 
 
 def _print(found: Sequence["Difference"], old: Checkpoint, new: Checkpoint, show_all: bool) -> None:
-    differing = [one for one in found if one.status != "unchanged"]
-    notable = [one for one in found if one.status != "unchanged" or one.tally.nan]
+    differing = [item for item in found if item.status != "unchanged"]
+    notable = [item for item in found if item.status != "unchanged" or item.stats.nan]
     if shown := found if show_all else _worst(notable):
         print_table(["Tensor", ">Changed", ">Relative", ">Largest", "Notes"], map(_row, shown))
         print()
@@ -84,43 +86,43 @@ def _print(found: Sequence["Difference"], old: Checkpoint, new: Checkpoint, show
         f"From step {old.step} to {new.step}, {len(differing):,} of "
         f"{count(len(found), 'tensor')} changed.{more}"
     )
-    if broken := sum(bool(one.tally.broken) for one in found):
-        say(f"NaN or infinity is new in {count(broken, 'tensor')}.")
-    elif unsound := sum(bool(one.tally.nan or one.tally.infinite) for one in found):
-        say(f"NaN or infinity is in {count(unsound, 'tensor')}, and was at step {old.step} too.")
+    if newly_bad := sum(bool(item.stats.newly_not_finite) for item in found):
+        say(f"NaN or infinity is new in {count(newly_bad, 'tensor')}.")
+    elif not_finite := sum(bool(item.stats.nan or item.stats.infinite) for item in found):
+        say(f"NaN or infinity is in {count(not_finite, 'tensor')}, and was at step {old.step} too.")
 
 
 def _worst(found: Sequence["Difference"]) -> list["Difference"]:
     seen, shown = Counter[str](), []
-    for one in sorted(found, key=_is_raw_bytes):
-        seen[one.tensor.entry] += 1
-        if seen[one.tensor.entry] <= _WORST_SHOWN:
-            shown.append(one)
+    for item in sorted(found, key=_is_raw_bytes):
+        seen[item.tensor.entry] += 1
+        if seen[item.tensor.entry] <= _WORST_SHOWN:
+            shown.append(item)
     return shown
 
 
-def _is_raw_bytes(one: "Difference") -> bool:
-    """A loader's random state changes wholly at every step, and that says nothing."""
-    return one.status == "changed" and one.tensor.piece.dtype == "uint8"
+def _is_raw_bytes(item: "Difference") -> bool:
+    """Whether this is a change in raw bytes, such as a loader's random state, which is noise."""
+    return item.status == "changed" and item.tensor.piece.dtype == "uint8"
 
 
-def _row(one: "Difference") -> list[str]:
-    counts = {"NaN": one.tally.nan, "infinite": one.tally.infinite}
+def _row(item: "Difference") -> list[str]:
+    counts = {"NaN": item.stats.nan, "infinite": item.stats.infinite}
     remarks = [f"{number:,} {kind}" for kind, number in counts.items() if number]
-    if one.status in ("added", "removed"):
-        remarks.append(one.status)
-    elif one.old and one.status in ("reshaped", "retyped"):
-        was, now = (f"{it.piece.dtype}{list(it.piece.shape)}" for it in (one.old, one.tensor))
+    if item.status in ("added", "removed"):
+        remarks.append(item.status)
+    elif item.old and item.status in ("reshaped", "retyped"):
+        was, now = (f"{t.piece.dtype}{list(t.piece.shape)}" for t in (item.old, item.tensor))
         remarks.append(f"{was} became {now}")
-    sizes = one.relative_change, one.tally.largest_change
+    sizes = item.relative_change, item.stats.largest_change
     return [
-        one.tensor.name,
-        _percent(one.share(one.tally.changed)) if one.comparable else "-",
-        *(f"{size:.3g}" if one.measured else "-" for size in sizes),
-        ", ".join([*remarks, *tensor_notes(one.tensor)]),
+        item.tensor.name,
+        _percent(item.share(item.stats.changed)) if item.comparable else "-",
+        *(f"{size:.3g}" if item.measured else "-" for size in sizes),
+        ", ".join([*remarks, *tensor_notes(item.tensor)]),
     ]
 
 
 def _percent(share: float) -> str:
-    """Only none is 0, and only all is 100."""
+    """Format a fraction, without rounding it to 0% or 100%."""
     return f"{share:.0%}" if share in (0, 1) else f"{min(100 * share, 99.9):.3g}%"

@@ -1,3 +1,5 @@
+"""The `wdcp import` command."""
+
 from pathlib import Path
 from typing import Annotated
 

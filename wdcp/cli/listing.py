@@ -1,13 +1,15 @@
+"""The `wdcp list` command."""
+
 import logging
 from typing import Annotated, Any
 
 import typer
 
-from wdcp.cli.facts import facts, notes, ratio, warned_head
+from wdcp.cli.describe import checkpoint_json, read_head, table_row
 from wdcp.cli.options import DEFAULT_TIMEOUT, Json, Timeout
 from wdcp.cli.output import count, iso_time, local_time, print_json, print_table, say, size
 from wdcp.errors import NotARunError
-from wdcp.format.catalog import Catalog, Checkpoint
+from wdcp.format.catalog import Catalog
 from wdcp.history import plan
 from wdcp.repository.client import Run
 from wdcp.repository.interface import Found, RunSummary
@@ -28,25 +30,25 @@ def list_checkpoints(
 ) -> None:
     """List a run's checkpoints, oldest first, or the runs under a root."""
     with Run.open(url, timeout=timeout, as_root=True) as run:
-        held = _held(run)
-    if isinstance(held, Found):
-        _print_runs(url, held, as_json)
+        found = _catalog_or_runs(run)
+    if isinstance(found, Found):
+        _print_runs(url, found, as_json)
     else:
-        _print_checkpoints(held, show_all, as_json)
+        _print_checkpoints(found, show_all, as_json)
 
 
-def _held(run: Run) -> Catalog | Found:
+def _catalog_or_runs(run: Run) -> Catalog | Found:
     if is_whole_server(run.name):
-        return _searched(run)
+        return _search(run)
     try:
-        return warned_head(run).catalog
+        return read_head(run).catalog
     except NotARunError:
-        if (found := _searched(run)).runs:
+        if (found := _search(run)).runs:
             return found
         raise
 
 
-def _searched(root: Run) -> Found:
+def _search(root: Run) -> Found:
     try:
         found = root.search()
     except NotARunError:
@@ -63,30 +65,19 @@ def _searched(root: Run) -> Found:
 def _print_checkpoints(catalog: Catalog, show_all: bool, as_json: bool) -> None:
     shown = catalog.checkpoints if show_all else catalog.timeline
     if as_json:
-        print_json([facts(catalog, checkpoint) for checkpoint in shown])
+        print_json([checkpoint_json(catalog, checkpoint) for checkpoint in shown])
         return
     headings = [">Step", "Kind", ">Replay", ">Stored", ">Ratio", "Saved", "Notes"]
-    print_table(headings, (_checkpoint_row(catalog, checkpoint) for checkpoint in shown))
+    print_table(headings, (table_row(catalog, ckpt, local_time) for ckpt in shown))
     stored = sum(part.size for part in catalog.parts.values())
     state = plan.state_bytes(catalog, catalog.timeline[-1])
     print()
     say(f"{count(len(shown), 'checkpoint')} in {size(stored)}. The state is {size(state)}.")
 
 
-def _checkpoint_row(catalog: Catalog, checkpoint: Checkpoint) -> list[object]:
-    known = facts(catalog, checkpoint)
-    return [
-        *(known[name] for name in ("step", "kind", "replay")),
-        size(known["stored_bytes"]),
-        ratio(known["state_bytes"], known["stored_bytes"]),
-        local_time(checkpoint.time),
-        notes(checkpoint),
-    ]
-
-
 def _print_runs(root: str, found: Found, as_json: bool) -> None:
     if as_json:
-        print_json([_run_facts(root, run) for run in found.runs])
+        print_json([_run_json(root, run) for run in found.runs])
         return
     if found.runs:
         headings = ["Run", ">Step", ">Kept", ">State", ">Stored", "Saved"]
@@ -99,8 +90,8 @@ def _print_runs(root: str, found: Found, as_json: bool) -> None:
     say(f"{count(len(found.runs), 'run')} in {size(stored)}.")
 
 
-def _run_facts(root: str, run: RunSummary) -> dict[str, Any]:
-    known = {
+def _run_json(root: str, run: RunSummary) -> dict[str, Any]:
+    fields = {
         "step": run.step,
         "checkpoints": run.checkpoints,
         "state_bytes": run.state_bytes,
@@ -110,7 +101,7 @@ def _run_facts(root: str, run: RunSummary) -> dict[str, Any]:
     return {
         "name": run.name,
         "url": run_url(root, run.name),
-        **(known if run.checkpoints else dict.fromkeys(known)),
+        **(fields if run.checkpoints else dict.fromkeys(fields)),
         "problem": run.problem or None,
     }
 

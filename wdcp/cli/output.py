@@ -1,4 +1,4 @@
-"""Tables, progress bars and JSON. Whatever came from a user is printed as plain text."""
+"""Prints tables, progress bars and JSON. Text from users is escaped and never read as markup."""
 
 import json
 import math
@@ -6,29 +6,17 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
 
-from rich import box, progress
+from rich import box, filesize, progress
 from rich.console import Console
-from rich.filesize import decimal as size
 from rich.table import Column, Table
 from rich.text import Text
 
-__all__ = [
-    "count",
-    "finite",
-    "iso_time",
-    "local_time",
-    "print_json",
-    "print_table",
-    "printable",
-    "progress_bar",
-    "say",
-    "size",
-]
+size = filesize.decimal
 
 
 def printable(text: str) -> str:
-    """Escape what a terminal would act on."""
-    return "".join(one if one.isprintable() else ascii(one)[1:-1] for one in text)
+    """Escape control characters, which a terminal would interpret."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def say(text: str) -> None:
@@ -48,7 +36,7 @@ def iso_time(seconds: float) -> str:
 
 
 def finite(number: float | None) -> float | None:
-    """JSON has no NaN or infinity."""
+    """Replace NaN and infinity with None, since JSON cannot hold them."""
     return number if number is not None and math.isfinite(number) else None
 
 
@@ -57,23 +45,23 @@ def print_json(value: object) -> None:
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """A heading that starts with `>` is of a right-aligned column."""
+    """Print a table. A heading that starts with `>` makes its column right-aligned."""
     columns = [
-        Column(one.lstrip(">"), justify="right" if one[0] == ">" else "left", overflow="fold")
-        for one in headings
+        Column(name.lstrip(">"), justify="right" if name[0] == ">" else "left", overflow="fold")
+        for name in headings
     ]
     table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for row in rows:
         table.add_row(*(Text(printable(str(cell))) for cell in row))
     console = Console()
     if not console.is_terminal:
-        console.width = 10_000  # A pipe wants one row to a line.
+        console.width = 10_000  # Do not wrap rows when the output is piped.
     console.print(table)
 
 
 @contextmanager
 def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
-    """Yield a function of the work just done and the total. The bar shows only on a terminal."""
+    """Yield a callback for the work just done and the total. The bar shows only on a terminal."""
     console = Console(stderr=True)
     columns = (label, progress.BarColumn(), progress.TaskProgressColumn())
     with progress.Progress(

@@ -1,11 +1,13 @@
+"""The `wdcp restore` command."""
+
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from wdcp.cli.choosing import Best, ById, ByStep, Exact, caveat, selection
-from wdcp.cli.options import DEFAULT_TIMEOUT, Json, Timeout, Url
+from wdcp.cli.describe import caveat
+from wdcp.cli.options import DEFAULT_TIMEOUT, Best, ById, ByStep, Exact, Json, Timeout, Url, select
 from wdcp.cli.output import count, print_json, print_table, progress_bar, say, size
 from wdcp.cli.targets import Format, Target
 from wdcp.format.catalog import Catalog, Checkpoint
@@ -24,9 +26,7 @@ def restore(
     url: Url,
     output: Annotated[
         str | None,
-        typer.Option(
-            "--output", "-o", metavar="OUT", help="A .pt or .safetensors file, or a folder."
-        ),
+        typer.Option("--output", "-o", metavar="OUT", help="A .pt, .safetensors or folder path."),
     ] = None,
     step: ByStep = None,
     checkpoint_id: ById = None,
@@ -56,7 +56,7 @@ def restore(
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
     """Write one checkpoint to a file or a folder."""
-    wanted = selection(step, checkpoint_id, best, exact)
+    wanted = select(step, checkpoint_id, best, exact)
     with Run.open(url, timeout=timeout) as run:
         if dry_run:
             head = run.existing_head()
@@ -68,20 +68,22 @@ def restore(
 
         target = Target.parse(output, folder_format, max_shard_size, config)
         with (
-            target.written_whole(force) as temporary,
+            target.atomic_output(force) as temporary,
             Workers() as workers,
-            opened(run, wanted, rank=rank) as contents,
+            opened(run, wanted, rank=rank) as reader,
             progress_bar("Restoring") as progress,
         ):
-            only = only or target.default_entries(contents.state)
-            export = Export(contents, only, dtype and dtype.value, workers, progress)
+            only = only or target.default_entries(reader.state)
+            export = Export(reader, only, dtype and dtype.value, workers, progress)
             target.write(export, temporary, allow_pickle=allow_pickle)
             files = [*temporary.iterdir()] if temporary.is_dir() else [temporary]
             written = sum(file.stat().st_size for file in files)
-    checkpoint = contents.checkpoint
-    deltas = plan.replay(contents.reader.catalog, checkpoint)
+    checkpoint = reader.checkpoint
+    deltas = plan.replay(reader.reader.catalog, checkpoint)
     if as_json:
-        print_json({**_facts(checkpoint, deltas), "output": str(target.path), "bytes": written})
+        print_json(
+            {**_summary_json(checkpoint, deltas), "output": str(target.path), "bytes": written}
+        )
     else:
         what = f"{', '.join(only)} of " if only else ""
         say(
@@ -90,7 +92,7 @@ def restore(
         )
 
 
-def _facts(checkpoint: Checkpoint, deltas: int) -> dict[str, object]:
+def _summary_json(checkpoint: Checkpoint, deltas: int) -> dict[str, object]:
     return {"step": checkpoint.step, "replay": deltas, "exact": checkpoint.exact}
 
 
@@ -107,7 +109,7 @@ def _print_plan(catalog: Catalog, checkpoint: Checkpoint, as_json: bool) -> None
     deltas = plan.replay(catalog, checkpoint)
     if as_json:
         listed = [{"path": path, "kind": kind, "bytes": nbytes} for path, kind, nbytes in files]
-        print_json({**_facts(checkpoint, deltas), "files": listed})
+        print_json({**_summary_json(checkpoint, deltas), "files": listed})
         return
     print_table(["File", "Kind", ">Size"], ((*file[:2], size(file[2])) for file in files))
     print()

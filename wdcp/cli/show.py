@@ -1,13 +1,14 @@
+"""The `wdcp show` command."""
+
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from wdcp.cli.choosing import Best, ById, ByStep, Exact, selection
-from wdcp.cli.facts import facts, notes, ratio, tensor_notes
-from wdcp.cli.options import DEFAULT_TIMEOUT, Json, Timeout, Url
+from wdcp.cli.describe import checkpoint_json, notes, ratio, tensor_notes
+from wdcp.cli.options import DEFAULT_TIMEOUT, Best, ById, ByStep, Exact, Json, Timeout, Url, select
 from wdcp.cli.output import count, local_time, print_json, print_table, say, size
 from wdcp.format.catalog import Catalog, Checkpoint
 from wdcp.format.names import PARTS
-from wdcp.history import chains, plan
+from wdcp.history import plan
 from wdcp.repository.client import Run
 
 if TYPE_CHECKING:
@@ -27,13 +28,13 @@ def show(
     from wdcp.analysis.inventory import inventory
     from wdcp.reader.checkpoint import opened
 
-    wanted = selection(step, checkpoint_id, best, exact)
-    with Run.open(url, timeout=timeout) as run, opened(run, wanted) as contents:
-        tensors = inventory(contents)
-    catalog, checkpoint = contents.reader.catalog, contents.checkpoint
-    shown = facts(catalog, checkpoint) | {
-        "entries": _entries(list(contents.state), tensors),
-        "tensors": [_tensor_facts(tensor) for tensor in tensors],
+    wanted = select(step, checkpoint_id, best, exact)
+    with Run.open(url, timeout=timeout) as run, opened(run, wanted) as reader:
+        tensors = inventory(reader)
+    catalog, checkpoint = reader.reader.catalog, reader.checkpoint
+    shown = checkpoint_json(catalog, checkpoint) | {
+        "entries": _entries(list(reader.state), tensors),
+        "tensors": [_tensor_json(tensor) for tensor in tensors],
         "chain": _chain(catalog, checkpoint),
     }
     if as_json:
@@ -43,21 +44,21 @@ def show(
 
 
 def _entries(names: Sequence[str], tensors: Sequence["Tensor"]) -> list[dict[str, Any]]:
-    held: dict[str, list[Tensor]] = {name: [] for name in names}
+    by_entry: dict[str, list[Tensor]] = {name: [] for name in names}
     for tensor in tensors:
-        held.setdefault(tensor.entry, []).append(tensor)
+        by_entry.setdefault(tensor.entry, []).append(tensor)
     return [
         {
             "name": name,
-            "tensors": len(some),
-            "bytes": sum(one.piece.nbytes for one in some if not one.tied_to),
-            "stored_bytes": sum(one.stored_bytes for one in some),
+            "tensors": len(group),
+            "bytes": sum(t.piece.nbytes for t in group if not t.tied_to),
+            "stored_bytes": sum(t.stored_bytes for t in group),
         }
-        for name, some in held.items()
+        for name, group in by_entry.items()
     ]
 
 
-def _tensor_facts(tensor: "Tensor") -> dict[str, Any]:
+def _tensor_json(tensor: "Tensor") -> dict[str, Any]:
     return {
         "name": tensor.name,
         "rank": tensor.rank,
@@ -71,13 +72,13 @@ def _tensor_facts(tensor: "Tensor") -> dict[str, Any]:
 
 
 def _chain(catalog: Catalog, checkpoint: Checkpoint) -> list[dict[str, Any]]:
-    pointed = plan.needed_parts(catalog, [checkpoint]) - plan.chained_parts(catalog, [checkpoint])
+    reused = plan.needed_parts(catalog, [checkpoint]) - plan.chained_parts(catalog, [checkpoint])
     rows: list[tuple[Checkpoint | None, str, Sequence[str]]] = [
         (link.checkpoint, "delta" if link.is_delta else "base", link.parts)
-        for link in chains.links(catalog, [checkpoint])
+        for link in plan.links(catalog, [checkpoint])
     ]
-    if pointed:
-        rows.insert(0, (None, "unchanged chunks", sorted(pointed)))
+    if reused:
+        rows.insert(0, (None, "unchanged chunks", sorted(reused)))
     return [
         {
             "step": listed.step if listed else None,
@@ -90,33 +91,12 @@ def _chain(catalog: Catalog, checkpoint: Checkpoint) -> list[dict[str, Any]]:
 
 
 def _print(shown: Mapping[str, Any], checkpoint: Checkpoint, tensors: Sequence["Tensor"]) -> None:
-    """The longest table comes first, so that the summary stays on the screen."""
-    print_table(
-        ["Tensor", "Type", "Shape", ">Size", ">Stored", "Notes"],
-        (
-            [
-                *(one.name, one.piece.dtype, list(one.piece.shape)),
-                *(size(one.piece.nbytes), size(one.stored_bytes), ", ".join(tensor_notes(one))),
-            ]
-            for one in tensors
-        ),
-    )
+    """Print the tables, longest first, so that the summary stays on the screen."""
+    print_table(["Tensor", "Type", "Shape", ">Size", ">Stored", "Notes"], map(_tensor_row, tensors))
     print()
-    print_table(
-        ["Entry", ">Tensors", ">Size", ">Stored"],
-        (
-            [one["name"], one["tensors"], size(one["bytes"]), size(one["stored_bytes"])]
-            for one in shown["entries"]
-        ),
-    )
+    print_table(["Entry", ">Tensors", ">Size", ">Stored"], map(_entry_row, shown["entries"]))
     print()
-    print_table(
-        ["Chain", ">Step", ">Size"],
-        (
-            [one["kind"], "-" if one["step"] is None else one["step"], size(one["bytes"])]
-            for one in shown["chain"]
-        ),
-    )
+    print_table(["Chain", ">Step", ">Size"], map(_chain_row, shown["chain"]))
     print()
     state, stored = shown["state_bytes"], shown["stored_bytes"]
     ranks = f" by {shown['ranks']} ranks" if shown["ranks"] > 1 else ""
@@ -127,3 +107,17 @@ def _print(shown: Mapping[str, Any], checkpoint: Checkpoint, tensors: Sequence["
     )
     if remarks := notes(checkpoint):
         say(remarks)
+
+
+def _tensor_row(tensor: "Tensor") -> list[object]:
+    piece, remarks = tensor.piece, ", ".join(tensor_notes(tensor))
+    sizes = size(piece.nbytes), size(tensor.stored_bytes)
+    return [tensor.name, piece.dtype, list(piece.shape), *sizes, remarks]
+
+
+def _entry_row(entry: Mapping[str, Any]) -> list[object]:
+    return [entry["name"], entry["tensors"], size(entry["bytes"]), size(entry["stored_bytes"])]
+
+
+def _chain_row(link: Mapping[str, Any]) -> list[object]:
+    return [link["kind"], "-" if link["step"] is None else link["step"], size(link["bytes"])]

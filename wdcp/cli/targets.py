@@ -1,4 +1,4 @@
-"""What `wdcp restore` is to write, going by the name of its output and its flags."""
+"""Works out what `wdcp restore` should write, from its output path and its flags."""
 
 import json
 from collections.abc import Collection
@@ -8,7 +8,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from wdcp.cli.files import folder_written_whole, written_whole
+from wdcp.cli.atomic import atomic_file, atomic_folder
 from wdcp.errors import UsageError
 from wdcp.sizes import parse_size
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 Kind = Literal["pt", "safetensors", "shards", "dcp"]
 
 _FILES: dict[str, Kind] = {".pt": "pt", ".pth": "pt", ".safetensors": "safetensors"}
-_WRITTEN = (
+_EXPORTED_FILES = (
     *("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors"),
     *("adapter_model.safetensors", ".metadata", "__*.distcp"),
 )
@@ -47,18 +47,18 @@ class Target:
         kind = _kind(output or "", path, chosen)
         if kind != "shards" and (shard_size or config):
             raise UsageError("--max-shard-size and --config are for a folder of safetensors.")
-        most = parse_size("--max-shard-size", shard_size or "5GB", least=1)
-        return cls(path, kind, most, _configs(config) if config else {})
+        shard_bytes = parse_size("--max-shard-size", shard_size or "5GB", least=1)
+        return cls(path, kind, shard_bytes, _configs(config) if config else {})
 
     def default_entries(self, entries: Collection[str]) -> list[str]:
-        """Given names such as `model.head.weight`, `from_pretrained` would start from scratch."""
+        """Select the model alone for a folder: `from_pretrained` ignores prefixed names."""
         weights = [name for name in ("model", "adapter") if name in entries]
         return weights[:1] if self.kind == "shards" else []
 
-    def written_whole(self, force: bool) -> AbstractContextManager[Path]:
+    def atomic_output(self, force: bool) -> AbstractContextManager[Path]:
         if self.kind in _FILES.values():
-            return written_whole(self.path, force)
-        return folder_written_whole(self.path, force, (*_WRITTEN, *self.configs))
+            return atomic_file(self.path, force)
+        return atomic_folder(self.path, force, (*_EXPORTED_FILES, *self.configs))
 
     def write(self, export: "Export", path: Path, *, allow_pickle: bool) -> None:
         from wdcp.interchange.formats import torch_files
@@ -68,7 +68,7 @@ class Target:
         elif self.kind == "shards":
             export.write_shards(path, self.shard_bytes)
             for name, config in self.configs.items():
-                # Or `from_pretrained` would cast the weights back.
+                # Set the config's dtype too, or `from_pretrained` would cast the weights back.
                 cast = {key: export.dtype or config[key] for key in _dtype_keys(config)}
                 (path / name).write_text(json.dumps(config | cast, indent=2))
         elif self.kind == "pt":

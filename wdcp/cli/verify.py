@@ -1,3 +1,7 @@
+"""The `wdcp verify` command."""
+
+from typing import Any
+
 import typer
 
 from wdcp.cli.options import DEFAULT_TIMEOUT, Json, Timeout, Url
@@ -17,27 +21,19 @@ def verify(url: Url, as_json: Json = False, timeout: Timeout = DEFAULT_TIMEOUT) 
         progress_bar("Verifying") as progress,
     ):
         report = verify_run(run, workers, progress)
-    damaged = [
-        (path, damage.problem, [one.step for one in damage.costs])
+    damaged: list[dict[str, Any]] = [
+        {"path": path, "problem": damage.problem, "steps": [ckpt.step for ckpt in damage.costs]}
         for path, damage in report.damaged.items()
     ]
     newest = report.newest_good_step
     if as_json:
-        print_json(
-            {
-                "intact": not damaged,
-                "good_steps": [one.step for one in report.intact if not one.abandoned],
-                "newest_good_step": newest,
-                "damaged": [
-                    {"path": path, "problem": problem, "steps": steps}
-                    for path, problem, steps in damaged
-                ],
-            }
-        )
+        good = [ckpt.step for ckpt in report.intact if not ckpt.abandoned]
+        summary = {"intact": not damaged, "good_steps": good, "newest_good_step": newest}
+        print_json(summary | {"damaged": damaged})
     elif damaged:
-        for path, problem, steps in damaged:
-            costs = describe_steps(steps) if steps else "no listed step"
-            say(f"{path} is damaged: {problem}. It costs {costs}.")
+        for file in damaged:
+            lost = describe_steps(file["steps"]) if file["steps"] else "no listed step"
+            say(f"{file['path']} is damaged: {file['problem']}. It costs {lost}.")
         say("No step is intact." if newest is None else f"The newest good step is {newest}.")
     else:
         say(f"Intact: {count(len(report.intact), 'checkpoint')}, up to step {newest}.")

@@ -1,1 +1,1 @@
-"""Arrays to bytes and back. A wrong prediction costs bytes, never correctness."""
+"""Encodes arrays as bytes and back. A wrong prediction makes them larger, never incorrect."""

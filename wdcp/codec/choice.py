@@ -1,4 +1,4 @@
-"""Choosing a recipe, by trying the candidates on a sample."""
+"""Chooses a bundle's recipe by estimating the size of each candidate on a sample."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -12,11 +12,11 @@ from wdcp.codec.predictors import PREDICTORS, plain
 from wdcp.format.dtypes import Words
 from wdcp.format.part import RAW, Recipe, Term
 
-# Below this, a stream's fixed costs outweigh anything it could save.
+# Bundles up to this size are stored raw, since a stream's overhead would exceed any saving.
 _TINY_BYTES = 128
-# A delta that saves under a tenth would only slow the restore.
+# A delta must save a tenth of the size. Otherwise it is not worth the slower restore.
 _WORTHWHILE = 0.9
-# A prediction that leaves no more than this share of the raw size will not be beaten.
+# If a prediction shrinks the data to this fraction, the plain predictors are not tried.
 _GOOD_ENOUGH = 1 / 3
 
 
@@ -27,13 +27,13 @@ class Sample:
 
     @classmethod
     def take(cls, old: Sequence[Words], new: Sequence[Words], size: int) -> Self:
-        # An odd stride does not keep landing in one column of a matrix.
+        # An odd stride avoids sampling the same column of a matrix again and again.
         stride = min(array.size for array in new) // size | 1
         return cls(*([array[::stride].copy() for array in side] for side in (old, new)))
 
     @classmethod
     def pool(cls, samples: Sequence[Self]) -> Self:
-        sides = ([one.old for one in samples], [one.new for one in samples])
+        sides = ([sample.old for sample in samples], [sample.new for sample in samples])
         return cls(*([np.concatenate(same) for same in zip(*side, strict=True)] for side in sides))
 
     def cost(self, recipe: Recipe) -> float:
@@ -59,7 +59,7 @@ def written_by(term: Term) -> tuple[int, ...]:
 
 
 def choose(predicted: Sequence[Term], old: Sequence[Words] | None, new: Sequence[Words]) -> Recipe:
-    """The recipe for these words. Each piece is predicted, a plain difference, or whole."""
+    """Choose for each piece between a prediction, a plain difference and storing it whole."""
     if sum(array.nbytes for array in new) <= _TINY_BYTES:
         return RAW
     if old is None:
@@ -83,6 +83,6 @@ def _cheapest(
     if min(costs.values(), default=raw) < _GOOD_ENOUGH * raw:
         return min(costs, key=costs.__getitem__)
     costs[_difference(members)] = sample.cost(_difference(members))
-    alone = whole(new, members)
-    costs[alone] = _WORTHWHILE * sample.cost(alone)
+    standalone = whole(new, members)
+    costs[standalone] = _WORTHWHILE * sample.cost(standalone)
     return min(costs, key=costs.__getitem__)

@@ -1,4 +1,4 @@
-"""One chunk of a bundle, to bytes and back, by a recipe."""
+"""Encodes and decodes one chunk of a bundle according to a recipe."""
 
 import threading
 from collections.abc import Sequence
@@ -14,16 +14,16 @@ from wdcp.codec.streams import entropy
 from wdcp.errors import DamagedError, VersionError
 from wdcp.format.dtypes import Words, words_per_element
 from wdcp.format.part import RAW, Pieces, Recipe, Term
-from wdcp.format.records import Buffer, Hasher
+from wdcp.format.records import BytesLike, Hasher
 
-# Each chunk's Python runs from a cold cache, so smaller ones are slower though they fit better.
+# Smaller chunks fit the CPU cache better, but are slower because of Python's cost per chunk.
 CHUNK_ELEMENTS = 1 << 18
 
 _thread = threading.local()
 
 
 def cut(pieces: Pieces, words: Sequence[Words], start: int, stop: int) -> list[Words]:
-    """Views of the elements from `start` to `stop` of each piece."""
+    """Return views of the elements from `start` to `stop` of each piece."""
     widths = [words_per_element(piece.dtype) for piece in pieces]
     return [array[start * n : stop * n] for array, n in zip(words, widths, strict=True)]
 
@@ -46,7 +46,7 @@ def encode(recipe: Recipe, old: Sequence[Words], new: Sequence[Words]) -> bytes:
 
 
 def estimate(recipe: Recipe, old: Sequence[Words], new: Sequence[Words]) -> float:
-    """Roughly the bytes that `encode` would need, without the fixed costs that swamp a sample."""
+    """Estimate the bytes that `encode` needs, leaving out overheads that would dwarf a sample."""
     bits = 0.0
     for term in recipe:
         packer, streams, count = _predict(term, old, new)
@@ -54,8 +54,8 @@ def estimate(recipe: Recipe, old: Sequence[Words], new: Sequence[Words]) -> floa
     return bits / 8
 
 
-def decode(recipe: Recipe, data: Buffer, state: Sequence[Words]) -> None:
-    """Turn `state`, the chunk's previous value, into its next. The recipe must be checked."""
+def decode(recipe: Recipe, data: BytesLike, state: Sequence[Words]) -> None:
+    """Update `state` in place from the chunk's previous value. Call `check_recipe` first."""
     data, at = memoryview(data), 0
     if recipe == RAW and len(data) == sum(array.nbytes for array in state):
         for array in state:
@@ -72,7 +72,7 @@ def decode(recipe: Recipe, data: Buffer, state: Sequence[Words]) -> None:
 
 
 def check_recipe(recipe: Recipe, pieces: Pieces) -> None:
-    """Kernels check no bounds, so a stored recipe must be shown to fit before it runs."""
+    """Check that a stored recipe fits its pieces, because the kernels do not check bounds."""
     for term in recipe:
         if not (predictor := PREDICTORS.get(term.predictor)):
             raise VersionError(

@@ -1,7 +1,7 @@
-"""Run predictors in the default floating-point mode, whatever mode the thread inherited.
+"""Runs predictors in the default floating-point mode, whatever mode the thread inherited.
 
-`torch.set_flush_denormal(True)` on one side only would otherwise make encoder and decoder
-predict different bits.
+Otherwise, calling `torch.set_flush_denormal(True)` in only the saving or only the loading process
+would make the encoder and the decoder predict different bits.
 """
 
 import ctypes

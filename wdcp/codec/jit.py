@@ -1,7 +1,7 @@
-"""Numba decorators, and the scalar operations that all predictors are made of.
+"""Numba decorators, and the scalar operations that all predictors are built from.
 
-Never turn on fastmath here: predictions are part of the format, and must be the same bits on
-every CPU. Numba widens integers at each operation, hence the many casts.
+Never turn on fastmath here: predictions are part of the format, and must give the same bits on
+every CPU. Numba widens integers at each operation, which is why there are so many casts.
 """
 
 from collections.abc import Callable
@@ -24,7 +24,7 @@ u64: Any = np.uint64
 
 
 def kernel(function: Function) -> Function:
-    """Compile on first use, run without the GIL, and cache on disk where a folder is writable."""
+    """Compile a function on first use, to run without the GIL. Cache it on disk if possible."""
     options = {"nogil": True, "error_model": "numpy"}
     try:
         return cast(Function, numba.njit(cache=True, **options)(function))
@@ -33,7 +33,7 @@ def kernel(function: Function) -> Function:
 
 
 def scalar(function: Function) -> Function:
-    """A helper for kernels, which LLVM folds into their loops. It counts no references."""
+    """Compile a helper that is inlined into the kernels' loops, without reference counting."""
     return cast(Function, numba.njit(error_model="numpy", forceinline=True, _nrt=False)(function))
 
 
@@ -61,7 +61,7 @@ def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
 
 @intrinsic
 def word_bytes(_: Any, array: Any) -> Any:
-    """An array's item size as a constant, which `itemsize` is not."""
+    """Return an array's item size as a compile-time constant, which `itemsize` is not."""
 
     def generate(context: Any, *_: Any) -> Any:
         return context.get_constant(numba.int64, array.dtype.bitwidth // 8)
@@ -79,32 +79,32 @@ def trailing_zeros(_: Any, word: Any) -> Any:
 
 @scalar
 def as_byte(constant: Float) -> Word:
-    """CPUs disagree on how to convert a float that is out of range, so it counts as zero."""
+    """Truncate a float to a byte. Values out of range give 0, since CPUs disagree on them."""
     return u32(i32(constant)) if 0 <= constant < 256 else u32(0)
 
 
 @scalar
 def guess(value: Float) -> Word:
-    """The bits of a prediction. CPUs disagree on the payload of a NaN, so it counts as zero."""
+    """Return the bits of a prediction. NaN gives 0, since its payload differs between CPUs."""
     return bits(value) if value == value else u32(0)
 
 
 @scalar
 def widened(half: Word) -> Float:
-    """The float32 that a bfloat16's bits stand for."""
+    """Convert the bits of a bfloat16 to a float32."""
     return real(u32(u32(half) << 16))
 
 
 @scalar
 def guess_bfloat16(value: Float) -> Word:
-    """The bits of a prediction rounded to bfloat16, ties to even."""
+    """Return the bits of a prediction rounded to bfloat16, with ties to even."""
     word = guess(value)
     return u32(u32(word + u32(0x7FFF + u32(u32(word >> 16) & 1))) >> 16)
 
 
 @scalar
 def residual(actual: Word, predicted: Word) -> Word:
-    """The wrapped difference, folded so that small errors of either sign are small numbers."""
+    """Zigzag-encode the wrapped difference, so that small errors of either sign are small."""
     error = i32(u32(actual - predicted))
     return u32(u32(error << 1) ^ u32(error >> 31))
 

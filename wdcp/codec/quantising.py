@@ -1,7 +1,7 @@
-"""The one lossy step: moving a snapshot's trained values onto grids, within stated bounds.
+"""The only lossy step: moves a snapshot's trained values onto grids, within the tolerance.
 
-The grids lie around the previous snapshot, which was itself quantised and so is what a restore
-gives. Errors therefore never add up, and all that follows is the exact codec.
+The grids are centred on the previous snapshot, which was quantised too and so equals what a restore
+returns. Errors therefore do not accumulate. The result is then encoded losslessly.
 """
 
 import math
@@ -23,10 +23,11 @@ from wdcp.codec.predictors.base import Floats
 from wdcp.codec.snapshot import Arrays, Snapshot
 from wdcp.codec.workers import Span, Workers, batches
 from wdcp.format.dtypes import Words
+from wdcp.format.numbers import as_numbers
 from wdcp.format.part import Pieces, Term
 
-# A grid's constants would cost a smaller tensor more than they save.
-_FEWEST_ELEMENTS = 32
+# For a smaller tensor, a grid's constants would take more bytes than they save.
+_MIN_ELEMENTS = 32
 _SAMPLE = 512
 _LANES = 256
 _SMALLEST_NORMAL = 2.0**-126
@@ -53,15 +54,14 @@ class _Bundle:
 
     @property
     def measured(self) -> list[int]:
-        """The members whose bound is a share of their own move: the weight, and SGD's momentum."""
+        """The members with a bound relative to their own change: the weight and SGD's momentum."""
         has_momentum = self.new.update and not isinstance(self.new.update, AdamUpdate)
         return [0, 1] if has_momentum and self.pieces[1].dtype in grid.GRID else [0]
 
     def cut(self, numbers: range) -> tuple[list[Words], list[Words]]:
         where = numbers.start * CHUNK_ELEMENTS, numbers.stop * CHUNK_ELEMENTS
-        return chunks.cut(self.pieces, self.old, *where), chunks.cut(
-            self.pieces, self.new.words, *where
-        )
+        old, new = (chunks.cut(self.pieces, side, *where) for side in (self.old, self.new.words))
+        return old, new
 
 
 def quantise(
@@ -73,30 +73,30 @@ def quantise(
         for pieces, old in snapshot.comparable(previous).items()
         if _is_training(old, new := snapshot.bundles[pieces])
         and pieces[0].dtype in grid.GRID
-        and pieces[0].elements >= _FEWEST_ELEMENTS
+        and pieces[0].elements >= _MIN_ELEMENTS
     }
     squares: dict[tuple[Pieces, int], float] = defaultdict(float)
     for found in workers.map(partial(_measure, bundles), batches(bundles, CHUNK_ELEMENTS)):
         for key, square in found:
             squares[key] += square
 
-    def lay_out(bundle: _Bundle) -> list[_Grid]:
+    def grids_for(bundle: _Bundle) -> list[_Grid]:
         count = bundle.pieces[0].elements
-        moves = [math.sqrt(squares[bundle.pieces, one] / count) for one in bundle.measured]
+        moves = [math.sqrt(squares[bundle.pieces, index] / count) for index in bundle.measured]
         return _grids(bundle, moves, tolerance)
 
-    grids = workers.run(lambda all_: {key: lay_out(one) for key, one in all_.items()}, bundles)
+    grids = workers.run(lambda _: {key: grids_for(bundles[key]) for key in bundles}, None)
     for _ in workers.map(partial(_snap, bundles, grids), batches(bundles, CHUNK_ELEMENTS)):
         pass
     quantised = {
-        pieces: replace(bundle.new, grids=tuple(one.term for one in grids[pieces]))
+        pieces: replace(bundle.new, grids=tuple(used.term for used in grids[pieces]))
         for pieces, bundle in bundles.items()
     }
     return replace(snapshot, bundles=snapshot.bundles | quantised)
 
 
 def _is_training(old: Arrays, new: Arrays) -> bool:
-    """A weight may need no gradient just now, as a GAN's do by turns, and yet have been stepped."""
+    """Whether a weight is being trained. A GAN's may be frozen right now, yet have been stepped."""
     before, after = old.update, new.update
     if isinstance(before, AdamUpdate) and isinstance(after, AdamUpdate):
         return new.trained or before.step != after.step
@@ -109,9 +109,8 @@ def _measure(
     found = []
     for pieces, numbers in batch:
         old, new = bundles[pieces].cut(numbers)
-        found += [
-            ((pieces, one), _squared_move(old[one], new[one])) for one in bundles[pieces].measured
-        ]
+        for member in bundles[pieces].measured:
+            found.append(((pieces, member), _squared_move(old[member], new[member])))
     return found
 
 
@@ -127,7 +126,7 @@ def _snap(
 
 @kernel
 def _squared_move(old: Array, new: Array) -> float:
-    """Of the finite moves. A plain sum would not be vectorised, since its order matters."""
+    """Sum the squares of the finite changes. Separate lanes let LLVM vectorise the sum."""
     sums, size = np.zeros(_LANES), word_bytes(old)
     for start in range(0, old.size, _LANES):
         before, after = old[start : start + _LANES], new[start : start + _LANES]
@@ -139,7 +138,7 @@ def _squared_move(old: Array, new: Array) -> float:
 
 
 def _grids(bundle: _Bundle, moves: Sequence[float], tolerance: float) -> list[_Grid]:
-    # Among denormals, rounding could widen a bound. Nor must a unit overflow.
+    # A bound must not overflow the grid's unit, or be a denormal, which rounding could widen.
     bounds = [min(tolerance * move * _MARGIN, 1e38) for move in moves]
     bounds = [bound if bound >= _SMALLEST_NORMAL else 0.0 for bound in bounds]
     if adam := bundle.adam:
@@ -152,42 +151,42 @@ def _grids(bundle: _Bundle, moves: Sequence[float], tolerance: float) -> list[_G
 
 
 def _adam_grid(bundle: _Bundle, adam: AdamUpdate, p_bound: float, tolerance: float) -> _Grid:
-    # Training minds an error in the first moment most, and one in the second least.
+    # Training is most sensitive to errors in the first moment, and least to those in the second.
     m_bound, v_share = tolerance / 2, min(2 * tolerance, 1)
     dtype, v_bound = bundle.pieces[0].dtype, 1 + v_share
     bounds = np.array([p_bound, m_bound * _MARGIN, v_bound * _MARGIN], np.float32)
     sample = Sample.take(bundle.old[:3], bundle.new.words[:3], _SAMPLE)
     shifts = np.sort(sample.new[2].astype(np.int64) - sample.old[2])
 
-    def laid_out(constants: grid.Constants) -> _Grid:
+    def grid_with(constants: grid.Constants) -> _Grid:
         term = grid.ADAM_GRID[dtype].term(constants)
         return _Grid(term, partial(grid.snap_adam, c=_constants(term), bounds=bounds))
 
     with np.errstate(all="ignore"):
         eps = max(adam.eps, 1e-30)
-        p0, m0, v0, p1, m1, v1 = map(_values, (*sample.old, *sample.new))
+        p0, m0, v0, p1, m1, v1 = (as_numbers(words, dtype) for words in sample.old + sample.new)
         root = np.sqrt(v1) + eps
         constants = grid.Constants(
             v_shift=shifts[shifts.size // 2],
-            # Floats whose bits are a share `s` of a binade apart differ by at most 1 + s times.
+            # Floats whose bits are `s` of a power of two apart differ by at most 1 + s times.
             v_unit=max(int(2 * v_share * 0.999 * 2 ** grid.MANTISSA_BITS[dtype]), 1),
             m_keep=_fit([m0 / root], m1 / root)[0],
             m_unit=2 * m_bound * _MARGIN / math.sqrt(v_bound),
             p_unit=2 * p_bound,
             eps=eps,
         )
-        # The weight is predicted from the moments as a restore will have them.
-        laid_out(constants).snap(*sample.old, *sample.new)
-        m1, v1 = map(_values, sample.new[1:])
-        # Without decay an idle weight stands still, and must come back as it was.
+        # Fit the weight's prediction to the quantised moments, which a restore will have.
+        grid_with(constants).snap(*sample.old, *sample.new)
+        m1, v1 = (as_numbers(words, dtype) for words in sample.new[1:])
+        # Without decay, a weight that gets no gradient must be restored unchanged.
         decaying = p0 * bool(adam.weight_decay)
         normed = m0 / (np.sqrt(v0) + eps), m1 / (np.sqrt(v1) + eps)
         decay, old, new = _fit([decaying, *normed], p1 - p0)
-    return laid_out(constants._replace(decay=decay, old_pull=old, new_pull=new))
+    return grid_with(constants._replace(decay=decay, old_pull=old, new_pull=new))
 
 
 def _fit(features: Sequence[Floats], target: Floats) -> list[float]:
-    """Least squares. A poor fit costs bytes, and cannot break a bound."""
+    """Fit by least squares. A poor fit makes the delta larger, but cannot break a bound."""
     rows = np.array([*features, target])
     rows[:, ~np.isfinite(rows).all(axis=0)] = 0
     products = rows @ rows.T
@@ -197,10 +196,6 @@ def _fit(features: Sequence[Floats], target: Floats) -> list[float]:
         return list(np.nan_to_num(np.linalg.solve(damped, products[:-1, -1])))
     except np.linalg.LinAlgError:
         return [0.0] * len(features)
-
-
-def _values(words: Words) -> Floats:
-    return (words.astype(np.uint32) << 32 - 8 * words.itemsize).view(np.float32).astype(np.float64)
 
 
 def _constants(term: Term) -> Array:

@@ -1,9 +1,9 @@
-"""Kernels that cut a stream of 32-bit words into byte strings fit for zstd, and join them again.
+"""Kernels that split a stream of 32-bit words into byte strings for zstd, and join them again.
 
-The `low` bytes of each word go to one plane each. What is left above them, the head, is mostly
-tiny, so many heads share a word as codes of `width` bits. A head too large for its code
-escapes to a list of varints. Where nearly all words are zero there are no codes at all, and
-that list says where the others are. zstd is slow by the byte, and this gives it few.
+Each of a word's `low` lowest bytes goes to its own plane. The rest of the word, its head, is
+usually tiny, so heads are packed as codes of `width` bits. A head that is too large for a code
+escapes to a list of varints. If nearly all words are zero there are no codes, and that list gives
+the positions of the others. The aim is to give zstd few bytes, since its cost is per byte.
 """
 
 import numpy as np
@@ -26,7 +26,7 @@ def _code_bytes(count: int, width: int) -> int:
 
 @kernel
 def _choose_form(sample: Array) -> tuple[int, int]:
-    """The fewest planes, then the narrowest codes, from which few words escape."""
+    """Choose the fewest planes, and then the narrowest codes, with which few words escape."""
     nonzero = 0
     for i in range(sample.size):
         nonzero += sample[i] != 0
@@ -45,7 +45,7 @@ def _choose_form(sample: Array) -> tuple[int, int]:
 
 @kernel
 def _looks_like_noise(sample: Array, shift: int) -> bool:
-    """Whether equal bytes are so rare in this plane that zstd would save next to nothing."""
+    """Whether equal bytes are so rare in this plane that zstd would save almost nothing."""
     seen = np.zeros(256, np.int32)
     pairs = 0
     for i in range(sample.size):
@@ -79,7 +79,7 @@ def _put_plane(words: Array, shift: int, plane: Array) -> None:
 
 @kernel
 def _take_codes(words: Array, shift: int, width: int, place: int, codes: Array) -> None:
-    """Add four sections of words to the lanes. One at a time would take twice as long."""
+    """Pack four sections of words into the lanes at once, which is twice as fast as one by one."""
     by, most, size = u32(shift & 31), u32((1 << width) - 1), codes.size
     step, to = u32(width & 7), u32(place & 31)
     a, b, c, d = words, words[size:], words[2 * size :], words[3 * size :]
@@ -140,7 +140,7 @@ def _write_varint(out: Array, at: int, number: Word) -> int:
 
 @scalar
 def _read_varint(data: Array, at: int) -> tuple[int, int]:
-    """The number and the position after it, which is negative if there is no such number."""
+    """Return a varint and the position after it. The position is negative if it is malformed."""
     number = 0
     for shift in range(0, 35, 7):
         if not 0 <= at < data.size:
@@ -205,7 +205,7 @@ def _put_heads(row: Array, low: int, width: int, codes: Array, data: Array, spar
 def split(
     streams: Array, count: int, slots: Array, sizes: Array, forms: Array, spare: Array
 ) -> None:
-    """Cut `count` words of each stream into its slots. A negative size marks a slot as noise."""
+    """Split `count` words of each stream into slots. A negative size means incompressible."""
     for stream in range(len(streams)):
         row, out, size = streams[stream], slots[stream], sizes[stream]
         words, escapes = row[:count], out[ESCAPES:].reshape(-1)
@@ -223,7 +223,7 @@ def split(
             size[CODES] = _code_bytes(count, width)
             codes = out[CODES, : size[CODES]].view(np.uint32)
             size[ESCAPES] = _take_heads(row, low, width, codes, escapes, spare)
-        # A float's mantissa fills three planes, which are quicker to take together.
+        # A float's mantissa fills three planes, which are faster to extract in one pass.
         together = 3 if low >= 3 and used & 255 else 0
         if together:
             _take_planes(words, out[0], out[1], out[2])
@@ -238,7 +238,7 @@ def split(
 def join(
     streams: Array, count: int, slots: Array, sizes: Array, forms: Array, spare: Array
 ) -> bool:
-    """Undo `split`. Return False, having read nothing out of bounds, if the slots make no sense."""
+    """Undo `split`. If the slots are malformed, return False without reading out of bounds."""
     for stream in range(len(streams)):
         row, source, size = streams[stream], slots[stream], sizes[stream]
         words, escapes = row[:count], source[ESCAPES:].reshape(-1)[: size[ESCAPES]]
@@ -267,7 +267,7 @@ def join(
 
 @kernel
 def entropy(streams: Array, count: int) -> float:
-    """Estimate the bits that a sample of streams needs: the entropy of each byte plane."""
+    """Estimate the bits that a sample of streams needs, from the entropy of each byte plane."""
     seen = np.zeros(256, np.int32)
     total, count = 0.0, min(count, _LOG2.size - 1)
     for stream in range(len(streams)):

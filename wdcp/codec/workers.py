@@ -1,4 +1,4 @@
-"""The thread pool, and how bundles are dealt out to it."""
+"""The codec's thread pool, and the division of bundles into tasks for it."""
 
 import os
 from collections import deque
@@ -14,18 +14,18 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _BATCH_BYTES = 6 << 20
-_MOST_THREADS = 8
+_MAX_THREADS = 8
 
 
 class Span(NamedTuple):
-    """Some consecutive chunks of one bundle."""
+    """A range of consecutive chunks of one bundle."""
 
     pieces: Pieces
     chunks: range
 
 
 def batches(bundles: Iterable[Pieces], chunk_elements: int) -> Iterator[list[Span]]:
-    """Split large bundles and gather small ones, so that each task is a few megabytes of state."""
+    """Split large bundles and group small ones, so that each task is a few megabytes of state."""
     batch: list[Span] = []
     room = _BATCH_BYTES
     for pieces in bundles:
@@ -48,11 +48,11 @@ def default_threads() -> int:
             raise UsageError(f"WDCP_THREADS must be a whole number from 1 up, not {setting!r}.")
         return int(setting)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, _MOST_THREADS)
+    return min(cores or 1, _MAX_THREADS)
 
 
 class Workers:
-    """Every kernel runs here, because here it runs in the default floating-point mode."""
+    """A thread pool in the default floating-point mode. Every kernel must be run through it."""
 
     def __init__(self, threads: int | None = None) -> None:
         self._threads = threads or default_threads()
@@ -62,7 +62,7 @@ class Workers:
         return self._pool.submit(_in_ieee_mode, task, item).result()
 
     def map(self, task: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-        """Yield results in order, working only a little ahead so that memory stays bounded."""
+        """Yield results in order, running only a few tasks ahead so that memory stays bounded."""
         pending: deque[futures.Future[R]] = deque()
         try:
             for item in items:
@@ -82,7 +82,7 @@ class Workers:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        # After Ctrl-C a task may be waiting for a store that has stopped answering.
+        # Do not wait after Ctrl-C, since a task may be stuck on a store that does not answer.
         self.close(wait=kind is not KeyboardInterrupt)
 
 

@@ -1,1 +1,1 @@
-"""What wdcp stores, as data with its checks. `docs/format.md` is the same in prose."""
+"""The records that wdcp stores, and their validation. `docs/format.md` specifies them."""

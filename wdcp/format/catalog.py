@@ -1,4 +1,4 @@
-"""The content of a commit: everything that the run holds from that commit on."""
+"""The catalog: the content of a commit, which lists all of a run's checkpoints and parts."""
 
 from itertools import pairwise
 from typing import Annotated, Literal
@@ -40,9 +40,9 @@ class Checkpoint(Struct, frozen=True, omit_defaults=True):
     metrics: Metrics = {}
     commit_bytes: Count = 0
     pinned: bool = False
-    # Set once a rollback has abandoned it: how many more saves it will outlive.
+    # Set when a rollback abandons it: the number of further saves before it is deleted.
     saves_until_expiry: Count | None = field(default=None, name="grace")
-    # The bound that its trained values were quantised within, or 0 if it is exact.
+    # The tolerance that it was quantised with, or 0 if it is exact.
     tolerance: Annotated[float, Meta(ge=0, le=limits.MAX_TOLERANCE)] = 0.0
 
     @property
@@ -55,16 +55,16 @@ class Checkpoint(Struct, frozen=True, omit_defaults=True):
 
 
 class Catalog(Struct, frozen=True):
-    """Everything that a run holds as of one commit. The default is a new run."""
+    """Everything that a run holds as of one commit. The defaults describe an empty run."""
 
     number: Count = 0
-    # The number of the last commit that was a save or a rollback, and who made it.
+    # The number of the last commit that was a save or a rollback, and the writer that made it.
     epoch: Count = field(default=0, name="moved")
     last_writer: SaveId | None = field(default=None, name="mover")
     settings: Settings = Settings()
     checkpoints: tuple[Checkpoint, ...] = ()
     parts: dict[PartName, PartEntry] = {}
-    # The last rollback, so that a late repeat of it does not abandon what was saved since.
+    # Identifies the last rollback, so that a late retry of it does not abandon newer saves.
     rollback: SaveId | None = None
 
     @property
@@ -79,7 +79,7 @@ class Lease(Struct, frozen=True):
 
 def read_catalog(sealed: bytes) -> Catalog:
     catalog = unseal(sealed, Catalog)
-    # Parts come after those they need, so no chain can be a loop.
+    # Each part must be listed after the parts that it depends on, which rules out cycles.
     seen: set[str] = set()
     for name, part in catalog.parts.items():
         if not seen.issuperset(filter(None, (part.parent, *part.sources))):
@@ -93,11 +93,11 @@ def read_catalog(sealed: bytes) -> Catalog:
         a.step >= b.step for a, b in pairwise(catalog.timeline)
     ):
         raise DamagedError("its checkpoints are out of order")
-    # A commit cannot state its own size, so its readers fill that in.
+    # A commit cannot record its own size, so the reader fills it in.
     checkpoints = tuple(
-        structs.replace(one, commit_bytes=one.commit_bytes or len(sealed))
-        if one.id == catalog.number
-        else one
-        for one in catalog.checkpoints
+        structs.replace(ckpt, commit_bytes=ckpt.commit_bytes or len(sealed))
+        if ckpt.id == catalog.number
+        else ckpt
+        for ckpt in catalog.checkpoints
     )
     return structs.replace(catalog, checkpoints=checkpoints)

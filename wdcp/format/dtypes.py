@@ -1,4 +1,4 @@
-"""Element types, under torch's names, and the unsigned words that the codec sees them as."""
+"""The dtypes that can be stored, by torch's names, and the unsigned words that hold them."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ _WORD_TYPES = {name: np.dtype(f"<u{min(size, 4)}") for name, size in ITEM_BYTES.
 
 
 def word_type(dtype: str) -> np.dtype[Any]:
-    """Elements wider than four bytes are several words each."""
+    """The unsigned type that the codec uses for a dtype. Elements over 4 bytes take several."""
     return _WORD_TYPES[dtype]
 
 

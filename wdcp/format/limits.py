@@ -1,4 +1,4 @@
-"""Bounds far above real use. Writers refuse to pass them, and readers to believe they were."""
+"""Size limits, far above real use. Writers enforce them, and readers treat excess as damage."""
 
 MAX_NESTING = 64
 MAX_TENSORS = 500_000

@@ -1,4 +1,4 @@
-"""The names of a run's files. Each says enough to tell whether the file is still wanted."""
+"""Builds and parses a run's file names. Garbage collection judges a file by its name alone."""
 
 import re
 from typing import Annotated, NamedTuple, Self
@@ -22,7 +22,7 @@ PartName = Annotated[str, msgspec.Meta(pattern=rf"\A{_PART.pattern}\Z")]
 
 
 class SaveId(NamedTuple):
-    """One save: the last move its writer saw on resuming, the writer, and its count of saves."""
+    """Identifies a save: the epoch at which its writer resumed, the writer, and a serial number."""
 
     after: int
     writer: str
@@ -43,7 +43,7 @@ def part_name(save: SaveId, rank: int, attempt: int) -> str:
 
 
 def parse_part(name: str) -> tuple[SaveId, int] | None:
-    """The save and rank of a part, or None if this is not a part's name."""
+    """Return the save and rank of a part, or None if `name` is not a part's name."""
     if not (match := _PART.fullmatch(name)):
         return None
     return SaveId(int(match[1]), match[2], int(match[3])), int(match[4])
@@ -72,6 +72,6 @@ def unfinished_name(name: str, token: str) -> str:
 
 
 def finished_name(name: str) -> str:
-    """The name that an unfinished file was going to have; any other name is returned as it is."""
+    """Return the final name of a temporary file. Any other name is returned unchanged."""
     match = _UNFINISHED.fullmatch(name)
     return match[1] if match else name

@@ -1,4 +1,4 @@
-"""A part, which is one rank's share of one save: chunks, index, summary, the summary's length."""
+"""A part is the file that one rank writes for one save: chunks, then an index and a summary."""
 
 import math
 import struct
@@ -17,7 +17,7 @@ Shape = Annotated[tuple[Count, ...], Meta(max_length=limits.MAX_DIMENSIONS)]
 ReadRange = Callable[[int, int], bytes]
 
 LENGTH = struct.Struct("<I")
-_TAIL_GUESS = 1024
+_TAIL_READ_BYTES = 1024
 
 
 class Box(Struct, frozen=True, array_like=True, gc=False):
@@ -26,7 +26,7 @@ class Box(Struct, frozen=True, array_like=True, gc=False):
 
 
 class Piece(Struct, frozen=True, array_like=True, gc=False, cache_hash=True):
-    """A tensor of this rank's own or, with a box, its share of one that all ranks have."""
+    """A tensor that belongs to one rank or, if `box` is set, that rank's shard of a tensor."""
 
     name: Annotated[str, Meta(max_length=limits.MAX_NAME_LENGTH)]
     dtype: str
@@ -50,7 +50,7 @@ Pieces = tuple[Piece, ...]
 
 
 class Term(Struct, frozen=True, array_like=True, gc=False, cache_hash=True):
-    """One predictor, applied to some pieces of a bundle with these float32 constants."""
+    """One predictor with its float32 constants, and the pieces of a bundle that it applies to."""
 
     predictor: str
     members: tuple[Count, ...]
@@ -63,12 +63,12 @@ WHOLE = "whole"
 
 
 def is_self_contained(recipe: Recipe) -> bool:
-    """Whether a chunk in this recipe decodes without its previous value."""
+    """Whether a chunk with this recipe can be decoded without its previous value."""
     return all(term.predictor == WHOLE for term in recipe)
 
 
 class Chunk(Struct, frozen=True, array_like=True, gc=False):
-    """Where a chunk's bytes lie: in this part (source 0), or in `summary.sources[source - 1]`."""
+    """A chunk's record. Source 0 is this part, and source `n` is `summary.sources[n - 1]`."""
 
     recipe: Count
     source: Count
@@ -78,7 +78,7 @@ class Chunk(Struct, frozen=True, array_like=True, gc=False):
 
 
 class ChunkRef(NamedTuple):
-    """A chunk's record with its references resolved."""
+    """A chunk's record, with its part and recipe looked up."""
 
     part: str
     recipe: Recipe
@@ -88,7 +88,7 @@ class ChunkRef(NamedTuple):
 
 
 class Bundle(Struct, frozen=True, array_like=True):
-    """Pieces of equal length that are cut and coded together. None is an unchanged chunk."""
+    """Pieces of equal length that are encoded together. An unchanged chunk is listed as None."""
 
     pieces: Annotated[Pieces, Meta(min_length=1, max_length=limits.MAX_BUNDLE_PIECES)]
     chunks: list[Chunk | None]
@@ -102,7 +102,7 @@ class Index(Struct, frozen=True):
 
 
 class Summary(Struct, frozen=True):
-    """All that a commit needs to know of a part, and the digests that vouch for the rest of it."""
+    """What a commit needs to know about a part, with the digests of its chunks and its index."""
 
     name: PartName
     parent: PartName | None
@@ -122,7 +122,7 @@ def read_summary(name: str, size: int, read: ReadRange) -> tuple[Summary, bytes]
     """Read the summary from the end of a part, and return it with its digest."""
     if size < LENGTH.size:
         raise DamagedError("it is cut short")
-    tail = read(max(size - _TAIL_GUESS, 0), min(size, _TAIL_GUESS))
+    tail = read(max(size - _TAIL_READ_BYTES, 0), min(size, _TAIL_READ_BYTES))
     length = LENGTH.unpack(tail[-LENGTH.size :])[0] + LENGTH.size
     if length > min(size, limits.MAX_RECORD_BYTES):
         raise DamagedError("its summary has an impossible length")
@@ -169,12 +169,12 @@ def _check_chunks(bundle: Bundle, index: Index, summary: Summary) -> None:
     name = bundle.pieces[0].name
     if len(bundle.chunks) != chunk_count(bundle.pieces, index.chunk_elements):
         raise DamagedError(f"{name!r} has the wrong number of chunks")
-    # No recipe comes near this size, even at its worst.
-    most = 1024 + 64 * len(bundle.pieces) * index.chunk_elements
+    # Even in the worst case, no recipe produces a chunk near this size.
+    max_size = 1024 + 64 * len(bundle.pieces) * index.chunk_elements
     for chunk in filter(None, bundle.chunks):
         if chunk.recipe >= len(index.recipes) or chunk.source > len(summary.sources):
             raise DamagedError(f"a chunk of {name!r} has an unknown recipe or source")
-        if not 0 < chunk.size <= most:
+        if not 0 < chunk.size <= max_size:
             raise DamagedError(f"a chunk of {name!r} has an impossible size")
         if chunk.source and not is_self_contained(index.recipes[chunk.recipe]):
             raise DamagedError(f"a chunk of {name!r} points at a delta")

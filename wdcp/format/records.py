@@ -1,4 +1,4 @@
-"""The one envelope for metadata: magic, version, zstd-compressed MessagePack, digest."""
+"""The encoding of all metadata: magic, version, zstd-compressed MessagePack, and a digest."""
 
 from typing import Annotated, TypeVar
 
@@ -14,7 +14,7 @@ DIGEST_BYTES = 16
 _MAGIC = b"wdcp"
 _HEADER_BYTES = len(_MAGIC) + 1
 
-Buffer = bytes | bytearray | memoryview
+BytesLike = bytes | bytearray | memoryview
 Count = Annotated[int, msgspec.Meta(ge=0, le=(1 << 63) - 1)]
 Digest = Annotated[bytes, msgspec.Meta(min_length=DIGEST_BYTES, max_length=DIGEST_BYTES)]
 Hasher = xxhash.xxh3_128
@@ -43,7 +43,7 @@ def unseal(sealed: bytes, kind: type[T]) -> T:
         raise DamagedError("it is cut short, or is not a wdcp record")
     if Hasher(content).digest() != digest_of(sealed):
         raise DamagedError("its digest does not match")
-    # Only now, so that a flipped bit is not taken for a newer release.
+    # The version is checked after the digest, so that a flipped bit is reported as damage.
     if (version := content[len(_MAGIC)]) != FORMAT_VERSION:
         raise VersionError(
             f"This run is in format {version}, and this wdcp reads format {FORMAT_VERSION}. "
@@ -51,7 +51,7 @@ def unseal(sealed: bytes, kind: type[T]) -> T:
         )
     packed = inflate(content[_HEADER_BYTES:], MAX_RECORD_BYTES, zstandard.ZstdDecompressor())
     try:
-        # Skipping through first allocates nothing, and proves every declared length true.
+        # This pass allocates nothing, and checks every declared length before the real one does.
         msgspec.msgpack.decode(packed, type=msgspec.Raw)
         return msgspec.msgpack.decode(packed, type=kind)
     except (msgspec.DecodeError, ValueError, TypeError, OverflowError, RecursionError) as error:
@@ -59,18 +59,18 @@ def unseal(sealed: bytes, kind: type[T]) -> T:
 
 
 def unsealed_size(sealed: bytes) -> int:
-    """What a record declares that it expands to. Its first 32 bytes are enough."""
+    """Return the decompressed size that a record declares. Its first 32 bytes are enough."""
     try:
         return zstandard.frame_content_size(sealed[_HEADER_BYTES:])
     except zstandard.ZstdError:
         raise DamagedError("it is cut short, or is not a wdcp record") from None
 
 
-def inflate(frame: Buffer, most: int, decompressor: zstandard.ZstdDecompressor) -> bytes:
-    """Decompress one zstd frame, which must declare a size of at most `most`."""
+def inflate(frame: BytesLike, limit: int, decompressor: zstandard.ZstdDecompressor) -> bytes:
+    """Decompress one zstd frame, which must declare a size of at most `limit`."""
     try:
-        if not 0 <= zstandard.frame_content_size(frame) <= most:
-            raise DamagedError(f"a compressed block declares more than {most:,} bytes")
+        if not 0 <= zstandard.frame_content_size(frame) <= limit:
+            raise DamagedError(f"a compressed block declares more than {limit:,} bytes")
         return decompressor.decompress(frame)
     except zstandard.ZstdError as error:
         raise DamagedError(f"a compressed block is malformed ({error})") from error

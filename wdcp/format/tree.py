@@ -1,7 +1,7 @@
-"""Plain Python values as a tree of nodes, with their types, and without pickle.
+"""Converts plain Python values to a tree of nodes and back, keeping their types, without pickle.
 
 A node is None, a bool, an int, a float, a str, bytes, or a list of a tag and more nodes. Tensors
-and whatever else is not plain Python are left to a callback.
+and all other values are handled by a callback.
 """
 
 import builtins
@@ -19,7 +19,7 @@ FlattenOther = Callable[[Any, Path], Node]
 BuildOther = Callable[[str, list[Any]], Any]
 
 TENSOR, OBJECT, PICKLE = "tensor", "object", "pickle"
-# A part's tree is a dict of these. The last lists the buffers that DDP copies from rank 0.
+# The keys at the root of a part's tree. The last lists the buffers that DDP broadcasts.
 STATE, RANDOM, LEADING = "state", "random", "leading"
 
 _SEQUENCES: dict[str, type] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
@@ -27,8 +27,8 @@ _MAPPINGS: dict[str, type] = {"dict": dict, "ordered": OrderedDict, "counter": C
 _TAGS = {kind: tag for tag, kind in (_SEQUENCES | _MAPPINGS).items()}
 _FACTORIES = {None: None} | {kind: kind.__name__ for kind in (dict, list, set, int, float, str)}
 _ATOMS = frozenset((type(None), bool, float, bytes))
-# Each of these is rebuilt from a few plain values.
-_SMALL: dict[type, tuple[str, Callable[[Any], tuple[Any, ...]]]] = {
+# For each of these types: its tag, and a function that returns its constructor's arguments.
+_VALUE_TYPES: dict[type, tuple[str, Callable[[Any], tuple[Any, ...]]]] = {
     complex: ("complex", lambda value: (value.real, value.imag)),
     bytearray: ("bytearray", lambda value: (bytes(value),)),
     range: ("range", lambda value: (value.start, value.stop, value.step)),
@@ -36,17 +36,19 @@ _SMALL: dict[type, tuple[str, Callable[[Any], tuple[Any, ...]]]] = {
     PosixPath: ("path", lambda value: (str(value),)),
     PurePosixPath: ("purepath", lambda value: (str(value),)),
 }
-_BUILDERS: dict[str, Callable[..., Any]] = {tag: kind for kind, (tag, _) in _SMALL.items()} | {
+_BUILDERS: dict[str, Callable[..., Any]] = {
+    tag: kind for kind, (tag, _) in _VALUE_TYPES.items()
+} | {
     "bytearray": lambda data: bytearray(memoryview(data)),
     "int": lambda digits: int(digits, 16),
     "str": lambda data: data.decode(errors="surrogatepass"),
-    "deque": lambda most, *items: deque(items, most),
+    "deque": lambda maxlen, *items: deque(items, maxlen),
     "defaultdict": lambda name, *items: defaultdict(_factory(name), _pairs(items)),
 }
 
 
 def dotted(path: Path) -> str:
-    """A path as text, such as `optimizer.state.0.exp_avg`."""
+    """Format a path as text, such as `optimizer.state.0.exp_avg`."""
     text = ".".join(map(str, path))
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
@@ -75,9 +77,9 @@ def flatten(value: Any, path: Path, other: FlattenOther) -> Node:
         return ["deque", value.maxlen, *_elements(value, path, other)]
     if kind is defaultdict and value.default_factory in _FACTORIES:
         return ["defaultdict", _FACTORIES[value.default_factory], *_items(value, path, other)]
-    if kind in _SMALL:
-        tag, take_apart = _SMALL[kind]
-        return [tag, *_elements(take_apart(value), path, other)]
+    if kind in _VALUE_TYPES:
+        tag, arguments_of = _VALUE_TYPES[kind]
+        return [tag, *_elements(arguments_of(value), path, other)]
     return other(value, path)
 
 
@@ -96,7 +98,7 @@ def _items(mapping: Any, path: Path, other: FlattenOther) -> list[Node]:
 
 
 def _check_keys(nodes: list[Node], path: Path) -> None:
-    """What is hashed by its address could not be looked up again after loading."""
+    """Refuse keys that are hashed by identity, since they could not be looked up after loading."""
     for node in nodes:
         if type(node) is list and node[0] != PICKLE:
             if node[0] in (TENSOR, OBJECT):
@@ -108,7 +110,7 @@ def _check_keys(nodes: list[Node], path: Path) -> None:
 
 
 def build(node: Node, other: BuildOther) -> Any:
-    """Undo `flatten` on a checked tree. `other` gets a tag and its children, already built."""
+    """Undo `flatten` on a checked tree. `other` gets each unknown tag and its built children."""
     if type(node) is not list:
         return node
     tag, children = node[0], [build(child, other) for child in node[1:]]
@@ -118,7 +120,7 @@ def build(node: Node, other: BuildOther) -> Any:
         if tag in _MAPPINGS:
             return _MAPPINGS[tag](_pairs(children))
         return _BUILDERS[tag](*children) if tag in _BUILDERS else other(tag, children)
-    except WdcpError:  # Some of ours are ValueErrors too, and are no sign of damage.
+    except WdcpError:  # Some of our errors are also ValueErrors, but do not mean damage.
         raise
     except (TypeError, ValueError, LookupError, AttributeError, OverflowError) as error:
         raise DamagedError(f"The checkpoint holds a malformed {tag}: {error}") from error
@@ -143,17 +145,17 @@ def check(node: Node, depth: int = 0) -> None:
         if type(node) not in (*_ATOMS, int, str):
             raise DamagedError(f"its tree holds a {type(node).__name__}")
         return
-    # A level of the state takes up to three of nodes.
+    # One level of nesting in the state takes up to three levels of nodes.
     if not node or type(node[0]) is not str or depth > 3 * MAX_NESTING:
         raise DamagedError("its tree is malformed, or too deep")
-    if node[0] == TENSOR and not (len(node) in (2, 3) and all(type(one) is str for one in node)):
+    if node[0] == TENSOR and not (len(node) in (2, 3) and all(type(item) is str for item in node)):
         raise DamagedError("its tree holds a malformed tensor")
     for child in node[1:]:
         check(child, depth + 1)
 
 
 def entries(node: Node) -> dict[str, Node]:
-    """The children of a dict with names for keys, still as nodes."""
+    """Return the children of a dict node that has string keys, without building them."""
     if type(node) is not list or node[0] != "dict" or len(node) % 2 == 0:
         raise DamagedError("The checkpoint's tree is malformed.")
     if any(type(key) is not str for key in node[1::2]):
@@ -162,7 +164,7 @@ def entries(node: Node) -> dict[str, Node]:
 
 
 def tensors(node: Node) -> Iterator[tuple[str, str]]:
-    """The name of each tensor in a tree, and the name that it is stored under if it is tied."""
+    """Yield each tensor's name and the name that it is stored under. They differ if it is tied."""
     if type(node) is list:
         if node[0] == TENSOR:
             yield node[-1], node[1]

@@ -1,1 +1,1 @@
-"""Pure functions over catalogs: what to read, what a change does, and what to keep."""
+"""Pure functions over catalogs: which parts to read, what a commit changes, and what to keep."""

@@ -1,7 +1,7 @@
-"""The three things that a commit can do to a run.
+"""The three changes that a commit can make to a run: a save, a rollback and a pin.
 
-Each returns the very catalog it was given when that already shows the change. That makes a
-retry harmless, and is how a commit is known to count.
+Each function returns the same catalog object if it already includes the change. This makes a retry
+harmless, and is how the repository confirms that a commit took effect.
 """
 
 from collections.abc import Mapping, Sequence
@@ -25,7 +25,7 @@ class Save:
     step: int
     # One uploaded part for each rank, in rank order.
     parts: tuple[str, ...]
-    # The checkpoint that the writer resumed from. Any later ones were damaged.
+    # The id of the checkpoint that the writer resumed from. Any later ones were damaged.
     resumed: int
     metrics: Mapping[str, float]
     settings: Mapping[str, Any]
@@ -48,7 +48,7 @@ Change = Save | Rollback | Pin
 
 
 def may_commit(save: SaveId, catalog: Catalog) -> bool:
-    """The one-writer rule: nobody else has saved or rolled back since this writer resumed."""
+    """The fencing check: no other writer has saved or rolled back since this one resumed."""
     if catalog.last_writer and catalog.last_writer.writer == save.writer:
         return save.serial > catalog.last_writer.serial
     return save.after == catalog.epoch
@@ -100,21 +100,16 @@ def save(
     _check_lineage(catalog, previous, entries, 0 if milestone else catalog.settings.max_replay)
 
     pinned = milestone or bool(replaced and replaced.pinned)
+    metrics, tolerance = dict(change.metrics), change.tolerance
     added = Checkpoint(
-        number,
-        change.step,
-        time,
-        change.parts,
-        dict(change.metrics),
-        pinned=pinned,
-        tolerance=change.tolerance,
+        number, change.step, time, change.parts, metrics, pinned=pinned, tolerance=tolerance
     )
     others = [
-        structs.replace(one, saves_until_expiry=one.saves_until_expiry - 1)
-        if one.saves_until_expiry
-        else one
-        for one in catalog.checkpoints
-        if one is not replaced
+        structs.replace(ckpt, saves_until_expiry=ckpt.saves_until_expiry - 1)
+        if ckpt.saves_until_expiry
+        else ckpt
+        for ckpt in catalog.checkpoints
+        if ckpt is not replaced
     ]
     parts = catalog.parts | dict(zip(change.parts, entries, strict=True))
     catalog = structs.replace(catalog, checkpoints=(*others, added), parts=parts)
@@ -139,13 +134,15 @@ def pin(catalog: Catalog, number: int, change: Pin) -> Catalog:
         found = plan.find(catalog, change.step)
         targets = set() if found.pinned else {found.id}
     else:
-        # Unpinning may drop the step, so finding it gone counts as done.
-        targets = {one.id for one in catalog.checkpoints if one.step == change.step and one.pinned}
+        # Unpinning can delete the step, so a retry that finds it gone has succeeded.
+        targets = {
+            ckpt.id for ckpt in catalog.checkpoints if ckpt.step == change.step and ckpt.pinned
+        }
     if not targets:
         return catalog
     checkpoints = tuple(
-        structs.replace(one, pinned=change.pinned) if one.id in targets else one
-        for one in catalog.checkpoints
+        structs.replace(ckpt, pinned=change.pinned) if ckpt.id in targets else ckpt
+        for ckpt in catalog.checkpoints
     )
     return retain(structs.replace(catalog, number=number, checkpoints=checkpoints))
 
@@ -163,10 +160,10 @@ def _new_epoch(catalog: Catalog, number: int, writer: SaveId) -> Catalog:
 
 def _abandon_after(catalog: Catalog, checkpoint_id: int) -> Catalog:
     checkpoints = tuple(
-        structs.replace(one, saves_until_expiry=catalog.settings.window)
-        if one.id > checkpoint_id and not one.abandoned
-        else one
-        for one in catalog.checkpoints
+        structs.replace(ckpt, saves_until_expiry=catalog.settings.window)
+        if ckpt.id > checkpoint_id and not ckpt.abandoned
+        else ckpt
+        for ckpt in catalog.checkpoints
     )
     return structs.replace(catalog, checkpoints=checkpoints)
 

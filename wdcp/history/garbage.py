@@ -1,18 +1,17 @@
-"""Which files can go. Each answer is safe from an out-of-date catalog too, and is never true of
-a file that wdcp did not write."""
+"""Decides which files are garbage. It is safe with a stale catalog, and spares foreign files."""
 
 from wdcp.format import names
 from wdcp.format.catalog import Catalog
 from wdcp.history.changes import may_commit
 
-# The newest commit is the truth. Those before it stand in if it is damaged.
+# The newest commit defines the run. The ones before it are fallbacks in case it is damaged.
 COMMITS_KEPT = 3
 
 
 def part_is_garbage(file: str, catalog: Catalog) -> bool:
     if file in catalog.parts or not (parsed := names.parse_part(names.finished_name(file))):
         return False
-    # A part that could still be committed may be an upload in flight.
+    # A part that could still be committed may belong to a save in progress.
     return parsed[0].after < catalog.epoch and not may_commit(parsed[0], catalog)
 
 

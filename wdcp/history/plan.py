@@ -1,13 +1,25 @@
-"""Finding a checkpoint, and the parts that restoring it reads."""
+"""Finds checkpoints in a catalog, and works out which parts a restore must read."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 from wdcp.errors import MissingStepError
 from wdcp.format.catalog import Catalog, Checkpoint
+from wdcp.format.names import parse_part
+
+
+@dataclass(frozen=True)
+class Link:
+    """One save's parts in a chain. `checkpoint` is None if it expired but later deltas need it."""
+
+    checkpoint: Checkpoint | None
+    parts: tuple[str, ...]
+    nbytes: int
+    is_delta: bool
 
 
 def find(catalog: Catalog, step: int | None = None) -> Checkpoint:
-    """The newest checkpoint, or that of `step`; an abandoned one only if there is no other."""
+    """Find the newest checkpoint, or the one at `step`, preferring one that is not abandoned."""
     timeline = catalog.timeline
     if step is None and timeline:
         return timeline[-1]
@@ -18,19 +30,19 @@ def find(catalog: Catalog, step: int | None = None) -> Checkpoint:
         raise MissingStepError("The run holds no checkpoint yet.")
     why = "has not been saved" if step > timeline[-1].step else "has expired, or was never saved"
     raise MissingStepError(
-        f"Step {step} {why}. The run holds {describe_steps([one.step for one in timeline])}; "
+        f"Step {step} {why}. The run holds {describe_steps([ckpt.step for ckpt in timeline])}; "
         "`wdcp list` shows them."
     )
 
 
 def find_exact(catalog: Catalog, step: int | None = None) -> Checkpoint:
-    """The newest exact checkpoint, or that of `step` if it is exact."""
-    found, exact = find(catalog, step), [one for one in catalog.timeline if one.exact]
+    """Find the newest exact checkpoint, or the one at `step`, which must be exact."""
+    found, exact = find(catalog, step), [ckpt for ckpt in catalog.timeline if ckpt.exact]
     if found.exact:
         return found
     if step is None and exact:
         return exact[-1]
-    others = describe_steps([one.step for one in exact]) if exact else "no step"
+    others = describe_steps([ckpt.step for ckpt in exact]) if exact else "no step"
     raise MissingStepError(f"Step {found.step} is approximate. The run holds {others} exactly.")
 
 
@@ -44,7 +56,7 @@ def find_id(catalog: Catalog, checkpoint_id: int) -> Checkpoint:
 
 
 def chain(catalog: Catalog, part: str) -> list[str]:
-    """A part's base, then each delta up to the part itself."""
+    """List the parts that restoring `part` reads: the base first, then each delta in order."""
     names = [part]
     while parent := catalog.parts[names[-1]].parent:
         names.append(parent)
@@ -52,7 +64,7 @@ def chain(catalog: Catalog, part: str) -> list[str]:
 
 
 def replay(catalog: Catalog, checkpoint: Checkpoint) -> int:
-    """How many deltas restoring this checkpoint applies."""
+    """Count the deltas that restoring this checkpoint applies."""
     return max(len(chain(catalog, part)) for part in checkpoint.parts) - 1
 
 
@@ -68,9 +80,28 @@ def chained_parts(catalog: Catalog, checkpoints: Iterable[Checkpoint]) -> set[st
 
 
 def needed_parts(catalog: Catalog, checkpoints: Iterable[Checkpoint]) -> set[str]:
-    """The chains of these checkpoints, and the older parts that their bases point into."""
+    """The parts in these checkpoints' chains, and the older parts whose chunks they reuse."""
     chained = chained_parts(catalog, checkpoints)
     return chained.union(*(catalog.parts[name].sources for name in chained))
+
+
+def links(catalog: Catalog, checkpoints: Iterable[Checkpoint]) -> list[Link]:
+    """List the saves that restoring these checkpoints replays, oldest first."""
+    chained = chained_parts(catalog, checkpoints)
+    listed = {part: ckpt for ckpt in catalog.checkpoints for part in ckpt.parts}
+    saves: dict[object, list[str]] = {}
+    for name in catalog.parts:
+        if name in chained and (parsed := parse_part(name)):
+            saves.setdefault(parsed[0], []).append(name)
+    return [
+        Link(
+            listed.get(parts[0]),
+            tuple(parts),
+            sum(catalog.parts[part].size for part in parts),
+            any(catalog.parts[part].parent for part in parts),
+        )
+        for parts in saves.values()
+    ]
 
 
 def needed_sizes(catalog: Catalog, checkpoints: Iterable[Checkpoint]) -> dict[str, int]:
@@ -82,7 +113,7 @@ def state_bytes(catalog: Catalog, checkpoint: Checkpoint) -> int:
 
 
 def stored_bytes(catalog: Catalog, checkpoint: Checkpoint) -> int:
-    """Everything that this save added to the store."""
+    """The bytes that this save added to the store: its parts and its commit."""
     return checkpoint.commit_bytes + sum(catalog.parts[part].size for part in checkpoint.parts)
 
 
@@ -95,7 +126,7 @@ def describe_steps(steps: Sequence[int]) -> str:
 
 
 def describe_numbers(noun: str, numbers: Sequence[int], most: int = 12) -> str:
-    """For example "steps 1, 18, 30-45"."""
+    """Format numbers with their ranges collapsed, as in "steps 1, 18, 30-45"."""
     runs: list[list[int]] = []
     for number in sorted(set(numbers)):
         if runs and runs[-1][-1] == number - 1:

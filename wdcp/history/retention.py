@@ -1,4 +1,4 @@
-"""Which checkpoints stay. This only decides; the repository deletes."""
+"""Decides which checkpoints a run keeps. The repository does the deleting."""
 
 import math
 from collections.abc import Sequence
@@ -13,22 +13,24 @@ from wdcp.history import plan
 def retain(catalog: Catalog) -> Catalog:
     """Drop the checkpoints that no rule keeps, and the parts that only they needed."""
     settings, timeline = catalog.settings, catalog.timeline
-    window, behind = timeline[-settings.window :], timeline[: -settings.window]
-    # So that an exact one is left after any rollback within the window.
-    exact = [one for one in (*behind, window[0]) if one.exact][-1:]
-    kept = {one.id for one in (*window, *exact, *best(timeline, settings.keep_best))}
-    kept |= {one.id for one in catalog.checkpoints if one.pinned or one.saves_until_expiry}
+    window, earlier = timeline[-settings.window :], timeline[: -settings.window]
+    # Keep an exact checkpoint that no rollback within the window can abandon.
+    exact = [ckpt for ckpt in (*earlier, window[0]) if ckpt.exact][-1:]
+    kept = {ckpt.id for ckpt in (*window, *exact, *best(timeline, settings.keep_best))}
+    kept |= {ckpt.id for ckpt in catalog.checkpoints if ckpt.pinned or ckpt.saves_until_expiry}
     bases = {
-        one.step: one.id for one in behind if one.id not in kept and not plan.replay(catalog, one)
+        ckpt.step: ckpt.id
+        for ckpt in earlier
+        if ckpt.id not in kept and not plan.replay(catalog, ckpt)
     }
     older = thin(list(bases), settings.keep_older, window[0].step, window[-1].step)
     kept |= {bases[step] for step in older}
 
-    checkpoints = tuple(one for one in catalog.checkpoints if one.id in kept)
+    checkpoints = tuple(ckpt for ckpt in catalog.checkpoints if ckpt.id in kept)
     chained = plan.chained_parts(catalog, checkpoints)
     needed = plan.needed_parts(catalog, checkpoints)
     parts = {
-        # A part that is only pointed into needs nothing itself.
+        # A part that is kept only for its reused chunks no longer needs its own dependencies.
         name: entry if name in chained else structs.replace(entry, parent=None, sources=())
         for name, entry in catalog.parts.items()
         if name in needed
@@ -37,19 +39,19 @@ def retain(catalog: Catalog) -> Catalog:
 
 
 def best(timeline: Sequence[Checkpoint], rule: Best) -> list[Checkpoint]:
-    """The best by a metric, best first. NaN never counts, and a tie goes to the earlier step."""
+    """Select the top checkpoints by a metric, best first. NaN is skipped; ties go to the older."""
     metric, mode, count = rule
-    scored = [one for one in timeline if not math.isnan(one.metrics.get(metric, math.nan))]
-    return sorted(scored, key=lambda one: one.metrics[metric], reverse=mode == "max")[:count]
+    scored = [ckpt for ckpt in timeline if not math.isnan(ckpt.metrics.get(metric, math.nan))]
+    return sorted(scored, key=lambda ckpt: ckpt.metrics[metric], reverse=mode == "max")[:count]
 
 
 def find_best(catalog: Catalog, *, exact: bool) -> Checkpoint:
-    """The best checkpoint by the run's own `keep_best`."""
+    """Find the best checkpoint by the run's `keep_best` setting."""
     metric, mode, _ = catalog.settings.keep_best
     hint = "`wdcp list` shows each step's metrics; name one with --step."
     if not metric:
         raise MissingStepError(f"The run was saved without keep_best, so none is best. {hint}")
-    candidates = [one for one in catalog.timeline if one.exact or not exact]
+    candidates = [ckpt for ckpt in catalog.timeline if ckpt.exact or not exact]
     if found := best(candidates, (metric, mode, 1)):
         return found[0]
     raise MissingStepError(f"No checkpoint has a number for {metric!r}. {hint}")
@@ -66,7 +68,7 @@ def thin(steps: Sequence[int], keep: int, window_start: int, newest: int) -> lis
 
 
 def is_milestone(step: int, previous: int | None, keep_every: int) -> bool:
-    """A multiple of `keep_every` is one, and so is the first save after a multiple was skipped."""
+    """Whether `step` is a multiple of `keep_every`, or the first save after a skipped multiple."""
     if not keep_every:
         return False
     previous = max(step - 1, 0) if previous is None else previous

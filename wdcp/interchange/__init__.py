@@ -1,1 +1,1 @@
-"""Reading and writing the checkpoints of other tools."""
+"""Imports, exports and copies checkpoints, in wdcp's format and in those of other tools."""

@@ -1,33 +1,25 @@
-"""Changing the width of floats without torch, and rounding as it does."""
+"""Casts floating-point tensors without torch, giving the same bits as torch does."""
 
 import numpy as np
 
 from wdcp.format.dtypes import Words, word_type
+from wdcp.format.numbers import NUMPY_TYPES
 from wdcp.format.part import Piece
 
 _FLOATS = ("float64", "float32", "float16", "bfloat16")
 
 
 def is_castable(tensor: Piece) -> bool:
-    """An optimizer counts its steps in a float, which a short one would round."""
+    """Whether to cast a tensor. An optimizer's step count is a float, but must not be rounded."""
     return tensor.dtype in _FLOATS and not (tensor.name.endswith(".step") and not tensor.shape)
 
 
 def cast(words: Words, old: str, new: str) -> tuple[Words, bool]:
-    """The nearest values, and whether any was too large and became infinite."""
+    """Round to the dtype `new`. Also return whether any value overflowed to infinity."""
     with np.errstate(all="ignore"):
-        values = _values(words, old)
-        single = values.astype(np.float32, copy=False)
+        values = words.view(NUMPY_TYPES[old])
+        # torch rounds float64 to float32 first, and gives every bfloat16 NaN the same bits.
+        result = values.astype(np.float32, copy=False).astype(NUMPY_TYPES[new])
         if new == "bfloat16":
-            bits = single.view(np.uint32)
-            nearest_even = (bits + (0x7FFF + ((bits >> 16) & 1))) >> 16
-            result: Words = np.where(np.isnan(single), 0x7FC0, nearest_even).astype(np.uint16)
-        else:
-            result = single.astype(new).view(word_type(new))
-        return result, bool((np.isinf(_values(result, new)) & np.isfinite(values)).any())
-
-
-def _values(words: Words, dtype: str) -> np.ndarray:
-    if dtype == "bfloat16":
-        return (words.astype(np.uint32) << 16).view(np.float32)
-    return words.view(dtype)
+            result[np.isnan(result)] = np.nan
+        return result.view(word_type(new)), bool((np.isinf(result) & np.isfinite(values)).any())

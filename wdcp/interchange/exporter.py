@@ -1,4 +1,4 @@
-"""Writing some or all of a checkpoint in other tools' formats."""
+"""Writes some or all of a checkpoint in the formats of other tools."""
 
 import json
 import logging
@@ -29,22 +29,22 @@ logger = logging.getLogger("wdcp")
 class Export:
     def __init__(
         self,
-        contents: CheckpointReader,
+        reader: CheckpointReader,
         only: Sequence[str],
         dtype: str | None,
         workers: Workers,
         progress: Progress,
     ) -> None:
-        self.picked = pick(contents.state, only)
-        self._contents, self.dtype = contents, dtype
+        self.picked = pick(reader.state, only)
+        self._reader, self.dtype = reader, dtype
         self._workers, self._progress = workers, progress
         self._overflowed: set[str] = set()
 
     def values(self, *, allow_pickle: bool) -> Any:
-        """The picked tree, in memory."""
+        """Decode the selected values into memory."""
         adapter("torch")  # Says what to install, if torch is missing.
         wanted = dict.fromkeys(stored for _, stored in self.picked.tensors())
-        arrays = self._contents.arrays(wanted, self._workers, self._progress)
+        arrays = self._reader.arrays(wanted, self._workers, self._progress)
         # NumPy has no bfloat16.
         kept = _numpy_arrays(self.picked.node) if self.dtype == "bfloat16" else ()
         for name in wanted.keys() - kept:
@@ -56,12 +56,12 @@ class Export:
     def write_file(self, path: Path) -> None:
         self._write({path: self._names()})
 
-    def write_shards(self, folder: Path, most_bytes: int) -> None:
-        """The files that `from_pretrained` looks for."""
+    def write_shards(self, folder: Path, max_bytes: int) -> None:
+        """Write the safetensors files that `from_pretrained` looks for."""
         names = self._names()
         sizes = {name: self._tensor(stored).nbytes for name, stored in names.items()}
-        shards = _shards(sizes, most_bytes)
-        if adapter_names := self._adapter(names):  # PEFT reads no shards.
+        shards = _shards(sizes, max_bytes)
+        if adapter_names := self._adapter(names):  # PEFT cannot read a sharded adapter.
             self._write({folder / "adapter_model.safetensors": adapter_names})
         elif len(shards) == 1:
             self.write_file(folder / "model.safetensors")
@@ -78,14 +78,14 @@ class Export:
             (folder / f"model.safetensors{INDEX}").write_text(json.dumps(index, indent=2))
 
     def _adapter(self, names: dict[str, str]) -> dict[str, str]:
-        """`from_pretrained` cannot open a PEFT model's weights, only its adapter."""
+        """Select a PEFT model's adapter, since `from_pretrained` cannot open its full weights."""
         if self.picked.root == "adapter":
             return names
-        trained = {one.weight for one in inventory(self._contents) if one.weight}
+        trained = {tensor.weight for tensor in inventory(self._reader) if tensor.weight}
         return lora.adapter_of(names, trained) if self.picked.root else {}
 
     def _names(self) -> dict[str, str]:
-        """A tied tensor is written under each of its names, since safetensors has no sharing."""
+        """Map exported names to stored ones. A tied tensor is written once for each name."""
         pairs = self.picked.tensors()
         if not pairs or len(names := dict(pairs)) < len(pairs):
             problem = "two tensors of one name" if pairs else "no tensor"
@@ -93,7 +93,7 @@ class Export:
         return names
 
     def _write(self, files: Mapping[Path, Mapping[str, str]]) -> None:
-        checkpoint = self._contents.checkpoint
+        checkpoint = self._reader.checkpoint
         metadata = {"format": "pt", "step": str(checkpoint.step)}
         if not checkpoint.exact:
             metadata["tolerance"] = str(checkpoint.tolerance)
@@ -104,22 +104,22 @@ class Export:
                 places[names[name]].append((path, position))
 
         def put(name: str, at: int, words: Words) -> None:
-            elements = at * words.itemsize // ITEM_BYTES[self._contents.tensor(name).dtype]
+            elements = at * words.itemsize // ITEM_BYTES[self._reader.tensor(name).dtype]
             offset, words = elements * ITEM_BYTES[self._tensor(name).dtype], self._cast(name, words)
             for path, position in places[name]:
                 safetensors.put(path, position + offset, words)
 
-        self._contents.stream(dict.fromkeys(places), put, self._workers, self._progress)
+        self._reader.stream(dict.fromkeys(places), put, self._workers, self._progress)
         self._warn_of_overflow()
 
     def _tensor(self, name: str) -> Piece:
-        tensor = self._contents.tensor(name)
+        tensor = self._reader.tensor(name)
         if self.dtype and casting.is_castable(tensor):
             return structs.replace(tensor, dtype=self.dtype)
         return tensor
 
     def _cast(self, name: str, words: Words) -> Words:
-        old, new = self._contents.tensor(name).dtype, self._tensor(name).dtype
+        old, new = self._reader.tensor(name).dtype, self._tensor(name).dtype
         if old != new:
             words, overflowed = casting.cast(words, old, new)
             if overflowed:
@@ -131,14 +131,14 @@ class Export:
             logger.warning("Values of %r are too large for %s: now infinite.", name, self.dtype)
 
 
-def _shards(sizes: Mapping[str, int], most_bytes: int) -> list[list[str]]:
-    """In order, each within the limit unless it is one tensor."""
+def _shards(sizes: Mapping[str, int], max_bytes: int) -> list[list[str]]:
+    """Group tensors, in order, into shards of at most `max_bytes`. A larger one goes alone."""
     shards: list[list[str]] = []
     room = 0
     for name, size in sizes.items():
         if size > room or not shards:
             shards.append([])
-            room = most_bytes
+            room = max_bytes
         shards[-1].append(name)
         room -= size
     return shards

@@ -1,4 +1,4 @@
-"""Choosing part of a checkpoint's tree, by dotted names and patterns."""
+"""Selects part of a checkpoint's tree by dotted names and glob patterns."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -17,13 +17,13 @@ class Picked:
     root: str = ""
 
     def tensors(self) -> list[tuple[str, str]]:
-        """Each tensor's name within the root, and the name that it is stored under."""
+        """List each tensor's name relative to the root, with the name that it is stored under."""
         prefix = f"{self.root}." if self.root else ""
         return [(name.removeprefix(prefix), stored) for name, stored in tree.tensors(self.node)]
 
 
 def pick(state: Mapping[str, Node], only: Sequence[str]) -> Picked:
-    """One name of a mapping gives that mapping itself. Anything else keeps its full names."""
+    """Select what matches. Naming a single mapping makes it the root; otherwise names stay full."""
     whole = ["dict", *(item for pair in state.items() for item in pair)]
     if not only:
         return Picked(whole)
@@ -51,17 +51,17 @@ def _mapping_at(node: Node, path: tree.Path, name: str) -> Node:
         return None
     if path and tree.dotted(path) == name:
         return node
-    # A module's names are flat, so its submodule is whatever shares a prefix.
+    # A module's state_dict is flat, so a submodule is the set of keys with its prefix.
     prefix = name.removeprefix(f"{tree.dotted(path)}.") + "."
     if _is_object(node) and name.startswith(f"{tree.dotted(path)}."):
-        inside = [(key, one) for key, one in items if type(key) is str and key.startswith(prefix)]
+        inside = [(key, sub) for key, sub in items if type(key) is str and key.startswith(prefix)]
         if inside:
-            return ["dict", *(x for key, one in inside for x in (key.removeprefix(prefix), one))]
-    return next(filter(None, (_mapping_at(one, (*path, key), name) for key, one in items)), None)
+            return ["dict", *(x for key, sub in inside for x in (key.removeprefix(prefix), sub))]
+    return next(filter(None, (_mapping_at(sub, (*path, key), name) for key, sub in items)), None)
 
 
 def _pruned(node: Node, path: tree.Path, only: Sequence[str]) -> Node:
-    """A mapping with only what matches, or None if nothing in it does."""
+    """Return a mapping node with only the children that match, or None if none does."""
     kept = []
     for key, child in _items(node) or ():
         if any(_matches(tree.dotted((*path, key)), pattern) for pattern in only):
@@ -74,6 +74,6 @@ def _pruned(node: Node, path: tree.Path, only: Sequence[str]) -> Node:
 
 
 def _matches(name: str, pattern: str) -> bool:
-    """A module's names are flat, so `model.head` has to match `model.head.weight`."""
+    """Match a name or any prefix of it, so that `model.head` matches `model.head.weight`."""
     literal = f"{name}.".startswith(f"{pattern}.")
     return literal or fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")

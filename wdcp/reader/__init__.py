@@ -1,1 +1,1 @@
-"""Plans into arrays: for loading, verifying and exporting."""
+"""Decodes stored checkpoints into arrays, for loading, verifying and exporting."""

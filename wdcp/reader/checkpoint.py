@@ -1,4 +1,4 @@
-"""One checkpoint as one rank sees it: a tree, and whole tensors made from their pieces."""
+"""Reads one checkpoint for one rank: its tree, and tensors assembled from their pieces."""
 
 import logging
 import math
@@ -22,41 +22,39 @@ from wdcp.reader.resharding import Runs, box_of
 from wdcp.repository.client import Run
 from wdcp.repository.interface import Selection
 
-# Given a tensor's name, a position in words in the wanted block, and the words that go there.
-# Called from many threads.
+# Receives a tensor's name, an offset in words within the wanted block, and the decoded words. It is
+# called from several threads at once.
 Sink = Callable[[str, int, Words], None]
-# Given the bytes that have just been done, and the total.
+# Receives the number of bytes just finished, and the total.
 Progress = Callable[[int, int], None]
+# Maps each tensor to read to the block that is wanted, or to None for the whole tensor.
+Wanted = Mapping[str, Box | None]
 
 logger = logging.getLogger("wdcp")
 
 
-# For each tensor to read: the block that is wanted, or None for all of it.
-Wanted = Mapping[str, Box | None]
-
-
 class CheckpointReader:
-    """Other ranks' parts are opened only when this rank's own does not hold what is wanted."""
+    """Reads a rank's state. It opens other ranks' parts only for data that its own part lacks."""
 
     def __init__(self, reader: PartReader, checkpoint: Checkpoint, rank: int = 0) -> None:
         if not 0 <= rank < len(checkpoint.parts):
             last = len(checkpoint.parts) - 1
             raise UsageError(f"Step {checkpoint.step} has ranks 0 to {last}, and no rank {rank}.")
         self.reader, self.checkpoint, self.rank = reader, checkpoint, rank
-        self._own = checkpoint.parts[rank]
-        self._parts = (self._own, *checkpoint.parts[:rank], *checkpoint.parts[rank + 1 :])
+        self._own_part = checkpoint.parts[rank]
+        self._parts = (self._own_part, *checkpoint.parts[:rank], *checkpoint.parts[rank + 1 :])
         self._unopened = iter(self._parts)
         self._tensors: dict[str, Piece] = {}
         self._decoded: dict[Pieces, list[ChunkRef]] = {}
-        root = reader.open(self._own).index.tree
-        with damage_in(self._own):
+        root = reader.open(self._own_part).index.tree
+        with damage_in(self._own_part):
             entries = tree.entries(root)
             self.state = tree.entries(entries.get(tree.STATE))
             self.random = entries.get(tree.RANDOM)
             self.leading = {name for _, name in tree.tensors(entries.get(tree.LEADING))}
 
     def tensor(self, name: str) -> Piece:
-        """The type and shape of a whole tensor."""
+        """Return the dtype and shape of a whole tensor."""
         while name not in self._tensors:
             if not (part := next(self._unopened, None)):
                 raise self._incomplete(name)
@@ -70,8 +68,8 @@ class CheckpointReader:
         self.plan(dict.fromkeys(name for node in nodes for _, name in tree.tensors(node)))
 
     def decoded(self, chunk_elements: int) -> dict[Pieces, list[ChunkRef]]:
-        """The newest records of those bundles of this rank's that were decoded in full."""
-        if self.reader.open(self._own).index.chunk_elements != chunk_elements:
+        """Return the newest chunk records of this rank's bundles that have been fully decoded."""
+        if self.reader.open(self._own_part).index.chunk_elements != chunk_elements:
             return {}
         return {
             pieces: records
@@ -82,13 +80,13 @@ class CheckpointReader:
     def arrays(
         self, wanted: Wanted, workers: Workers, progress: Progress | None = None
     ) -> dict[str, tuple[Piece, Words]]:
-        """Decode into memory."""
+        """Decode the wanted blocks into new arrays."""
         pieces = [structs.replace(self.tensor(name), box=box) for name, box in wanted.items()]
         try:
-            arrays = {one.name: (one, decoder.allocate(one, one.elements)) for one in pieces}
+            arrays = {p.name: (p, decoder.allocate(p, p.elements)) for p in pieces}
         except MemoryError:
             raise WdcpError(
-                f"Step {self.checkpoint.step} needs {sum(one.nbytes for one in pieces):,} bytes, "
+                f"Step {self.checkpoint.step} needs {sum(p.nbytes for p in pieces):,} bytes, "
                 "which do not fit in memory. Load only some entries, or restore to .safetensors."
             ) from None
 
@@ -101,27 +99,24 @@ class CheckpointReader:
     def stream(
         self, wanted: Wanted, sink: Sink, workers: Workers, progress: Progress | None = None
     ) -> None:
-        """Decode in bounded memory, reading only the chunks that hold something wanted."""
+        """Decode the wanted blocks into `sink` in bounded memory, reading only needed chunks."""
         total = sum(structs.replace(self.tensor(n), box=box).nbytes for n, box in wanted.items())
         for part, runs in self.plan(wanted).items():
-            bundles = [
-                one for one in self.reader.open(part).bundles if not runs.keys().isdisjoint(one)
-            ]
+            bundles = [pieces for pieces in self.reader.open(part).bundles if runs.keys() & pieces]
             planned = (
-                [history for history in batch if _holds_any(history, runs)]
+                [chain for chain in batch if _is_wanted(chain, runs)]
                 for batch in decoder.chunk_chains(self.reader, part, bundles)
             )
-            for batch, done in workers.map(
-                partial(self._decode, part, runs, sink), filter(None, planned)
-            ):
-                if part == self._own:
-                    for history in batch:
-                        self._decoded.setdefault(history.pieces, []).append(history.records[-1])
+            decode = partial(self._decode, part, runs, sink)
+            for batch, done in workers.map(decode, filter(None, planned)):
+                if part == self._own_part:
+                    for chain in batch:
+                        self._decoded.setdefault(chain.pieces, []).append(chain.records[-1])
                 if progress:
                     progress(done, total)
 
     def plan(self, wanted: Wanted) -> dict[str, dict[Piece, Runs]]:
-        """Which pieces of which parts make up the wanted blocks."""
+        """Work out which pieces of which parts make up the wanted blocks."""
         targets = {name: box or box_of(self.tensor(name)) for name, box in wanted.items()}
         missing = {name: count for name, box in targets.items() if (count := math.prod(box.shape))}
         found: dict[str, dict[Piece, Runs]] = {}
@@ -144,36 +139,33 @@ class CheckpointReader:
     def _decode(
         self, part: str, runs: dict[Piece, Runs], sink: Sink, batch: list[ChunkChain]
     ) -> tuple[list[ChunkChain], int]:
-        states = decoder.from_replica(self.reader, part, batch)
-        done = 0
-        for history, state in zip(
-            batch, states or decoder.replayed(self.reader.read, batch), strict=True
-        ):
-            for piece, words in zip(history.pieces, state, strict=True):
+        cached = decoder.from_cache(self.reader, part, batch)
+        states, done = cached or decoder.replayed(self.reader.read, batch), 0
+        for chain, state in zip(batch, states, strict=True):
+            for piece, words in zip(chain.pieces, state, strict=True):
                 if piece in runs:
                     width = words_per_element(piece.dtype)
-                    for first, at, count in runs[piece].within(history.start, history.stop):
+                    for first, at, count in runs[piece].within(chain.start, chain.stop):
                         sink(piece.name, at * width, words[first * width : (first + count) * width])
                         done += count * width * words.itemsize
         return batch, done
 
     def _visible_pieces(self, part: str) -> Iterator[Piece]:
         for pieces in self.reader.open(part).bundles:
-            yield from (piece for piece in pieces if piece.box or part == self._own)
+            yield from (piece for piece in pieces if piece.box or part == self._own_part)
 
     def _incomplete(self, name: str) -> DamagedPartError:
-        return DamagedPartError(self._own, f"some or all of {name!r} is in no part")
+        return DamagedPartError(self._own_part, f"some or all of {name!r} is in no part")
 
 
-def _holds_any(history: ChunkChain, runs: dict[Piece, Runs]) -> bool:
-    return any(
-        any(runs[one].within(history.start, history.stop)) for one in history.pieces if one in runs
-    )
+def _is_wanted(chain: ChunkChain, runs: dict[Piece, Runs]) -> bool:
+    overlaps = (runs[piece] for piece in chain.pieces if piece in runs)
+    return any(any(overlap.within(chain.start, chain.stop)) for overlap in overlaps)
 
 
 @contextmanager
 def opened(run: Run, wanted: Selection, *, rank: int = 0) -> Iterator[CheckpointReader]:
-    """Open exactly the checkpoint asked for, or the newest. This never falls back."""
+    """Open the selected checkpoint. If it is damaged, this fails and does not try an older one."""
     with reading(run, lambda head: [head.select(wanted)]) as reader:
         checkpoint = reader.checkpoints[0]
         for path in reader.head.damaged:

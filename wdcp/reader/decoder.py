@@ -1,8 +1,8 @@
-"""Taking one chunk through its base and all its deltas, while it is in the cache."""
+"""Decodes chunks. Each goes through its base and all its deltas while it is in the CPU cache."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -17,17 +17,21 @@ from wdcp.repository.interface import Range
 Read = Callable[[str, Sequence[Range]], bytes]
 Payloads = dict[ChunkRef, memoryview]
 
-# Reading over a gap this small is cheaper than another request.
+# It is cheaper to read through a gap this small than to make another request.
 _GAP_BYTES = 64 << 10
 
 
 class ChunkChain(NamedTuple):
-    """The elements `start` to `stop` of a bundle, and the records that make them, oldest first."""
+    """Elements `start` to `stop` of a bundle, and the records to replay for them, oldest first."""
 
     pieces: Pieces
     start: int
     stop: int
     records: list[ChunkRef]
+
+    @classmethod
+    def of_chunk(cls, pieces: Pieces, number: int, size: int, records: list[ChunkRef]) -> Self:
+        return cls(pieces, number * size, min((number + 1) * size, pieces[0].elements), records)
 
     @property
     def nbytes(self) -> int:
@@ -44,27 +48,28 @@ def allocate(piece: Piece, elements: int) -> Words:
 def chunk_chains(
     reader: PartReader, part: str, bundles: Iterable[Pieces]
 ) -> Iterator[list[ChunkChain]]:
-    """Plan these bundles of a part, in batches."""
+    """Yield the chain of every chunk of these bundles, in batches that suit one worker."""
     size = reader.open(part).index.chunk_elements
     for batch in batches(bundles, size):
         yield [
-            ChunkChain(pieces, number * size, min((number + 1) * size, pieces[0].elements), records)
+            ChunkChain.of_chunk(pieces, number, size, records)
             for pieces, numbers in batch
             for number, records in zip(numbers, _trace(reader, part, pieces, numbers), strict=True)
         ]
 
 
 def _trace(reader: PartReader, name: str, pieces: Pieces, numbers: range) -> list[list[ChunkRef]]:
+    """Follow parent links to collect each chunk's records, back to a self-contained one."""
     found: list[list[ChunkRef]] = [[] for _ in numbers]
     unfinished, part = list(range(len(numbers))), reader.open(name)
     while True:
-        records, still = part.records(pieces, numbers), []
+        records, remaining = part.records(pieces, numbers), []
         for at in unfinished:
             if record := records[at]:
                 found[at].insert(0, record)
             if not (record and is_self_contained(record.recipe)):
-                still.append(at)
-        if not (unfinished := still):
+                remaining.append(at)
+        if not (unfinished := remaining):
             return found
         parent = reader.open(part.summary.parent) if part.summary.parent else None
         if not (
@@ -77,58 +82,57 @@ def _trace(reader: PartReader, name: str, pieces: Pieces, numbers: range) -> lis
 
 
 def replayed(read: Read, batch: Sequence[ChunkChain]) -> list[list[Words]]:
-    """Each chunk's saved bits, from the store, or an error that names the damaged part."""
-    states = [history.allocate() for history in batch]
-    # One delta at a time, so that each read reuses the memory of the last.
-    for depth in range(max(len(history.records) for history in batch)):
-        due = [
-            (history.records[depth], state)
-            for history, state in zip(batch, states, strict=True)
-            if depth < len(history.records)
+    """Read and decode these chunks. If one is wrong, the error names the damaged part."""
+    states = [chain.allocate() for chain in batch]
+    # Fetch one delta at a time, so that each read reuses the memory of the previous one.
+    for depth in range(max(len(chain.records) for chain in batch)):
+        pending = [
+            (chain.records[depth], state)
+            for chain, state in zip(batch, states, strict=True)
+            if depth < len(chain.records)
         ]
-        payloads = fetch(read, (record for record, _ in due))
-        for record, state in due:
+        payloads = fetch(read, (record for record, _ in pending))
+        for record, state in pending:
             _apply(record, payloads, state)
-    for history, state in zip(batch, states, strict=True):
-        if chunks.digest(state) != history.records[-1].digest:
-            # Only now is it worth checking every step, to find the first that is wrong.
-            for record in history.records:
-                apply_checked(history, record, fetch(read, [record]), state)
+    for chain, state in zip(batch, states, strict=True):
+        if chunks.digest(state) != chain.records[-1].digest:
+            # Replay again, checking each record's digest, to find the first damaged part.
+            for record in chain.records:
+                apply_checked(chain, record, fetch(read, [record]), state)
     return states
 
 
-def from_replica(
+def from_cache(
     reader: PartReader, part: str, batch: Sequence[ChunkChain]
 ) -> list[list[Words]] | None:
-    """The same from a server's memory, or None if it does not have exactly those bits."""
+    """Fetch these chunks already decoded from the server's cache. Return None on a miss."""
     opened = reader.open(part)
-    if not opened.may_have_replica:
+    if not opened.may_be_cached:
         return None
     size = opened.index.chunk_elements
-    data = reader.read_decoded(
-        part, [(opened.places[one.pieces], one.start // size) for one in batch]
-    )
-    if data and len(data) == sum(history.nbytes for history in batch):
-        states = list(_cut(data, batch))
-        if [*map(chunks.digest, states)] == [history.records[-1].digest for history in batch]:
+    chunk_ids = [(opened.bundle_numbers[chain.pieces], chain.start // size) for chain in batch]
+    data = reader.read_decoded(part, chunk_ids)
+    if data and len(data) == sum(chain.nbytes for chain in batch):
+        states = list(_split_chunks(data, batch))
+        if [*map(chunks.digest, states)] == [chain.records[-1].digest for chain in batch]:
             return states
-    opened.may_have_replica = False
+    opened.may_be_cached = False
     return None
 
 
-def _cut(data: bytes, batch: Sequence[ChunkChain]) -> Iterator[list[Words]]:
+def _split_chunks(data: bytes, batch: Sequence[ChunkChain]) -> Iterator[list[Words]]:
     at = 0
-    for history in batch:
+    for chain in batch:
         state = []
-        for piece in history.pieces:
-            count = (history.stop - history.start) * words_per_element(piece.dtype)
+        for piece in chain.pieces:
+            count = (chain.stop - chain.start) * words_per_element(piece.dtype)
             state.append(np.frombuffer(data, word_type(piece.dtype), count, at))
             at += state[-1].nbytes
         yield state
 
 
 def fetch(read: Read, records: Iterable[ChunkRef]) -> Payloads:
-    """Read these records, with one request for each part."""
+    """Read the bytes of these records, with one request for each part."""
     by_part: dict[str, list[ChunkRef]] = defaultdict(list)
     for record in records:
         by_part[record.part].append(record)
@@ -143,7 +147,7 @@ def fetch(read: Read, records: Iterable[ChunkRef]) -> Payloads:
 
 
 def _coalesce(records: Sequence[ChunkRef]) -> tuple[list[Range], list[int]]:
-    """Ranges that cover these sorted records, and where each record lies once they are joined."""
+    """Merge sorted records into ranges. Also return each record's offset in the joined ranges."""
     ranges: list[Range] = []
     positions, before = [], 0
     for record in records:
@@ -157,11 +161,11 @@ def _coalesce(records: Sequence[ChunkRef]) -> tuple[list[Range], list[int]]:
 
 
 def apply_checked(
-    history: ChunkChain, record: ChunkRef, payloads: Payloads, state: Sequence[Words]
+    chain: ChunkChain, record: ChunkRef, payloads: Payloads, state: Sequence[Words]
 ) -> None:
     _apply(record, payloads, state)
     if chunks.digest(state) != record.digest:
-        name = history.pieces[0].name
+        name = chain.pieces[0].name
         raise DamagedPartError(record.part, f"a chunk of {name!r} decodes to the wrong bits")
 
 

@@ -1,22 +1,21 @@
-"""Reading a run's parts, under a lease that keeps retention off them."""
+"""Opens and reads a run's parts, while holding a lease on them."""
 
-import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 
 from wdcp.codec.chunks import check_recipe
-from wdcp.errors import DamagedError, ExpiredError, StorageError
+from wdcp.errors import DamagedError, ExpiredError
 from wdcp.format import tree
 from wdcp.format.catalog import Catalog, Checkpoint
 from wdcp.format.names import PARTS
 from wdcp.format.part import ChunkRef, Index, Pieces, Summary, read_index, read_summary
 from wdcp.history import plan
+from wdcp.reader.leases import ReadLease
 from wdcp.repository.client import Run
-from wdcp.repository.interface import LEASE_SECONDS, ChunkId, Head, Range
+from wdcp.repository.interface import ChunkId, Head, Range
 
-_RACES_TO_LOSE = 100
+_MAX_ATTEMPTS = 100
 
 
 class DamagedPartError(DamagedError):
@@ -29,7 +28,7 @@ class DamagedPartError(DamagedError):
 
 @contextmanager
 def damage_in(part: str) -> Iterator[None]:
-    """Name the file in any damage found within."""
+    """Add the part's name to any `DamagedError` that the block raises."""
     try:
         yield
     except DamagedPartError:
@@ -42,21 +41,19 @@ class OpenPart:
     def __init__(self, summary: Summary, index: Index) -> None:
         self.summary, self.index = summary, index
         self.bundles = {bundle.pieces: bundle.chunks for bundle in index.bundles}
-        self.places = {bundle.pieces: place for place, bundle in enumerate(index.bundles)}
-        self.may_have_replica = True
+        self.bundle_numbers = {bundle.pieces: number for number, bundle in enumerate(index.bundles)}
+        self.may_be_cached = True
 
     def records(self, pieces: Pieces, numbers: range) -> list[ChunkRef | None]:
-        """Where these chunks of a bundle are stored. None is a chunk that did not change."""
+        """Locate these chunks of a bundle. A chunk that is unchanged from the parent is None."""
         files, recipes = (self.summary.name, *self.summary.sources), self.index.recipes
         chunks = self.bundles[pieces][numbers.start : numbers.stop]
         with damage_in(self.summary.name):
             for recipe in {chunk.recipe for chunk in chunks if chunk}:
                 check_recipe(recipes[recipe], pieces)
         return [
-            ChunkRef(files[one.source], recipes[one.recipe], one.offset, one.size, one.digest)
-            if one
-            else None
-            for one in chunks
+            ChunkRef(files[c.source], recipes[c.recipe], c.offset, c.size, c.digest) if c else None
+            for c in chunks
         ]
 
 
@@ -66,20 +63,18 @@ class PartReader:
         self.needed = sorted(plan.needed_parts(head.catalog, checkpoints))
         self._run = run
         self._opened: dict[str, OpenPart] = {}
-        self._lease: str | None = None
-        self._renew_at = 0.0
-        self._lock = threading.Lock()
+        self.lease = ReadLease(run, self.needed)
 
     @property
     def catalog(self) -> Catalog:
         return self.head.catalog
 
     def read(self, part: str, ranges: Sequence[Range]) -> bytes:
-        self.hold()
+        self.lease.keep_alive()
         return read_part(self._run, part, ranges)
 
     def read_decoded(self, part: str, chunks: Sequence[ChunkId]) -> bytes | None:
-        self.hold()
+        self.lease.keep_alive()
         return self._run.read_decoded(part, self.catalog.parts[part].digest, chunks)
 
     def summary(self, part: str) -> Summary:
@@ -104,29 +99,13 @@ class PartReader:
             self._opened[part] = OpenPart(summary, self.index(summary))
         return self._opened[part]
 
-    def hold(self) -> None:
-        """Take the lease, or renew it if it is due."""
-        with self._lock:
-            if time.monotonic() >= self._renew_at:
-                self._renew_at = time.monotonic() + LEASE_SECONDS / 3
-                # If that fails, the old lease is still good for a while.
-                if renewed := self._run.lease(self.needed):
-                    self.release()
-                    self._lease = renewed
-
-    def release(self) -> None:
-        if self._lease:
-            with suppress(StorageError):  # It expires anyway.
-                self._run.release(self._lease)
-            self._lease = None
-
     def expired(self) -> set[str]:
-        """The needed parts that the run has dropped since this reader began."""
+        """Return the needed parts that retention has dropped since this reader was opened."""
         return set(self.needed) - self._run.head().catalog.parts.keys()
 
     @contextmanager
     def detecting_expiry(self) -> Iterator[None]:
-        """A part that retention has deleted is not damaged."""
+        """Raise `ExpiredError` instead of reporting damage if retention deleted the part."""
         try:
             yield
         except DamagedPartError as error:
@@ -150,15 +129,15 @@ def read_part(run: Run, part: str, ranges: Sequence[Range]) -> bytes:
 def reading(
     run: Run, select: Callable[[Head], Sequence[Checkpoint]], *, check_all: bool = False
 ) -> Iterator[PartReader]:
-    """Hold the selected checkpoints. If they go first, `select` chooses again."""
-    for _ in range(_RACES_TO_LOSE):
+    """Lease the checkpoints that `select` picks. If they expire first, it is called again."""
+    for _ in range(_MAX_ATTEMPTS):
         head = run.existing_head(check_all=check_all)
         reader = PartReader(run, head, select(head))
-        reader.hold()
-        # A deleter that missed our lease had committed before we took it, so we see that here.
+        reader.lease.keep_alive()
+        # A writer that missed our lease committed before we took it, so this check sees its commit.
         if not reader.expired():
             break
-        reader.release()
+        reader.lease.release()
     else:
         raise ExpiredError(f"{run.name} drops checkpoints too fast to read. Widen its window.")
     try:
@@ -168,4 +147,4 @@ def reading(
         run.retrier.cancel()
         raise
     finally:
-        reader.release()
+        reader.lease.release()

@@ -1,4 +1,4 @@
-"""Where the elements of one block of a tensor lie in another."""
+"""Maps the elements of a stored shard to their positions in the block that is being read."""
 
 import math
 from collections.abc import Iterator
@@ -34,7 +34,7 @@ class Runs:
             self._from, self._to = (_starts(common, box, cut) for box in (source, target))
 
     def within(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
-        """For the source's elements `start` to `stop`: (distance from start, target, count)."""
+        """Yield (offset from `start`, target offset, count) for each run from `start` to `stop`."""
         first, last = self._from.searchsorted([start - self._length + 1, stop])
         for source, target in zip(
             self._from[first:last].tolist(), self._to[first:last].tolist(), strict=True
@@ -44,7 +44,7 @@ class Runs:
 
 
 def _starts(common: Box, box: Box, cut: int) -> np.ndarray:
-    """The position in `box` of each run of `common`."""
+    """Return the flat position in `box` at which each run of `common` starts."""
     starts = np.zeros((), np.int64)
     for axis, side in enumerate(box.shape):
         steps = np.arange(common.shape[axis] if axis < cut else 1)

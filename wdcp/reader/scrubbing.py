@@ -1,4 +1,4 @@
-"""Decoding again what bases point at, so that one rotten file cannot spoil all that follow."""
+"""Checks the stored chunks that a new base reuses, so that later bases do not inherit damage."""
 
 import secrets
 from functools import partial
@@ -9,12 +9,12 @@ from wdcp.codec.workers import Workers
 from wdcp.reader import decoder
 from wdcp.reader.decoder import ChunkChain, Read
 
-_LEAST_BYTES = 32 << 20
-_BATCH = 4
+_MIN_BUDGET_BYTES = 32 << 20
+_BATCH_CHUNKS = 4
 
 
 class Scrubber:
-    """Takes the chunks in turn, reading about as much as was written since the last base."""
+    """Checks chunks in rotation, reading about as many bytes as were saved since the last base."""
 
     def __init__(self) -> None:
         self._next, self._budget = secrets.randbits(32), 0
@@ -23,21 +23,18 @@ class Scrubber:
         self._budget += size
 
     def scrub(self, base: PartEncoder, read: Read, workers: Workers) -> None:
-        size = CHUNK_ELEMENTS
-        pointed = [
-            ChunkChain(
-                pieces, number * size, min((number + 1) * size, pieces[0].elements), [record]
-            )
+        reused = [
+            ChunkChain.of_chunk(pieces, number, CHUNK_ELEMENTS, [record])
             for pieces, records in base.chunks.items()
             for number, record in enumerate(records)
             if record.part != base.name
         ]
-        budget, self._budget = max(self._budget, _LEAST_BYTES), 0
+        budget, self._budget = max(self._budget, _MIN_BUDGET_BYTES), 0
         due: list[ChunkChain] = []
-        while budget > 0 and len(due) < len(pointed):
-            due.append(pointed[(self._next + len(due)) % len(pointed)])
+        while budget > 0 and len(due) < len(reused):
+            due.append(reused[(self._next + len(due)) % len(reused)])
             budget -= due[-1].records[0].size
         self._next += len(due)
-        batches = (due[at : at + _BATCH] for at in range(0, len(due), _BATCH))
+        batches = (due[at : at + _BATCH_CHUNKS] for at in range(0, len(due), _BATCH_CHUNKS))
         for _ in workers.map(partial(decoder.replayed, read), batches):
             pass

@@ -1,4 +1,4 @@
-"""Train through a real server, kill the trainer, resume, and compare with an unbroken run."""
+"""The `wdcp demo` command, which trains through a real server, is killed, and resumes."""
 
 import json
 import subprocess
@@ -48,20 +48,20 @@ def demo(
         raise typer.Exit(1)
 
 
-def _experiment(run: Run, steps: int, tell: Callable[[str], None]) -> dict[str, Any]:
+def _experiment(run: Run, steps: int, announce: Callable[[str], None]) -> dict[str, Any]:
     stored: dict[int, int] = {}
 
     def note_saves() -> None:
-        # Steps leave the window as the run goes on, so they are counted as they appear.
+        # Retention deletes steps as the run goes on, so record each one while it is listed.
         catalog = run.head().catalog
-        stored.update({one.step: plan.stored_bytes(catalog, one) for one in catalog.checkpoints})
+        stored.update({ckpt.step: plan.stored_bytes(catalog, ckpt) for ckpt in catalog.checkpoints})
 
-    tell(f"1/3 Training a small GPT for {steps} steps, with no checkpoints.")
+    announce(f"1/3 Training a small GPT for {steps} steps, with no checkpoints.")
     unbroken = _train(steps)
-    tell(f"2/3 Training it again, saving every step to {run.name}, until SIGKILL.")
+    announce(f"2/3 Training it again, saving every step to {run.name}, until SIGKILL.")
     killed = _train(steps, run.name, on_line=note_saves, kill_at=steps * 5 // 8)
     catalog = run.head().catalog
-    tell(f"3/3 Killed after step {max(killed.losses)}. Running the same script again.")
+    announce(f"3/3 Killed after step {max(killed.losses)}. Running the same script again.")
     resumed = _train(steps, run.name, on_line=note_saves)
     resumed_at = min(resumed.losses) - 1
     same_losses = killed.losses | resumed.losses == unbroken.losses

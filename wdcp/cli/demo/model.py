@@ -40,7 +40,7 @@ class GPT(nn.Module):
 
 
 def random_rows(batch: int, context: int, text: Tensor = TEXT) -> Tensor:
-    """Stretches of the text, one byte longer than the context, from torch's global generator."""
+    """Sample rows of `context + 1` bytes from the text, using torch's global generator."""
     starts = torch.randint(len(text) - context - 1, (batch, 1))
     return text[starts + torch.arange(context + 1)]
 

@@ -1,4 +1,4 @@
-"""The demo's training script: `STEPS [URL]`. It prints a line of JSON for each thing it does."""
+"""The demo's training script. It takes `STEPS [URL]`, and prints a JSON line for each step."""
 
 import hashlib
 import io
@@ -39,7 +39,7 @@ def train(total: int, url: str | None = None) -> None:
     for weight in model.parameters():
         for tensor in (weight, *(value for _, value in sorted(optimizer.state[weight].items()))):
             digest.update(tensor.detach().numpy().tobytes())
-    torch.save({name: one.state_dict() for name, one in state.items()}, full := io.BytesIO())
+    torch.save({name: obj.state_dict() for name, obj in state.items()}, full := io.BytesIO())
     print(json.dumps({"digest": digest.hexdigest(), "full_bytes": full.tell()}), flush=True)
 
 

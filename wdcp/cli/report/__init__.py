@@ -1,11 +1,13 @@
+"""The `wdcp report` command."""
+
 import time
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from wdcp.cli.facts import warned_head
-from wdcp.cli.files import written_whole
+from wdcp.cli.atomic import atomic_file
+from wdcp.cli.describe import read_head
 from wdcp.cli.options import DEFAULT_TIMEOUT, Json, Timeout, Url
 from wdcp.cli.output import count, print_json, say, size
 from wdcp.cli.report.page import page
@@ -23,8 +25,8 @@ def report(
 ) -> None:
     """Write one web page with a run's chains, sizes and metrics."""
     with Run.open(url, timeout=timeout) as run:
-        head = warned_head(run)
-    with written_whole(output, force) as path:
+        head = read_head(run)
+    with atomic_file(output, force) as path:
         written = path.write_bytes(page(run.name, head, time.time()).encode())
     checkpoints = len(head.catalog.timeline)
     if as_json:

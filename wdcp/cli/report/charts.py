@@ -1,4 +1,4 @@
-"""Charts of any width without a script: the marks stretch, and the text keeps its size."""
+"""SVG charts that fit any width without a script: the marks stretch, but the text does not."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -6,7 +6,7 @@ from itertools import pairwise
 from statistics import fmean
 from typing import NamedTuple
 
-from wdcp.cli.facts import ratio
+from wdcp.cli.describe import ratio
 from wdcp.cli.output import count, size
 from wdcp.cli.report import scales
 from wdcp.cli.report.markup import Content, Markup, tag
@@ -14,11 +14,11 @@ from wdcp.cli.report.scales import Scale
 from wdcp.format.catalog import Checkpoint
 
 MOST_COLUMNS = 120
-# So that a few checkpoints do not become slabs.
-_LEAST_COLUMNS = 8
+# With fewer checkpoints than this, the bars do not get any wider.
+_MIN_COLUMNS = 8
 
 
-class Saved(NamedTuple):
+class SaveStats(NamedTuple):
     checkpoint: Checkpoint
     replay: int
     state_bytes: int
@@ -26,18 +26,18 @@ class Saved(NamedTuple):
 
 
 class Columns:
-    """A place for each checkpoint, or for a few in a row. Kept steps are too uneven for a scale."""
+    """Gives each checkpoint or group an equal column, since kept steps are unevenly spaced."""
 
-    def __init__(self, saves: Sequence[Saved]) -> None:
+    def __init__(self, saves: Sequence[SaveStats]) -> None:
         number = min(len(saves), MOST_COLUMNS)
         edges = (len(saves) * at // number for at in range(number + 1))
         self.groups = [saves[start:stop] for start, stop in pairwise(edges)]
-        self.each = max(map(len, self.groups))
-        self.width = 100 / max(len(self.groups), _LEAST_COLUMNS)
+        self.group_size = max(map(len, self.groups))
+        self.width = 100 / max(len(self.groups), _MIN_COLUMNS)
         start = (100 - self.width * len(self.groups)) / 2
         self.middles = [start + (at + 0.5) * self.width for at in range(len(self.groups))]
 
-    def placed(self) -> Iterable[tuple[float, Sequence[Saved]]]:
+    def placed(self) -> Iterable[tuple[float, Sequence[SaveStats]]]:
         return zip(self.middles, self.groups, strict=True)
 
     def bar(self, middle: float, top: float, bottom: float, kind: str) -> Markup:
@@ -47,32 +47,34 @@ class Columns:
 
 
 def bytes_chart(columns: Columns) -> Markup:
-    most = max(max(one.state_bytes, one.stored_bytes) for group in columns.groups for one in group)
+    most = max(
+        max(save.state_bytes, save.stored_bytes) for group in columns.groups for save in group
+    )
     scale = scales.from_zero(most, lambda tick: size(tick).replace(".0 ", " ") if tick else "0")
     marks, full = [], []
     for middle, group in columns.placed():
-        deltas = fmean(one.stored_bytes if one.replay else 0 for one in group)
-        both = fmean(one.stored_bytes for one in group)
+        deltas = fmean(save.stored_bytes if save.replay else 0 for save in group)
+        both = fmean(save.stored_bytes for save in group)
         if deltas:
             marks.append(columns.bar(middle, scale(deltas), 100, "delta"))
         if both > deltas:
             marks.append(columns.bar(middle, scale(both), scale(deltas), "base"))
-        level = scale(fmean(one.state_bytes for one in group))
+        level = scale(fmean(save.state_bytes for save in group))
         full += [(middle + side * columns.width / 2, level) for side in (-1, 1)]
 
     full = [(0, full[0][1]), *full, (100, full[-1][1])]
 
-    def describe(group: Sequence[Saved]) -> str:
-        stored = round(fmean(one.stored_bytes for one in group))
-        state = round(fmean(one.state_bytes for one in group))
+    def describe(group: Sequence[SaveStats]) -> str:
+        stored = round(fmean(save.stored_bytes for save in group))
+        state = round(fmean(save.state_bytes for save in group))
         return f"{size(stored)} for {size(state)} ({ratio(state, stored)})"
 
     return _chart("Bytes per save", columns, scale, [marks, _line(full, "limit")], describe)
 
 
 def replay_chart(columns: Columns, max_replay: int) -> Markup:
-    def deepest(group: Sequence[Saved]) -> int:
-        return max(one.replay for one in group)
+    def deepest(group: Sequence[SaveStats]) -> int:
+        return max(save.replay for save in group)
 
     scale = scales.from_zero(max(max_replay, *map(deepest, columns.groups)), str)
     marks = [
@@ -88,31 +90,31 @@ def replay_chart(columns: Columns, max_replay: int) -> Markup:
 
 
 def metric_chart(columns: Columns, name: str) -> tuple[Markup, Scale]:
-    def values(group: Sequence[Saved]) -> list[float]:
-        return [one.checkpoint.metrics[name] for one in group if name in one.checkpoint.metrics]
+    def values(group: Sequence[SaveStats]) -> list[float]:
+        return [save.checkpoint.metrics[name] for save in group if name in save.checkpoint.metrics]
 
     scale = scales.fitting(
-        [one for group in columns.groups for one in values(group) if math.isfinite(one)]
+        [v for group in columns.groups for v in values(group) if math.isfinite(v)]
     )
     marks, lines = [], list[list[tuple[float, float]]]([[]])
     for middle, group in columns.placed():
         reported = values(group)
-        sound = [one for one in reported if math.isfinite(one)]
-        # Both extremes, so that no spike is averaged away.
-        extremes = {min(sound), max(sound)} if sound else set()
-        lines[-1] += [(middle, scale(one)) for one in sorted(extremes, key=sound.index)]
-        if len(sound) < len(reported):
+        finite = [v for v in reported if math.isfinite(v)]
+        # Plot both the minimum and the maximum, so that no spike is averaged away.
+        extremes = {min(finite), max(finite)} if finite else set()
+        lines[-1] += [(middle, scale(v)) for v in sorted(extremes, key=finite.index)]
+        if len(finite) < len(reported):
             marks.append(columns.bar(middle, 0, 100, "unsound"))
             lines.append([])
     marks += [_line(points, "metric") for points in lines if len(points) > 1]
-    dotted = [one for one in lines if columns.each == 1 or len(one) == 1]
+    dotted = [v for v in lines if columns.group_size == 1 or len(v) == 1]
     if dots := "".join(f"M{x:.2f} {y}h0" for points in dotted for x, y in points):
         marks.append(tag("path", class_="metric dots", d=dots))
 
-    def describe(group: Sequence[Saved]) -> str:
+    def describe(group: Sequence[SaveStats]) -> str:
         found = values(group)
         shown = found if len(found) < 3 else [found[0], found[-1]]
-        return " to ".join(f"{one:.5g}" for one in shown) or "not reported"
+        return " to ".join(f"{v:.5g}" for v in shown) or "not reported"
 
     return _chart(name, columns, scale, marks, describe), scale
 
@@ -126,7 +128,7 @@ def _chart(
     columns: Columns,
     scale: Scale,
     marks: Content,
-    describe: Callable[[Sequence[Saved]], str],
+    describe: Callable[[Sequence[SaveStats]], str],
 ) -> Markup:
     axis: list[Markup] = []
     for tick, text in scale.ticks.items():
@@ -152,7 +154,7 @@ def _chart(
 
 
 def _gaps(columns: Columns) -> list[Markup]:
-    """Lines where more steps are missing than is usual in this run."""
+    """Draw a line wherever more steps are missing than is usual in this run."""
     jumps = [b[0].checkpoint.step - a[-1].checkpoint.step for a, b in pairwise(columns.groups)]
     return [
         tag("path", class_="gap", d=f"M{middle + columns.width / 2:.2f} 0V100")
@@ -162,7 +164,7 @@ def _gaps(columns: Columns) -> list[Markup]:
 
 
 def _step_labels(columns: Columns) -> list[Markup]:
-    """The first and the last, and those between where there is room."""
+    """Label the first and last steps, and three between them if the page is wide enough."""
     last = len(columns.groups) - 1
     labels = []
     for at in sorted({round(last * quarter / 4) for quarter in range(5)}):
@@ -174,6 +176,6 @@ def _step_labels(columns: Columns) -> list[Markup]:
     return labels
 
 
-def _steps(group: Sequence[Saved]) -> str:
+def _steps(group: Sequence[SaveStats]) -> str:
     first, last = group[0].checkpoint.step, group[-1].checkpoint.step
     return f"Step {first:,}" if first == last else f"Steps {first:,} to {last:,}"

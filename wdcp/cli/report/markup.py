@@ -1,4 +1,4 @@
-"""HTML in which every string is text, unless it was made here."""
+"""Builds HTML. Every string is escaped, unless it is `Markup` that `tag` returned."""
 
 import html
 from collections.abc import Iterable
@@ -14,7 +14,7 @@ Content = str | Iterable["Content"]
 
 
 def tag(name: str, *content: Content, **attributes: object) -> Markup:
-    """`class_="a"` is `class="a"`, and `aria_label` is `aria-label`."""
+    """Build an element. The keyword `class_` becomes `class`, and `aria_label` `aria-label`."""
     written = "".join(
         f' {key.rstrip("_").replace("_", "-")}="{_escaped(str(value))}"'
         for key, value in attributes.items()

@@ -1,4 +1,4 @@
-"""The report's text, from a run's catalog alone."""
+"""Builds the report's HTML page from a run's catalog alone."""
 
 import math
 import re
@@ -6,18 +6,18 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from importlib.resources import files
 
-from wdcp.cli.facts import marks, notes, ratio
+from wdcp.cli.describe import marks, ratio, table_row
 from wdcp.cli.output import count, size
 from wdcp.cli.report import charts
-from wdcp.cli.report.charts import Columns, Saved
+from wdcp.cli.report.charts import Columns, SaveStats
 from wdcp.cli.report.markup import Content, Markup, tag
 from wdcp.format.catalog import Catalog, Checkpoint
-from wdcp.history import chains, plan
-from wdcp.history.chains import Link
+from wdcp.history import plan
+from wdcp.history.plan import Link
 from wdcp.repository.interface import Head
 from wdcp.repository.url import run_identity
 
-_MOST_CHAINS, _MOST_METRICS, _MOST_ROWS = 12, 48, 500
+_MAX_CHAINS, _MAX_METRICS, _MAX_ROWS = 12, 48, 500
 _STRUCK_OUT = " Steps that a rollback abandoned are struck out."
 _HEAD = Markup(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
@@ -28,9 +28,9 @@ _HEAD = Markup(
 
 def page(url: str, head: Head, now: float) -> str:
     catalog = head.catalog
-    url = re.sub(r"(?<=://)[^/]*@", "", url)  # A report gets passed around, and a password not.
+    url = re.sub(r"(?<=://)[^/]*@", "", url)  # Reports get shared, so remove any password.
     name = run_identity(url).rpartition("/")[2] or url
-    saves = [_saved(catalog, one) for one in catalog.timeline]
+    saves = [_save_stats(catalog, ckpt) for ckpt in catalog.timeline]
     columns = Columns(saves)
     style = Markup(files(__package__).joinpath("style.css").read_text())
     body = [
@@ -51,26 +51,26 @@ def page(url: str, head: Head, now: float) -> str:
     return f"<!doctype html>\n{tag('html', top, tag('body', tag('main', body)), lang='en')}\n"
 
 
-def _saved(catalog: Catalog, one: Checkpoint) -> Saved:
-    sizes = plan.state_bytes(catalog, one), plan.stored_bytes(catalog, one)
-    return Saved(one, plan.replay(catalog, one), *sizes)
+def _save_stats(catalog: Catalog, ckpt: Checkpoint) -> SaveStats:
+    sizes = plan.state_bytes(catalog, ckpt), plan.stored_bytes(catalog, ckpt)
+    return SaveStats(ckpt, plan.replay(catalog, ckpt), *sizes)
 
 
 def _time(seconds: float) -> str:
     return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M:%S}"
 
 
-def _figures(catalog: Catalog, saves: Sequence[Saved]) -> Markup:
+def _figures(catalog: Catalog, saves: Sequence[SaveStats]) -> Markup:
     figures = {
         "Newest step": f"{saves[-1].checkpoint.step:,}",
         "Checkpoints kept": f"{len(saves):,}",
         "State": size(saves[-1].state_bytes),
         "In the store": size(sum(part.size for part in catalog.parts.values())),
-        "As full checkpoints": size(sum(one.state_bytes for one in saves)),
+        "As full checkpoints": size(sum(save.state_bytes for save in saves)),
     }
-    if deltas := [one for one in saves if one.replay]:
-        state = sum(one.state_bytes for one in deltas)
-        figures["State over delta"] = ratio(state, sum(one.stored_bytes for one in deltas))
+    if deltas := [save for save in saves if save.replay]:
+        state = sum(save.state_bytes for save in deltas)
+        figures["State over delta"] = ratio(state, sum(save.stored_bytes for save in deltas))
     return tag(
         "dl", (tag("div", tag("dt", name), tag("dd", value)) for name, value in figures.items())
     )
@@ -87,7 +87,9 @@ def _legend(**labels: str) -> Markup:
 
 def _sizes(columns: Columns) -> Markup:
     place = (
-        "one kept checkpoint" if columns.each == 1 else f"the mean of up to {columns.each} saves"
+        "one kept checkpoint"
+        if columns.group_size == 1
+        else f"the mean of up to {columns.group_size} saves"
     )
     return _section(
         "Bytes per save",
@@ -98,7 +100,11 @@ def _sizes(columns: Columns) -> Markup:
 
 
 def _replay(columns: Columns, max_replay: int) -> Markup:
-    grouped = "" if columns.each == 1 else f" Each column is the deepest of up to {columns.each}."
+    grouped = (
+        ""
+        if columns.group_size == 1
+        else f" Each column is the deepest of up to {columns.group_size}."
+    )
     return _section(
         "Replay depth",
         f"The deltas that a restore applies on top of its base.{grouped}",
@@ -108,84 +114,74 @@ def _replay(columns: Columns, max_replay: int) -> Markup:
 
 
 def _metrics(columns: Columns, timeline: Sequence[Checkpoint]) -> Markup:
-    names = list(dict.fromkeys(name for one in reversed(timeline) for name in one.metrics))
+    names = list(dict.fromkeys(name for ckpt in reversed(timeline) for name in ckpt.metrics))
     if not names:
         return _section("Metrics", "None were saved. Pass them to report() or save().")
     figures = []
-    for name in names[:_MOST_METRICS]:
+    for name in names[:_MAX_METRICS]:
         chart, scale = charts.metric_chart(columns, name)
-        values = {one.step: one.metrics[name] for one in timeline if name in one.metrics}
+        values = {ckpt.step: ckpt.metrics[name] for ckpt in timeline if name in ckpt.metrics}
         last = max(values)
         remark = f"{values[last]:.5g} at step {last:,}{'; log scale' if scale.is_log else ''}"
         caption = [tag("h3", name), tag("span", remark, class_="quiet")]
-        if unsound := [step for step, value in values.items() if not math.isfinite(value)]:
-            alarm = f"NaN or infinite at {plan.describe_numbers('step', unsound, most=4)}"
+        if bad_steps := [step for step, value in values.items() if not math.isfinite(value)]:
+            alarm = f"NaN or infinite at {plan.describe_numbers('step', bad_steps, most=4)}"
             caption.append(tag("span", alarm, class_="alarm"))
         figures.append(tag("figure", tag("figcaption", caption), chart))
     return _section(
         "Metrics",
-        f"As saved with each kept checkpoint.{_cut('first', _MOST_METRICS, len(names))}",
+        f"As saved with each kept checkpoint.{_truncation('first', _MAX_METRICS, len(names))}",
         tag("div", figures, class_="metrics"),
     )
 
 
-def _cut(which: str, shown: int, total: int) -> str:
+def _truncation(which: str, shown: int, total: int) -> str:
     return f" These are the {which} {shown:,} of {total:,}." if total > shown else ""
 
 
 def _chains(catalog: Catalog) -> Markup:
     on_base: dict[str, list[Checkpoint]] = {}
-    for one in catalog.checkpoints:
-        deepest = max((plan.chain(catalog, part) for part in one.parts), key=len)
-        on_base.setdefault(deepest[0], []).append(one)
+    for ckpt in catalog.checkpoints:
+        deepest = max((plan.chain(catalog, part) for part in ckpt.parts), key=len)
+        on_base.setdefault(deepest[0], []).append(ckpt)
     rows = []
-    for some in list(on_base.values())[-_MOST_CHAINS:]:
-        links = chains.links(catalog, some)
+    for members in list(on_base.values())[-_MAX_CHAINS:]:
+        links = plan.links(catalog, members)
         total = tag("span", size(sum(link.nbytes for link in links)), class_="quiet")
         rows.append(tag("li", map(_link, links), total))
     return _section(
         "Chains",
         "Each row is a base and the deltas that build on it, oldest first."
-        + ("" if all(one.exact for one in catalog.checkpoints) else " ≈ is approximate.")
+        + ("" if all(ckpt.exact for ckpt in catalog.checkpoints) else " ≈ is approximate.")
         + ("" if len(catalog.timeline) == len(catalog.checkpoints) else _STRUCK_OUT)
-        + _cut("newest", _MOST_CHAINS, len(on_base)),
+        + _truncation("newest", _MAX_CHAINS, len(on_base)),
         _legend(base="Base", delta="Delta", expired="Expired, but needed by later steps"),
         tag("ol", rows, class_="chains"),
     )
 
 
 def _link(link: Link) -> Markup:
-    kind, one = "delta" if link.is_delta else "base", link.checkpoint
-    about = ", ".join([kind, size(link.nbytes), *(marks(one) if one else ["expired"])])
-    if not one:
+    kind, ckpt = "delta" if link.is_delta else "base", link.checkpoint
+    about = ", ".join([kind, size(link.nbytes), *(marks(ckpt) if ckpt else ["expired"])])
+    if not ckpt:
         return tag("span", "" if link.is_delta else "base", class_="link expired", title=about)
-    step = tag("s", str(one.step)) if one.abandoned else str(one.step)
-    remark = tag("small", " pinned") if one.pinned else ""
-    return tag("span", "" if one.exact else "≈", step, remark, class_=f"link {kind}", title=about)
+    step = tag("s", str(ckpt.step)) if ckpt.abandoned else str(ckpt.step)
+    remark = tag("small", " pinned") if ckpt.pinned else ""
+    return tag("span", "" if ckpt.exact else "≈", step, remark, class_=f"link {kind}", title=about)
 
 
 def _table(catalog: Catalog) -> Markup:
-    rows = [
-        [
-            f"{one.checkpoint.step:,}",
-            "delta" if one.replay else "base",
-            str(one.replay),
-            size(one.stored_bytes),
-            ratio(one.state_bytes, one.stored_bytes),
-            _time(one.checkpoint.time),
-            notes(one.checkpoint),
-        ]
-        for one in (_saved(catalog, one) for one in catalog.checkpoints[::-1][:_MOST_ROWS])
-    ]
+    newest = (table_row(catalog, ckpt, _time) for ckpt in catalog.checkpoints[::-1][:_MAX_ROWS])
+    rows = [[f"{step:,}", *map(str, cells)] for step, *cells in newest]
     headings = ["Step", "Kind", "Replay", "Stored", "Ratio", "Saved (UTC)", "Notes"]
     table = tag(
         "table",
-        tag("tr", (tag("th", one) for one in headings)),
+        tag("tr", (tag("th", name) for name in headings)),
         (tag("tr", (tag("td", cell) for cell in row)) for row in rows),
     )
     return _section(
         "Checkpoints",
         "Newest first, with any that a rollback abandoned."
-        + _cut("newest", _MOST_ROWS, len(catalog.checkpoints)),
+        + _truncation("newest", _MAX_ROWS, len(catalog.checkpoints)),
         tag("details", tag("summary", count(len(rows), "row")), tag("div", table, tabindex=0)),
     )

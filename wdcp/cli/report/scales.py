@@ -1,4 +1,4 @@
-"""Where values go on an axis, and which of them get a label."""
+"""Maps values to positions on a chart's axis, and chooses the axis's ticks."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 # Beyond this ratio of largest to smallest, a linear axis would show only the largest.
 _LOG_RATIO = 100
-# So that no sum or rounding of bounds overflows, or divides by a denormal.
+# Bounds are clamped to these, so that the arithmetic cannot overflow or divide by a denormal.
 _HUGE, _TINY = 1e300, 1e-300
 
 
@@ -18,9 +18,9 @@ class Scale:
     is_log: bool = False
 
     def __call__(self, value: float) -> float:
-        """From 100 at the bottom to 0 at the top."""
-        bend: Callable[[float], float] = math.log10 if self.is_log else float
-        low, high, at = map(bend, (self.low, self.high, min(max(value, self.low), self.high)))
+        """Return the value's position, from 100 at the bottom to 0 at the top."""
+        transform: Callable[[float], float] = math.log10 if self.is_log else float
+        low, high, at = map(transform, (self.low, self.high, min(max(value, self.low), self.high)))
         return round(100 * ((high - at) / (high - low)), 2)
 
 
@@ -31,10 +31,10 @@ def from_zero(most: int, label: Callable[[int], str]) -> Scale:
 
 
 def fitting(values: Sequence[float]) -> Scale:
-    """For finite numbers of any size."""
+    """Choose a linear or logarithmic scale that fits these finite values."""
     if not values:
         return Scale(0, 1, {})
-    low, high = (min(max(one, -_HUGE), _HUGE) for one in (min(values), max(values)))
+    low, high = (min(max(n, -_HUGE), _HUGE) for n in (min(values), max(values)))
     if low > _TINY and high > low * _LOG_RATIO:
         first, last = math.floor(math.log10(low)), math.ceil(math.log10(high))
         ticks = [10.0**power for power in range(first, last + 1, -(-(last - first) // 4))]
@@ -49,4 +49,4 @@ def fitting(values: Sequence[float]) -> Scale:
 
 def _round_step(least: float) -> float:
     power = 10.0 ** math.floor(math.log10(least))
-    return next((one * power for one in (1, 2, 5) if one * power >= least), 10 * power)
+    return next((n * power for n in (1, 2, 5) if n * power >= least), 10 * power)

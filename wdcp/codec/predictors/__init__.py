@@ -1,4 +1,4 @@
-"""One module per family of predictors, and the table of them all."""
+"""The table of all predictors by name. Each family has its own module."""
 
 from wdcp.codec.predictors import adam, derived, grid, plain, sgd
 

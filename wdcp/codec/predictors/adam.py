@@ -1,7 +1,8 @@
-"""Adam and AdamW, on weights `p`, first moments `m` and second moments `v`.
+"""Predictors for Adam and AdamW, on weights `p`, first moments `m` and second moments `v`.
 
-Given the new first moment, the gradient follows, and from it the other two. `ADAM` stores that
-moment. `ADAM_SHORT` stores the gradient instead, for when it is a short float times a scale.
+The new first moment determines the gradient, which determines the new `v` and `p`. So `ADAM` stores
+that moment. `ADAM_SHORT` stores the gradient instead, which is smaller when it is a low-precision
+("short") float times a scale, as it is under autocast.
 """
 
 import math
@@ -47,7 +48,7 @@ class Constants(NamedTuple):
     step_size: Float  # -lr / (1 - beta1 ** step)
     root_bias: Float  # sqrt(1 - beta2 ** step)
     eps: Float
-    headroom: Float  # By how many binary orders a gradient may exceed the root of `v`.
+    headroom: Float  # By how many powers of two a gradient may exceed the root of `v`.
     l2: Float = 0.0
     scale: Float = 1.0
     mantissa_bits: Float = 23.0
@@ -90,8 +91,8 @@ def _next_p(p0: Word, m1: Word, v1: Word, k: Constants) -> Word:
     return guess(f32(f32(real(p0) * k.shrink) + f32(f32(k.step_size * real(m1)) / denominator)))
 
 
-# Each loop writes whole words to a few arrays, or it would not be vectorised. In decoding, the
-# weights have a loop of their own, because waiting on the moments would leave the divider idle.
+# LLVM vectorises a loop only if it writes whole words to a few arrays. The weights are decoded in a
+# separate loop, because waiting for the moments would leave the CPU's divider idle.
 @kernel
 def _decode_weights(p: Array, m1: Array, v1: Array, c: Array, words: Array) -> None:
     k = _named(c)
@@ -155,7 +156,7 @@ def _decode_short(ps: Array, ms: Array, vs: Array, c: Array, streams: Array) -> 
 
 @scalar
 def _between_operations(value: Float, k: Constants) -> Float:
-    """A fused optimizer works in float32. The others round to bfloat16 after each operation."""
+    """Round an intermediate result to bfloat16, unless the optimizer is fused and keeps float32."""
     return value if k.fused else widened(guess_bfloat16(value))
 
 
@@ -239,7 +240,7 @@ class AdamUpdate:
         return old_moments + moved - self.l2 * weights
 
     def _constants(self, used: Self, short: Shortness) -> Constants:
-        # As NumPy floats, absurd settings give infinities and NaN, not exceptions.
+        # With NumPy floats, absurd settings give infinities and NaN instead of raising.
         with np.errstate(all="ignore"):
             beta1, beta2, lr = np.array([used.beta1, used.beta2, used.lr], np.float64)
             root_bias = np.sqrt(1 - beta2**self.step)

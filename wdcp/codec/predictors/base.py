@@ -1,3 +1,5 @@
+"""The interfaces that every predictor and every supported optimizer implements."""
+
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, Self
@@ -22,11 +24,11 @@ class Predictor:
     name: str
     encode: Callable[..., None]
     decode: Callable[..., None]
-    # The type of each piece, or None for any type.
+    # The dtype of each piece, or None if any dtype will do.
     dtypes: tuple[str | None, ...]
     streams: int
     constants: int = 0
-    # How many of its last pieces it only reads. An earlier term must have decoded those.
+    # How many of the last pieces are only read. An earlier term must already have decoded them.
     reads: int = 0
 
     def term(self, constants: Sequence[Any] = (), members: Sequence[int] | None = None) -> Term:
@@ -36,24 +38,24 @@ class Predictor:
 
 
 class Shortness(NamedTuple):
-    """Gradients are `scale` times a float with this many mantissa bits."""
+    """Says that each gradient is `scale` times a float with only this many mantissa bits."""
 
     scale: float = 1.0
     mantissa_bits: int = 23
 
 
 class Update(Hashable, Protocol):
-    """An optimizer's settings for one weight, as they stood when it was saved."""
+    """An optimizer's settings for one weight, at the time of a save."""
 
     @property
     def optimizer(self) -> int:
-        """The same for all weights whose gradients were clipped together."""
+        """An id that is shared by all weights whose gradients were clipped together."""
 
     def may_follow(self, before: Self) -> bool:
-        """False if this is known not to be exactly one step after `before`."""
+        """Return False if this is known not to be exactly one step after `before`."""
 
     def term(self, used: Self, dtype: str, short: Shortness | None) -> Term | None:
-        """How to predict the step that led here, had it the settings of `used`."""
+        """Build the term that predicts the last step, assuming it had the settings of `used`."""
 
     def gradients(self, weights: Floats, old_moments: Floats, new_moments: Floats) -> Floats:
-        """The gradients that a step with these settings must have had."""
+        """Recover the gradients of a step with these settings from the change in its moments."""

@@ -1,4 +1,4 @@
-"""Tensors that follow a float32 weight: its moving average, and its bfloat16 copy."""
+"""Predictors for tensors derived from a float32 weight: its moving average and bfloat16 copy."""
 
 from collections.abc import Sequence
 
@@ -28,7 +28,7 @@ _SAMPLE = 1024
 
 @scalar
 def _next_average(average: Word, weight: Word, rate: Float, pull: Float, keep: Float) -> Word:
-    """With `pull` and `keep` at 1, a lerp. With 0 and the decay, a multiply and an add."""
+    """Predict a lerp if `pull` and `keep` are 1, or a multiply-add with 0 and the decay."""
     old = real(average)
     return guess(fma(rate, f32(real(weight) - f32(pull * old)), f32(keep * old)))
 
@@ -70,7 +70,7 @@ ROUNDED = Predictor(
 def terms(
     member: int, dtypes: Sequence[str], old: Sequence[Words], new: Sequence[Words]
 ) -> list[Term]:
-    """The ways in which a member of a bundle might follow its first."""
+    """List the terms that might derive this member of a bundle from the bundle's weight."""
     pair = dtypes[member], dtypes[0]
     if pair == ROUNDED.dtypes:
         return [ROUNDED.term((), (member, 0))]
@@ -81,14 +81,14 @@ def terms(
 
 
 def _rate(*words: Words) -> float:
-    """Fit `1 - decay`. Small averages count for more, since rounding disturbs them less."""
+    """Fit `1 - decay`. Small averages get more weight, since rounding disturbs them less."""
     with np.errstate(all="ignore"):
         old, new, weights = (
-            one[:: one.size // _SAMPLE | 1].view(np.float32).astype(np.float64) for one in words
+            side[:: side.size // _SAMPLE | 1].view(np.float32).astype(np.float64) for side in words
         )
         size = np.abs(old) + np.abs(new) + 1e-30
         gap, moved = (weights - old) / size, (new - old) / size
         rate = float(np.sum(gap * moved) / np.sum(gap * gap))
-    # Decays are mostly round numbers, which a fit only comes near.
+    # Most decays are round numbers, which a fit only approximates.
     rounded = float(f"{rate:.2g}")
     return rounded if abs(rounded - rate) < 1e-3 * abs(rate) else rate

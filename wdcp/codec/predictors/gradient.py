@@ -1,4 +1,4 @@
-"""Storing what is new in a step, a gradient or a moment, and finding the gradients' scale."""
+"""Encodes the one unpredictable value of a step, its gradient or moment, and finds its scale."""
 
 import numpy as np
 
@@ -46,9 +46,9 @@ def moment_from_word(word: Word, idle: Word, size: int) -> Word:
 
 @scalar
 def gradient_to_word(gradient: Word, ceiling: Word) -> Word:
-    """The exponent as a distance below `ceiling`, the sign, the mantissa.
+    """Pack a gradient as its exponent's distance below `ceiling`, its sign and its mantissa.
 
-    Zero is coded as zero. So is one other value, which its coder must then take to be zero.
+    Zero gives the word 0. One other value does too, and the caller must then treat it as zero.
     """
     distance = u32(ceiling - u32(gradient >> 23))
     rest = u32(u32(u32(gradient >> 8) & 0x800000) | u32(gradient & 0x7FFFFF))
@@ -64,20 +64,20 @@ def gradient_from_word(word: Word, ceiling: Word) -> Word:
 
 @scalar
 def shortened(value: Float, mantissa_bits: Float) -> Word:
-    """The bits of a float, rounded to so many of mantissa."""
+    """Return the bits of a float whose mantissa is rounded to `mantissa_bits`."""
     dropped = u32(1 << (23 - as_byte(mantissa_bits) & 31))
     return u32(u32(bits(value) + u32(dropped >> 1)) & u32(-dropped))
 
 
 @scalar
 def with_decay(short: Word, scale: Float, l2: Float, weight: Word) -> Float:
-    """A short gradient as the optimizer sees it: clipped, and with L2 decay added."""
+    """Return a short gradient as the optimizer sees it: clipped, and with L2 decay added."""
     return fma(l2, real(weight), f32(real(short) * scale))
 
 
 @kernel
 def _shortness(gradients: Array, scale: float) -> int:
-    """How many low mantissa bits are zero, give or take rounding, once `scale` is taken out."""
+    """Count the low mantissa bits that are zero, up to rounding, after dividing by `scale`."""
     inverse, total = f32(1) / f32(scale), 0
     for i in range(gradients.size):
         rounded = u32(bits(f32(gradients[i] * inverse)) + 8) >> 4
@@ -92,7 +92,7 @@ def find_scale(gradients: Array) -> float:
     Under autocast a gradient is a short float times the clipping factor. One with at most 11
     significant bits is an odd number below 2048 times that factor, so try each of those.
     """
-    convincing = 4 * gradients.size  # Chance gives one bit each.
+    convincing = 4 * gradients.size  # Random values average one zero bit each.
     if _shortness(gradients, 1.0) >= convincing:
         return 1.0
     for pivot in gradients[:6]:

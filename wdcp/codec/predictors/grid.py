@@ -1,8 +1,8 @@
-"""Values that lie on a grid around their prediction, as `quantising` leaves them.
+"""Predictors for values that `quantising` has moved onto a grid around their prediction.
 
-These predictors are as lossless as any. Each value has a code, which names a point of its grid,
-and a fix for whatever is left. A `snap` kernel moves values onto their points where that keeps
-within a bound, so that the fixes are zero. All kernels take float32 or bfloat16 words.
+These predictors are lossless too. Each value is stored as a code, which selects a grid point, and a
+fix for any remaining difference. A `snap` kernel moves each value onto its point if that stays
+within a bound, so that its fix is zero. All kernels take float32 or bfloat16 words.
 """
 
 from typing import NamedTuple
@@ -32,12 +32,12 @@ MANTISSA_BITS = {"float32": 23, "bfloat16": 7}
 
 
 class Constants(NamedTuple):
-    """Of `ADAM_GRID`. The weight's move is predicted from itself and from both normed moments."""
+    """The constants of `ADAM_GRID`, which predicts a weight from itself and its normed moments."""
 
     v_shift: Float
     v_unit: Float
     m_keep: Float
-    m_unit: Float  # In roots of the new second moment.
+    m_unit: Float  # In units of the root of the new second moment.
     p_unit: Float
     eps: Float
     decay: Float = 0.0
@@ -56,14 +56,14 @@ def value(word: Word, size: int) -> Float:
 
 
 @scalar
-def _whole(number: Float) -> Word:
-    """CPUs disagree on how to convert a float that is out of range, so it counts as zero."""
+def _to_int(number: Float) -> Word:
+    """Round to an integer. Values out of range give 0, since CPUs convert them differently."""
     return i32(np.rint(number) if abs(number) < f32(1 << 30) else f32(0))
 
 
 @scalar
 def _code(new: Word, centre: Float, unit: Float, size: int) -> Word:
-    return _whole(f32(f32(value(new, size) - centre) / unit))
+    return _to_int(f32(f32(value(new, size) - centre) / unit))
 
 
 @scalar
@@ -74,7 +74,7 @@ def _point(code: Word, centre: Float, unit: Float, size: int) -> Word:
 
 @scalar
 def _snapped(new: Word, centre: Float, unit: Float, bound: Float, size: int) -> Word:
-    """Every comparison with NaN fails, which is what keeps it and the infinities exact."""
+    """Snap a value to its grid point if that is within `bound`. NaN and infinities never are."""
     point = _point(_code(new, centre, unit, size), centre, unit, size)
     return point if abs(f32(value(point, size) - value(new, size))) < bound else u32(new)
 
@@ -92,7 +92,7 @@ def _decoded(code: Word, fix: Word, centre: Float, unit: Float, size: int) -> Wo
 
 @scalar
 def _unit_at(old: Word, unit: Float, size: int) -> Float:
-    """A grid finer than the floats themselves would waste bits."""
+    """Widen the grid to the spacing of floats near `old`, since a finer one would waste bits."""
     binade = real(u32(u32(u32(old) << u32(32 - 8 * size)) & 0x7F800000))
     spacing = f32(binade * f32(2.0**-23 if size == 4 else 2.0**-7))
     return unit if unit > spacing else spacing
@@ -120,21 +120,21 @@ def _decode(state: Array, c: Array, streams: Array) -> None:
         state[i] = _decoded(codes[i], fixes[i], value(old, size), _unit_at(old, unit, size), size)
 
 
-# A float's bits are close to its logarithm, so the second moment's grid is even in them.
+# The second moment's grid is evenly spaced in its bits, which approximate its logarithm.
 @scalar
 def _v_centre(v0: Word, k: Constants, size: int) -> Word:
-    """Zeros and denormals have mostly stopped moving."""
-    return u32(u32(v0) + (u32(_whole(k.v_shift)) if u32(v0) >> u32(8 * size - 9) else u32(0)))
+    """Shift the old value by `v_shift`, except for zeros and denormals, which rarely move."""
+    return u32(u32(v0) + (u32(_to_int(k.v_shift)) if u32(v0) >> u32(8 * size - 9) else u32(0)))
 
 
 @scalar
 def _v_code(v1: Word, centre: Word, k: Constants) -> Word:
-    return _whole(f32(f32(i32(u32(u32(v1) - centre))) * f32(f32(1) / k.v_unit)))
+    return _to_int(f32(f32(i32(u32(u32(v1) - centre))) * f32(f32(1) / k.v_unit)))
 
 
 @scalar
 def _v_point(code: Word, centre: Word, k: Constants, size: int) -> Word:
-    return u32(u32(centre + u32(u32(code) * u32(_whole(k.v_unit)))) & u32((1 << 8 * size) - 1))
+    return u32(u32(centre + u32(u32(code) * u32(_to_int(k.v_unit)))) & u32((1 << 8 * size) - 1))
 
 
 @scalar
@@ -162,7 +162,7 @@ def _p_centre(p0: Word, old: Float, new: Float, k: Constants, size: int) -> Floa
 def snap_adam(
     p0: Array, m0: Array, v0: Array, p1: Array, m1: Array, v1: Array, c: Array, bounds: Array
 ) -> None:
-    """The bounds are a distance for `p`, roots of `v` for `m`, and a factor for `v`."""
+    """Snap Adam's state. `bounds` is a distance for `p`, roots of `v` for `m`, a `v` factor."""
     k, size, p_bound, m_bound, v_bound = _named(c), word_bytes(p0), bounds[0], bounds[1], bounds[2]
     for i in range(p0.size):
         v, centre = u32(v1[i]), _v_centre(v0[i], k, size)
@@ -202,7 +202,7 @@ def _encode_adam(
 @kernel
 def _decode_adam(ps: Array, ms: Array, vs: Array, c: Array, streams: Array) -> None:
     k, size = _named(c), word_bytes(ps)
-    # The weight needs both moments as they were, so the new ones wait in their codes' places.
+    # Decoding the weight needs the old moments, so the new ones are kept in the code streams.
     new_v, fixes = streams[0], streams[1]
     for i in range(ps.size):
         point = _v_point(corrected(u32(0), new_v[i]), _v_centre(vs[i], k, size), k, size)
@@ -226,6 +226,6 @@ GRID = {
     "bfloat16": Predictor("grid-bfloat16", _encode, _decode, ("bfloat16",), 2, 1),
 }
 ADAM_GRID = {
-    dtype: Predictor(f"adam-{one.name}", _encode_adam, _decode_adam, (dtype,) * 3, 6, _CONSTANTS)
-    for dtype, one in GRID.items()
+    dtype: Predictor(f"adam-{grid.name}", _encode_adam, _decode_adam, (dtype,) * 3, 6, _CONSTANTS)
+    for dtype, grid in GRID.items()
 }

@@ -1,4 +1,4 @@
-"""The predictors that suit any tensor: nothing at all, and its previous value."""
+"""The two predictors that suit any tensor: `whole` predicts nothing, `difference` no change."""
 
 from wdcp.codec.jit import (
     Array,
@@ -18,7 +18,7 @@ from wdcp.format import part
 
 @scalar
 def _exponent_first(word: Word, size: int) -> Word:
-    """Turn the sign to the bottom, which gives a float's exponent the top byte to itself."""
+    """Rotate the sign to the lowest bit, so that a float's exponent fills the top byte."""
     return u32(u32(u32(word << 1) | u32(word >> u32(8 * size - 1))) & u32((1 << 8 * size) - 1))
 
 
@@ -32,7 +32,7 @@ def _mirrored(word: Word, ceiling: Word, size: int) -> Word:
 
 @kernel
 def ceiling(words: Array) -> int:
-    """The constant that suits these words: the largest top byte in a sample."""
+    """Return the constant for `whole`: the largest top byte in a sample of these words."""
     largest = u32(0)
     for i in range(0, words.size, words.size // 256 | 1):
         largest = max(largest, _exponent_first(u32(words[i]), word_bytes(words)))

@@ -1,6 +1,6 @@
-"""SGD with momentum, on float32 weights `p` and momentum buffers `m`.
+"""Predictors for SGD with momentum, on float32 weights `p` and momentum buffers `m`.
 
-As with Adam, `SGD` stores the new momentum, and `SGD_SHORT` a short gradient in its place.
+As with Adam, `SGD` stores the new momentum, and `SGD_SHORT` stores a short gradient instead.
 """
 
 from dataclasses import dataclass
@@ -49,7 +49,7 @@ def _named(c: Array) -> Constants:
 
 @scalar
 def _ceiling(m0: Word) -> Word:
-    """A gradient is mostly within seven binary orders of the momentum."""
+    """Bound the gradient's exponent. It is rarely more than 7 above that of the momentum."""
     return u32(u32(m0 >> 23) + 7)
 
 

@@ -1,6 +1,6 @@
-"""torch.distributed.checkpoint folders.
+"""Reads and writes the folders of torch.distributed.checkpoint (DCP).
 
-torch's own reader unpickles the metadata and every plain value, which can run any code.
+torch's own reader is not used, because it unpickles data in a way that can run any code.
 """
 
 import io
@@ -19,23 +19,23 @@ from torch.distributed.checkpoint.metadata import BytesStorageMetadata, Metadata
 from wdcp.errors import UsageError, WdcpError
 from wdcp.interchange.formats import torch_files
 
-_HARMLESS = {
+_ALLOWED_GLOBALS = {
     "torch.distributed.checkpoint.metadata": {
         *("Metadata", "MetadataIndex", "StorageMeta", "TensorProperties", "_MEM_FORMAT_ENCODING"),
         *("BytesStorageMetadata", "ChunkStorageMetadata", "TensorStorageMetadata"),
     },
     "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
     "torch.serialization": {"_get_layout"},
-    "torch": {"Size", *(name for name, one in vars(torch).items() if isinstance(one, torch.dtype))},
+    "torch": {"Size", *(name for name, obj in vars(torch).items() if isinstance(obj, torch.dtype))},
     "collections": {"OrderedDict"},
 }
 
 
 class _MetadataReader(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        if module.partition(".")[0] == "pathlib":  # Where it was saved, which is of no use.
+        if module.partition(".")[0] == "pathlib":  # The original path is not needed.
             return lambda *_: None
-        if name not in _HARMLESS.get(module, ()):
+        if name not in _ALLOWED_GLOBALS.get(module, ()):
             raise UsageError(
                 f"The DCP metadata names {module}.{name}, and loading that could run any code. If "
                 "you trust it, convert it with torch's dcp_to_torch_save, and import that."
@@ -88,12 +88,12 @@ def _item(folder: Path, place: Any, name: str) -> Any:
 
 
 def _restore_keys(value: Any) -> None:
-    """DCP makes every key text. An optimizer or a scheduler would then miss its own, silently."""
+    """Undo DCP's conversion of keys to text, or optimizers and schedulers would miss theirs."""
     if isinstance(value, dict):
         if isinstance(groups := value.get("param_groups"), list):
             keys = {str(key): key for group in groups for key in group.get("params", ())}
             value["state"] = {
-                keys.get(key, key): one for key, one in value.get("state", {}).items()
+                keys.get(key, key): entry for key, entry in value.get("state", {}).items()
             }
         if "last_epoch" in value and isinstance(drops := value.get("milestones"), dict):
             value["milestones"] = Counter({int(float(at)): count for at, count in drops.items()})
@@ -105,7 +105,9 @@ def _restore_keys(value: Any) -> None:
 def write(state: dict[str, Any], folder: Path) -> None:
     try:
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is")  # That there is one process.
+            warnings.filterwarnings(
+                "ignore", "torch.distributed is"
+            )  # A warning that there is only one process.
             dcp.save(state, storage_writer=dcp.FileSystemWriter(folder), no_dist=True)
     except dcp.CheckpointException as failure:
         cause, _ = failure.failures[0]

@@ -1,4 +1,4 @@
-"""The folders that Transformers and PEFT write."""
+"""Reads the checkpoint folders that Transformers and PEFT write."""
 
 import logging
 from pathlib import Path
@@ -27,7 +27,7 @@ def read_trainer(folder: Path, weights_file: Path) -> Imported:
         raise UsageError(f"{folder / TRAINER_STATE} has no global_step. Is it a Trainer's?")
     state = {entry_for(weights_file): weights.read(weights_file).value}
     if "model" in state:
-        state["model"] = _as_the_model_holds(state["model"], folder)
+        state["model"] = _with_live_names(state["model"], folder)
     for entry in ("optimizer", "scheduler", "scaler"):
         if (path := folder / f"{entry}.pt").is_file():
             state[entry] = torch_files.load(path, path)
@@ -38,14 +38,14 @@ def entry_for(weights_file: Path) -> str:
     return "adapter" if weights_file.name.startswith("adapter_model.") else "model"
 
 
-def _as_the_model_holds(saved: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """Transformers leaves tied names out, and renames or splits many architectures' weights."""
+def _with_live_names(saved: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Convert to the live model's names. Transformers drops, renames and splits some on saving."""
     try:
-        live = _opened(folder).state_dict()
-    except Exception as error:  # Its own code, or no Transformers at all: the names may well fit.
+        live = _load_pretrained(folder).state_dict()
+    except Exception as error:  # Custom code, or no Transformers. The saved names may still fit.
         logger.info("The weights of %s are imported as they were saved (%r).", folder, error)
         return saved
-    # `from_pretrained` gives all weights one dtype, so take the file's where it had another.
+    # `from_pretrained` casts all weights to one dtype, so use the file's where they differ.
     return dict(live) | {
         name: saved[name]
         for name in live.keys() & saved.keys()
@@ -53,8 +53,8 @@ def _as_the_model_holds(saved: dict[str, Any], folder: Path) -> dict[str, Any]:
     }
 
 
-def _opened(folder: Path) -> Any:
-    """Only with Transformers' own classes, and with nothing that would fetch code."""
+def _load_pretrained(folder: Path) -> Any:
+    """Load the model with Transformers' own classes, without fetching or running other code."""
     config = weights.read_json(folder / "config.json", dict[str, Any])
     if "quantization_config" in config or "auto_map" in config:
         raise ValueError("it is quantized, or has code of its own")

@@ -1,6 +1,6 @@
-"""The safetensors format, read through a mapping and written a chunk at a time.
+"""Reads safetensors files through a memory map, and writes them one chunk at a time.
 
-The safetensors library needs every tensor in memory at once, and needs torch for bfloat16.
+The safetensors library is not used, since it needs all tensors in memory and torch for bfloat16.
 """
 
 import json
@@ -37,7 +37,7 @@ _CODES = {
 _DTYPES = {code: dtype for dtype, code in _CODES.items()}
 _LENGTH = struct.Struct("<Q")
 _METADATA = "__metadata__"
-_MOST_HEADER_BYTES = 100_000_000
+_MAX_HEADER_BYTES = 100_000_000
 
 
 class _Entry(msgspec.Struct):
@@ -47,13 +47,13 @@ class _Entry(msgspec.Struct):
 
 
 def read(path: Path) -> tuple[dict[str, RawTensor], dict[str, str]]:
-    """A file's tensors and its metadata."""
+    """Return a file's tensors and its metadata."""
     try:
         with path.open("rb") as file:
-            # The kernels take only writable arrays, though they write nothing.
+            # The kernels need writable arrays, although they do not write to them.
             mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
         start = _LENGTH.size + _LENGTH.unpack_from(mapped)[0]
-        if start > min(len(mapped), _MOST_HEADER_BYTES):
+        if start > min(len(mapped), _MAX_HEADER_BYTES):
             raise ValueError("its header has an impossible length")
         header = msgspec.json.decode(mapped[_LENGTH.size : start], type=dict[str, Any])
         metadata = msgspec.convert(header.pop(_METADATA, None) or {}, dict[str, str])

@@ -1,4 +1,4 @@
-"""What `torch.save` writes, loaded without running anything that it names."""
+"""Reads and writes `torch.save` files. Loading never runs code that a file names."""
 
 import pickle
 import re
@@ -37,7 +37,7 @@ def load(source: Path | IO[bytes], name: object) -> Any:
 
 
 def _numpy_numbers() -> list[Any]:
-    """Arrays and scalars of numbers, under the names that NumPy 1 and 2 pickle them by."""
+    """List the globals that NumPy 1 and 2 need to unpickle numeric arrays and scalars."""
     builders: list[Any] = [np.zeros(1).__reduce__()[0], np.float64().__reduce__()[0]]
     return [
         np.ndarray,
@@ -57,5 +57,5 @@ def save(state: Any, path: Path) -> None:
     with path.open("wb") as file:
         try:
             torch.save(state, file)
-        except RuntimeError as error:  # How torch reports a full disk.
+        except RuntimeError as error:  # torch reports a full disk as a RuntimeError.
             raise OSError(error.__context__ or error) from error

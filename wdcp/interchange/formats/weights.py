@@ -1,4 +1,4 @@
-"""A model's weights in one file, or in shards with an index."""
+"""Reads a model's weights from one file, or from shards with an index."""
 
 import json
 import re
@@ -31,7 +31,7 @@ class _Index(msgspec.Struct):
 
 
 def find(folder: Path) -> Path | None:
-    """The file or index that holds a folder's weights, if it is clear which."""
+    """Find the file or index that holds a folder's weights. Return None if it is ambiguous."""
     for name in _USUAL_NAMES:
         if (folder / name).is_file():
             return folder / name
@@ -52,7 +52,7 @@ def read(path: Path) -> Loaded:
 
 def read_json(path: Path, kind: type[T]) -> T:
     try:
-        # Unlike msgspec, json reads the NaN that a diverged run logs.
+        # Unlike msgspec, json accepts the NaN that a diverged run logs.
         return msgspec.convert(json.loads(path.read_bytes()), kind)
     except (ValueError, msgspec.ValidationError, RecursionError) as error:
         raise UsageError(

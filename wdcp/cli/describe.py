@@ -1,9 +1,10 @@
-"""What several commands say of a checkpoint, or of a tensor."""
+"""Descriptions of checkpoints and tensors that several commands print."""
 
 import logging
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from wdcp.cli.output import finite, iso_time
+from wdcp.cli.output import finite, iso_time, size
 from wdcp.format.catalog import Catalog, Checkpoint
 from wdcp.history import plan
 from wdcp.repository.client import Run
@@ -15,14 +16,14 @@ if TYPE_CHECKING:
 logger = logging.getLogger("wdcp")
 
 
-def warned_head(run: Run) -> Head:
+def read_head(run: Run) -> Head:
     head = run.existing_head()
     for path, problem in head.damaged.items():
         logger.warning("%s is damaged: %s. This is the run as it was before.", path, problem)
     return head
 
 
-def facts(catalog: Catalog, checkpoint: Checkpoint) -> dict[str, Any]:
+def checkpoint_json(catalog: Catalog, checkpoint: Checkpoint) -> dict[str, Any]:
     replay = plan.replay(catalog, checkpoint)
     return {
         "step": checkpoint.step,
@@ -39,6 +40,14 @@ def facts(catalog: Catalog, checkpoint: Checkpoint) -> dict[str, Any]:
         "abandoned": checkpoint.abandoned,
         "metrics": {name: finite(value) for name, value in checkpoint.metrics.items()},
     }
+
+
+def table_row(catalog: Catalog, checkpoint: Checkpoint, time: Callable[[float], str]) -> list[Any]:
+    """The step, kind, replay depth, stored size, ratio, time and notes of a checkpoint."""
+    fields = checkpoint_json(catalog, checkpoint)
+    first = [fields[name] for name in ("step", "kind", "replay")]
+    state, stored = fields["state_bytes"], fields["stored_bytes"]
+    return [*first, size(stored), ratio(state, stored), time(checkpoint.time), notes(checkpoint)]
 
 
 def marks(checkpoint: Checkpoint) -> list[str]:
@@ -60,3 +69,7 @@ def tensor_notes(tensor: "Tensor") -> list[str]:
     found = [f"rank {tensor.rank}"] if tensor.rank else []
     found += [f"tied to {tensor.tied_to}"] if tensor.tied_to else []
     return found + ([f"of {tensor.weight}"] if tensor.weight else [])
+
+
+def caveat(checkpoint: Checkpoint) -> str:
+    return "" if checkpoint.exact else f" It is {plan.describe_accuracy(checkpoint)}."

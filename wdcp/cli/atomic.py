@@ -1,4 +1,4 @@
-"""Outputs that appear whole or not at all."""
+"""Writes output files and folders atomically, so that they appear complete or not at all."""
 
 import os
 import secrets
@@ -12,25 +12,25 @@ from wdcp.errors import StorageError, UsageError
 
 
 @contextmanager
-def written_whole(output: Path, force: bool) -> Iterator[Path]:
-    """Yield a file to write, which becomes `output` if the block ends well."""
+def atomic_file(output: Path, force: bool) -> Iterator[Path]:
+    """Yield a temporary path to write, and rename it to `output` if the block succeeds."""
     output = output.expanduser()
-    with _staging(output) as staging:
+    with _scratch_folder(output) as scratch:
         _check_file(output, force)
-        yield staging / output.name
-        _sync(staging / output.name)
+        yield scratch / output.name
+        _sync(scratch / output.name)
         _check_file(output, force)
-        (staging / output.name).replace(output)
+        (scratch / output.name).replace(output)
 
 
 @contextmanager
-def folder_written_whole(output: Path, force: bool, replaceable: Sequence[str]) -> Iterator[Path]:
-    """The same for a folder. Even `force` replaces only files that match `replaceable`."""
+def atomic_folder(output: Path, force: bool, replaceable: Sequence[str]) -> Iterator[Path]:
+    """Like `atomic_file`, for a folder. `force` replaces only files that match `replaceable`."""
     output = output.expanduser()
     target = Path(os.path.realpath(output))
-    with _staging(target, shown=output) as staging:
+    with _scratch_folder(target, shown=output) as scratch:
         _check_folder(output, force, replaceable)
-        new, old = staging / "new", staging / "old"
+        new, old = scratch / "new", scratch / "old"
         new.mkdir()
         yield new
         for path in (*new.iterdir(), new):
@@ -46,14 +46,14 @@ def folder_written_whole(output: Path, force: bool, replaceable: Sequence[str]) 
 
 
 @contextmanager
-def _staging(output: Path, shown: Path | None = None) -> Iterator[Path]:
-    staging = output.parent / f".wdcp-{secrets.token_hex(4)}"
+def _scratch_folder(output: Path, shown: Path | None = None) -> Iterator[Path]:
+    scratch = output.parent / f".wdcp-{secrets.token_hex(4)}"
     try:
-        staging.mkdir()
+        scratch.mkdir()
         try:
-            yield staging
+            yield scratch
         finally:
-            shutil.rmtree(staging, ignore_errors=True)
+            shutil.rmtree(scratch, ignore_errors=True)
     except OSError as error:
         raise StorageError(
             f"Cannot write {shown or output}: {error.strerror or error}. Check its folder and the "
@@ -75,11 +75,11 @@ def _check_folder(output: Path, force: bool, replaceable: Sequence[str]) -> None
         raise UsageError(f"{output} is a file. Name a folder to write.")
     if output.samefile("."):
         raise UsageError(f"{output} is the current folder, and cannot be replaced. Name a new one.")
-    held = sorted(output.iterdir())
-    for path in held:
-        if path.is_dir() or not any(fnmatchcase(path.name, one) for one in replaceable):
+    existing = sorted(output.iterdir())
+    for path in existing:
+        if path.is_dir() or not any(fnmatchcase(path.name, glob) for glob in replaceable):
             raise UsageError(f"{output} holds {path.name}, which would be lost. Name a new folder.")
-    if held and not force:
+    if existing and not force:
         raise _exists(output)
 
 

@@ -1,0 +1,33 @@
+"""The lease that stops garbage collection from deleting parts while they are being read."""
+
+import threading
+import time
+from contextlib import suppress
+
+from wdcp.errors import StorageError
+from wdcp.repository.client import Run
+from wdcp.repository.interface import LEASE_SECONDS
+
+
+class ReadLease:
+    def __init__(self, run: Run, parts: list[str]) -> None:
+        self._run, self._parts = run, parts
+        self._name: str | None = None
+        self._renew_at = 0.0
+        self._lock = threading.Lock()
+
+    def keep_alive(self) -> None:
+        """Take the lease, or renew it if a third of its time has passed."""
+        with self._lock:
+            if time.monotonic() >= self._renew_at:
+                self._renew_at = time.monotonic() + LEASE_SECONDS / 3
+                # If the renewal fails, the old lease is kept, since it has time left.
+                if renewed := self._run.lease(self._parts):
+                    self.release()
+                    self._name = renewed
+
+    def release(self) -> None:
+        if self._name:
+            with suppress(StorageError):  # A lease that is left behind expires by itself.
+                self._run.release(self._name)
+            self._name = None
