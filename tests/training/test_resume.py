@@ -44,7 +44,12 @@ def test_a_trainer_killed_again_and_again_ends_equal_to_the_unbroken_run(on_disk
     assert_same(wdcp.load(on_disk.url), final)
 
 
-@pytest.mark.parametrize("recipe", ["fp32", "fp32-clip", "amp-clip", "bf16", "frozen"])
+SLOW_RECIPES = [
+    pytest.param(one, marks=pytest.mark.slow) for one in ("fp32-clip", "bf16", "frozen")
+]
+
+
+@pytest.mark.parametrize("recipe", ["fp32", "amp-clip", *SLOW_RECIPES])
 def test_a_run_resumed_at_any_step_continues_bit_for_bit(on_disk, recipe):
     losses, final = unbroken(recipe, 8)
     run = tiny(recipe)

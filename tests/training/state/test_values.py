@@ -46,6 +46,7 @@ def containers(inner):
 TREES = st.recursive(LEAVES, containers, max_leaves=12)
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(TREES, TREES)
 def test_any_tree_comes_back_with_its_types(first, second):

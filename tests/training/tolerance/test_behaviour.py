@@ -187,6 +187,7 @@ def test_the_servers_cache_serves_what_the_store_holds(server, tmp_path):
     assert_same(wdcp.load(url), wdcp.load(f"{server.store}/{tmp_path.name}"))
 
 
+@pytest.mark.slow
 def test_everything_that_reads_an_approximate_checkpoint_says_so(folder, tmp_path, caplog):
     approximate_run(folder)
     output = tmp_path / "out.safetensors"
@@ -212,6 +213,7 @@ def test_a_wrong_tolerance_is_refused(folder, wrong):
         wdcp.Checkpointer(folder, {}, tolerance=wrong)
 
 
+@pytest.mark.slow
 def test_deltas_far_apart_are_nine_times_smaller_than_the_state():
     found = ratios(Training("fp32-clip", width=128, layers=1), 0.25, 100, intervals=(10, 50))
 

@@ -57,6 +57,7 @@ def check_chain(url, state, advance, tolerance, depth=DEPTH):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
 @pytest.mark.parametrize("kind", OPTIMIZERS)
 @settings(max_examples=25)
