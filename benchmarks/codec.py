@@ -19,13 +19,13 @@ from wdcp.format.dtypes import Words
 from wdcp.format.names import SaveId, part_name
 from wdcp.format.part import Pieces
 from wdcp.training.save.flatten import Flattener
-from wdcp.training.save.snapshots import Buffers
+from wdcp.training.save.snapshots import SnapshotPool
 
 THREADS = (1, 2)
 
 
-def encoder_for(step: int, snapshot: Snapshot, past: Parent, workers: Workers) -> PartEncoder:
-    return PartEncoder(part_name(SaveId(0, "0" * 16, step), 0, 0), snapshot, past, workers)
+def encoder_for(step: int, snapshot: Snapshot, parent: Parent, workers: Workers) -> PartEncoder:
+    return PartEncoder(part_name(SaveId(0, "0" * 16, step), 0, 0), snapshot, parent, workers)
 
 
 def time_encoding(part: PartEncoder) -> float:
@@ -61,27 +61,26 @@ def _decode(
 
 
 def measure(recipe: str, warm_up: int = 40, steps: int = 8) -> dict[str, float]:
-    run, buffers = Training(recipe, width=512, layers=2), Buffers()
+    run, snapshots = Training(recipe, width=512, layers=2), SnapshotPool()
     for _ in range(warm_up):
         run.step()
     pools = {threads: Workers(threads) for threads in THREADS}
-    old = buffers.snapshot(Flattener(run.state, allow_pickle=False))[0]
+    old = snapshots.take(Flattener(run.state))[0]
     part = encoder_for(0, old, Parent(), pools[1])
     time_encoding(part)
     seconds, ratios = defaultdict(list), []
     for step in range(1, steps + 1):
         run.step()
-        new = buffers.snapshot(Flattener(run.state, allow_pickle=False))[0]
-        past = Parent(part.chunks, {}, part.name, old.bundles)
+        snapshots.set_parent(Parent(part.chunks, {}, part.name, old.bundles), part.changed())
+        new, parent, _ = snapshots.take(Flattener(run.state))
         for threads, workers in pools.items():
             seconds[f"encode x{threads}"].append(
-                time_encoding(encoder_for(step, new, past, workers))
+                time_encoding(encoder_for(step, new, parent, workers))
             )
-        part = encoder_for(step, new, past, pools[1])
+        part = encoder_for(step, new, parent, pools[1])
         data = b"".join(part)
         for threads, workers in pools.items():
             seconds[f"decode x{threads}"].append(time_decoding(part, data, old, workers))
-        buffers.note_moved(part.changed())
         old = new
         ratios.append(new.nbytes / len(data))
     rates = {name: old.nbytes / statistics.median(times) / 1e9 for name, times in seconds.items()}

@@ -27,7 +27,7 @@ from wdcp.repository.client import Run
 from wdcp.repository.interface import Selection
 from wdcp.repository.store_backed import StoreBackedRepository
 from wdcp.repository.stores import open_store
-from wdcp.training.save.writer import standing
+from wdcp.training.save.writer import parents_at
 
 _NAMES = [f"layer{number}" for number in range(16)]
 _WIDTH = 64
@@ -54,7 +54,7 @@ def measure(ranks: int, folder: Path, saves: int = 9) -> dict[str, tuple[float, 
         yield
         found[name].append((time.perf_counter() - started, len(store.mock_calls)))
 
-    pasts, settings = [Parent()] * ranks, {"window": 2, "max_replay": 2, "keep_older": 0}
+    parents, settings = [Parent()] * ranks, {"window": 2, "max_replay": 2, "keep_older": 0}
     with Run(StoreBackedRepository(store), str(folder)) as run, Workers() as workers:
         for step in range(saves):
             save, names = SaveId(0, "0" * 16, step), []
@@ -63,15 +63,15 @@ def measure(ranks: int, folder: Path, saves: int = 9) -> dict[str, tuple[float, 
                 part = PartEncoder(
                     part_name(save, rank, 0),
                     snapshot,
-                    pasts[rank] if step % 3 else Parent(),
+                    parents[rank] if step % 3 else Parent(),
                     workers,
                 )
                 run.upload(lambda part=part: part)  # type: ignore[misc]
-                pasts[rank] = Parent(part.chunks, {}, part.name, snapshot.bundles)
+                parents[rank] = Parent(part.chunks, {}, part.name, snapshot.bundles)
                 names.append(part.name)
             with stage("commit"):
                 catalog = run.commit(Save(save, step, tuple(names), 0, {}, settings))
-                standing(catalog, catalog.timeline[-1], range(ranks))
+                parents_at(catalog, catalog.timeline[-1], range(ranks))
         for _ in range(3):
             for name, planned in (("plan one rank", names[:1]), ("plan the whole", names)):
                 with stage(name), opened(run, Selection()) as contents:

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from wdcp.training.checkpointer import Checkpointer
     from wdcp.training.data.batches import Batches
     from wdcp.training.load import load, rollback
+    from wdcp.training.restore.resume import Preview
     from wdcp.training.stats import Stats
 
 __all__ = [
@@ -40,6 +41,7 @@ __all__ = [
     "MismatchError",
     "MissingStepError",
     "NotARunError",
+    "Preview",
     "Stats",
     "StorageError",
     "UnavailableError",
@@ -55,6 +57,7 @@ __all__ = [
 _LAZY = {
     "Batches": "data.batches",
     "Checkpointer": "checkpointer",
+    "Preview": "restore.resume",
     "Stats": "stats",
     "load": "load",
     "rollback": "load",

@@ -18,7 +18,7 @@ from wdcp.codec.workers import Workers
 from wdcp.history import plan
 from wdcp.repository.client import Run
 from wdcp.training.save.flatten import Flattener
-from wdcp.training.save.snapshots import Buffers
+from wdcp.training.save.snapshots import SnapshotPool
 
 INTERVALS = (10, 50, 200)
 
@@ -57,23 +57,23 @@ def speeds(tolerance: float, turns: int = 7) -> dict[str, float]:
     run, seconds = Training("fp32-clip", width=512, layers=2), defaultdict(list)
 
     def snapshot() -> Snapshot:
-        return Buffers().snapshot(Flattener(run.state, allow_pickle=False))[0]
+        return SnapshotPool().take(Flattener(run.state))[0]
 
     with Workers(1) as workers:
         for turn in range(-1, turns):
             run.step()
             old = snapshot()
             time_encoding(base := encoder_for(0, old, Parent(), workers))
-            past = Parent(base.chunks, {}, base.name, old.bundles)
+            parent = Parent(base.chunks, {}, base.name, old.bundles)
             run.step()
-            taken = {"exact, 1 apart": time_encoding(encoder_for(1, snapshot(), past, workers))}
+            taken = {"exact, 1 apart": time_encoding(encoder_for(1, snapshot(), parent, workers))}
             for _ in range(9):
                 run.step()
             new = snapshot()
-            taken["exact, 10 apart"] = time_encoding(encoder_for(1, new, past, workers))
+            taken["exact, 10 apart"] = time_encoding(encoder_for(1, new, parent, workers))
             started = time.perf_counter()
             new = quantise(new, old.bundles, tolerance, workers)
-            time_encoding(encoder_for(1, new, past, workers))
+            time_encoding(encoder_for(1, new, parent, workers))
             taken["approximate, 10 apart"] = time.perf_counter() - started
             for name, value in taken.items() if turn >= 0 else ():
                 seconds[name].append(value)

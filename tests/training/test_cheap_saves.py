@@ -11,11 +11,10 @@ import wdcp
 from benchmarks.workloads import Recipe, Training
 from tests.helpers import assert_same, catalog, saved_form, steps, tiny
 from wdcp.history import plan
-from wdcp.training import stats
 from wdcp.training.adapters.torch import tensors
-from wdcp.training.loop import steps as loop
-from wdcp.training.save import copying, saver
-from wdcp.training.stats import Costs, shortest_interval
+from wdcp.training.loop.interval import shortest_interval
+from wdcp.training.save import snapshots
+from wdcp.training.save.snapshots import DeferredCopy
 
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -23,9 +22,9 @@ NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
 @pytest.fixture
 def held_copy(monkeypatch):
     """The background copy starts only when something waits for it, or this is released."""
-    release, run, wait = threading.Semaphore(0), copying.LateCopy.run, copying.LateCopy.before_step
-    monkeypatch.setattr(copying.LateCopy, "run", lambda late: release.acquire() and run(late))
-    monkeypatch.setattr(copying.LateCopy, "before_step", lambda one: release.release() or wait(one))
+    release, run, wait = threading.Semaphore(0), DeferredCopy.run, DeferredCopy.wait
+    monkeypatch.setattr(DeferredCopy, "run", lambda late: release.acquire() and run(late))
+    monkeypatch.setattr(DeferredCopy, "wait", lambda one: release.release() or wait(one))
     return release
 
 
@@ -132,29 +131,27 @@ def test_a_change_that_torch_cannot_see_is_missed_only_if_trusted(folder, mode, 
 @pytest.mark.parametrize(
     ("costs", "interval"),
     [
-        (Costs(step=1, copy=0.04, store_consecutive=0.9, store_apart=5), 1),
-        (Costs(step=1, copy=0.49, store_consecutive=1, store_apart=2), 10),
-        (Costs(step=1, copy=0.01, store_consecutive=1.5, store_apart=4), 4),
-        (Costs(step=1, copy=0.01, store_consecutive=1.5, store_apart=0.5), 2),
+        ({"step": 1, "copy": 0.04, "store_consecutive": 0.9, "store_apart": 5}, 1),
+        ({"step": 1, "copy": 0.49, "store_consecutive": 1, "store_apart": 2}, 10),
+        ({"step": 1, "copy": 0.01, "store_consecutive": 1.5, "store_apart": 4}, 4),
+        ({"step": 1, "copy": 0.01, "store_consecutive": 1.5, "store_apart": 0.5}, 2),
     ],
 )
 def test_the_shortest_interval_allows_for_losing_prediction(costs, interval):
-    assert shortest_interval(costs, overhead=0.05) == interval
+    assert shortest_interval(0.05, **costs) == interval
 
 
 @pytest.mark.parametrize(("overhead", "every"), [(0.05, 5), (0.25, 1)])
 def test_auto_settles_on_what_it_measures(folder, monkeypatch, overhead, every):
-    clock, copy_now = mock.Mock(now=0.0), copying._copy
-    clock.perf_counter = lambda: clock.now
-    for module in (loop, saver, stats):
-        monkeypatch.setattr(module, "time", clock)
+    clock, copy_now = mock.Mock(now=0.0), snapshots._copy
 
     def slow_copy(*arguments):
         clock.now += 0.22
         copy_now(*arguments)
 
-    monkeypatch.setattr(copying, "_copy", slow_copy)
+    monkeypatch.setattr(snapshots, "_copy", slow_copy)
     with wdcp.Checkpointer(folder, {}, window=50) as checkpoints:
+        checkpoints._stats.clock = lambda: clock.now
         for _ in checkpoints.steps(30, "auto", overhead=overhead):
             checkpoints.wait()
             clock.now += 1

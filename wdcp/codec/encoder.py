@@ -1,9 +1,9 @@
-"""A snapshot into the bytes of a part, streamed."""
+"""Encoding a snapshot as the bytes of a part, which are streamed as they are made."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Self
 
 from wdcp.codec import chunks
 from wdcp.codec.calibration import predictions
@@ -27,20 +27,30 @@ from wdcp.format.part import (
 )
 from wdcp.format.records import Hasher, digest_of, seal
 
-# Pointing into an old part keeps all of it on disk, so at least this share of it must be of use.
-_WORTH_POINTING_AT = 0.05
+# A base that points into an old part keeps all of that part on disk, so it does so only if it
+# uses at least this fraction of it.
+_MIN_REUSED_FRACTION = 0.05
 
 
 @dataclass(frozen=True)
 class Parent:
-    """What is known of the last durable part. The default is nothing."""
+    """What one rank knows of the checkpoint that its next save follows. The default is nothing."""
 
+    # Where each chunk is ref, so that one that has not changed need not be written again.
     chunks: dict[Pieces, list[ChunkRef]] = field(default_factory=dict)
     # The older parts that a base may point into, with their sizes.
     sources: dict[str, int] = field(default_factory=dict)
-    # These two make the next part a delta.
-    parent: str | None = None
+    # The checkpoint's part, and its values for bundles of the next snapshot. With these, the next
+    # save can be a delta.
+    part: str | None = None
     arrays: dict[Pieces, Arrays] = field(default_factory=dict)
+    step: int | None = None
+    # How many deltas a restore of it replays.
+    depth: int = 0
+
+    def without_values(self) -> Self:
+        """Return a parent that only a base can follow."""
+        return replace(self, part=None, arrays={})
 
 
 class _Encoded(NamedTuple):
@@ -52,30 +62,31 @@ class _Encoded(NamedTuple):
 
 
 class PartEncoder:
-    """Iterating gives the part's bytes. After that, `chunks` is the next save's `Parent.chunks`."""
+    """Iterate it to get the part's bytes. After that, `chunks` is the next `Parent.chunks`."""
 
-    def __init__(self, name: str, snapshot: Snapshot, past: Parent, workers: Workers) -> None:
-        self.name, self.parent_name, self.state_bytes = name, past.parent, snapshot.nbytes
+    def __init__(self, name: str, snapshot: Snapshot, parent: Parent, workers: Workers) -> None:
+        self.name, self.parent_name, self.state_bytes = name, parent.part, snapshot.nbytes
         self.chunks: dict[Pieces, list[ChunkRef]] = {}
-        # What the optimizer's step allowed, and what was then stored, by chunk number.
+        # The predictors that may fit each bundle, and the chunks that were written, by number.
         self.predictions: dict[Pieces, list[Term]] = {}
         self.written: dict[Pieces, dict[int, ChunkRef]] = defaultdict(dict)
         self.size, self.digest = 0, b""
-        self.snapshot, self.past, self._workers = snapshot, past, workers
-        self._old = snapshot.comparable(past.arrays)
+        self.snapshot, self.parent, self._workers = snapshot, parent, workers
         self._hasher = Hasher()
 
     def __iter__(self) -> Iterator[bytes]:
-        bundles, past = self.snapshot.bundles, self.past
-        self.predictions = self._workers.run(lambda old: predictions(old, bundles), self._old)
+        bundles, parent = self.snapshot.bundles, self.parent
+        self.predictions = self._workers.run(
+            lambda old: predictions(old, bundles), self.parent.arrays
+        )
         to_read = [
             pieces
             for pieces, arrays in bundles.items()
-            if not (arrays.unchanged and past.parent and pieces in past.chunks)
+            if not (arrays.unchanged and parent.part and pieces in parent.chunks)
         ]
         for batch in self._workers.map(self._encode_changed, batches(to_read, CHUNK_ELEMENTS)):
             yield self._append(batch)
-        if past.parent is None:
+        if parent.part is None:
             for batch in self._workers.map(self._encode_all, self._not_worth_pointing_at()):
                 yield self._append(batch)
         self.chunks = {pieces: self._records(pieces) for pieces in bundles}
@@ -84,37 +95,37 @@ class PartEncoder:
         yield tail
 
     def changed(self) -> set[Piece]:
-        """The pieces that are known to differ from the last save's."""
+        """Return the pieces that are known to differ from the parent's."""
         return {
             piece
             for pieces, written in self.written.items()
-            if (before := self.past.chunks.get(pieces))
+            if (before := self.parent.chunks.get(pieces))
             and any(before[number].digest != record.digest for number, record in written.items())
             for piece in pieces
         }
 
     def _records(self, pieces: Pieces) -> list[ChunkRef]:
-        before = self.past.chunks.get(pieces, [])
+        before = self.parent.chunks.get(pieces, [])
         if not (written := self.written.get(pieces)):
             return before
         return [written.get(n) or before[n] for n in range(chunk_count(pieces, CHUNK_ELEMENTS))]
 
     def _encode_changed(self, batch: list[Span]) -> list[_Encoded]:
-        return [one for span in batch for one in self._encode(span, self.past.chunks)]
+        return [one for span in batch for one in self._encode(span, self.parent.chunks)]
 
     def _encode_all(self, batch: list[Span]) -> list[_Encoded]:
         return [one for span in batch for one in self._encode(span, {})]
 
     def _encode(self, span: Span, known: dict[Pieces, list[ChunkRef]]) -> Iterator[_Encoded]:
         pieces, recipe = span.pieces, None
-        new, old = self.snapshot.bundles[pieces].words, self._old.get(pieces)
+        new, old = self.snapshot.bundles[pieces].words, self.parent.arrays.get(pieces)
         before, changing = known.get(pieces), False
         for number in span.chunks:
             start, stop = number * CHUNK_ELEMENTS, (number + 1) * CHUNK_ELEMENTS
             words = chunks.cut(pieces, new, start, stop)
             old_words = chunks.cut(pieces, old.words, start, stop) if old else words
-            # Encoding can compute while it waits for memory, which hashing cannot, so it goes
-            # first where it is likely to be needed.
+            # Whatever reads a chunk first waits for memory. Encoding can compute meanwhile and
+            # hashing cannot, so encode first if the previous chunk had changed.
             data = chunks.encode(recipe, old_words, words) if recipe and changing else None
             digest = chunks.digest(words)
             changing = not (
@@ -133,25 +144,26 @@ class PartEncoder:
                 pieces, number, recipe, digest, data or chunks.encode(recipe, old_words, words)
             )
 
-    def _can_reuse(self, stored: ChunkRef) -> bool:
-        if self.past.parent:
+    def _can_reuse(self, ref: ChunkRef) -> bool:
+        if self.parent.part:
             return True
-        return stored.part in self.past.sources and is_self_contained(stored.recipe)
+        return ref.part in self.parent.sources and is_self_contained(ref.recipe)
 
     def _not_worth_pointing_at(self) -> Iterator[list[Span]]:
+        """Yield the unchanged chunks that a base stores again, so that their old part can go."""
         reused = [
-            (pieces, number, stored)
+            (pieces, number, ref)
             for pieces in self.snapshot.bundles
-            for number, stored in enumerate(self.past.chunks.get(pieces, ()))
+            for number, ref in enumerate(self.parent.chunks.get(pieces, ()))
             if number not in self.written.get(pieces, ())
         ]
         used: Counter[str] = Counter()
-        for *_, stored in reused:
-            used[stored.part] += stored.size
+        for *_, ref in reused:
+            used[ref.part] += ref.size
         spans = [
             Span(pieces, range(number, number + 1))
-            for pieces, number, stored in reused
-            if used[stored.part] < _WORTH_POINTING_AT * self.past.sources[stored.part]
+            for pieces, number, ref in reused
+            if used[ref.part] < _MIN_REUSED_FRACTION * self.parent.sources[ref.part]
         ]
         return (spans[first : first + 4] for first in range(0, len(spans), 4))
 
@@ -164,15 +176,16 @@ class PartEncoder:
         return block
 
     def _tail(self) -> bytes:
+        """Return the index and the summary, which end the part."""
         recipes: dict[Recipe, int] = {}
         sources = {self.name: 0}
 
-        def record(stored: ChunkRef) -> Chunk | None:
-            if stored.part != self.name and self.past.parent:
+        def record(ref: ChunkRef) -> Chunk | None:
+            if ref.part != self.name and self.parent.part:
                 return None
-            recipe = recipes.setdefault(stored.recipe, len(recipes))
-            source = sources.setdefault(stored.part, len(sources))
-            return Chunk(recipe, source, stored.offset, stored.size, stored.digest)
+            recipe = recipes.setdefault(ref.recipe, len(recipes))
+            source = sources.setdefault(ref.part, len(sources))
+            return Chunk(recipe, source, ref.offset, ref.size, ref.digest)
 
         bundles = [Bundle(pieces, [*map(record, all_)]) for pieces, all_ in self.chunks.items()]
         index = seal(Index(self.snapshot.tree, CHUNK_ELEMENTS, list(recipes), bundles))
@@ -182,7 +195,7 @@ class PartEncoder:
         summary = seal(
             Summary(
                 name=self.name,
-                parent=self.past.parent if needs_parent else None,
+                parent=self.parent.part if needs_parent else None,
                 sources=tuple(sources)[1:],
                 state_bytes=self.snapshot.nbytes,
                 body_size=self.size,

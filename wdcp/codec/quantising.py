@@ -70,7 +70,7 @@ def quantise(
     """Change the snapshot's words in place, and return it with the grids that they now lie on."""
     bundles = {
         pieces: _Bundle(pieces, old.words, new)
-        for pieces, old in snapshot.comparable(previous).items()
+        for pieces, old in previous.items()
         if _is_training(old, new := snapshot.bundles[pieces])
         and pieces[0].dtype in grid.GRID
         and pieces[0].elements >= _MIN_ELEMENTS

@@ -1,4 +1,4 @@
-"""What the encoder is given: a state held still, with hints on how it came about."""
+"""The encoder's input: a copy of the state, with what is known of the optimizer's step."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,12 +12,12 @@ from wdcp.format.part import Pieces, Term
 class Arrays:
     """The words of a bundle's pieces.
 
-    With an update, they are a weight, its moments, and then any tensors that follow the weight.
+    With an update, they are a weight, its moments, and then any tensors derived from the weight.
     """
 
     words: list[Words]
     update: Update | None = None
-    # Vouched for as being what the last save held, so that they need not be read.
+    # The words are trusted to be what the last save held, so the encoder does not read them.
     unchanged: bool = False
     # The first piece is a weight that an optimizer trains.
     trained: bool = False
@@ -37,12 +37,3 @@ class Snapshot:
     @property
     def quantised(self) -> bool:
         return any(arrays.grids for arrays in self.bundles.values())
-
-    def comparable(self, previous: dict[Pieces, Arrays]) -> dict[Pieces, Arrays]:
-        """The previous values of these bundles. A buffer that both share has lost its own."""
-        return {
-            pieces: old
-            for pieces, new in self.bundles.items()
-            if (old := previous.get(pieces))
-            and not any(a is b for a, b in zip(old.words, new.words, strict=True))
-        }

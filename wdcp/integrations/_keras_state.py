@@ -15,8 +15,8 @@ from keras.src.random.seed_generator import GLOBAL_SEED_GENERATOR, global_seed_g
 
 from wdcp.errors import MismatchError
 from wdcp.integrations import _keras_updates
-from wdcp.training.adapters.base import OptimizerSpec, Walk
-from wdcp.training.adapters.numpy import ArrayOptimizer
+from wdcp.training.adapters.base import OptimizerSpec
+from wdcp.training.adapters.numpy.updates import ArrayOptimizer
 from wdcp.training.save.flatten import is_stateful
 
 _CARRIED = {
@@ -96,9 +96,9 @@ class _Optimizer(_Variables, ArrayOptimizer):
         super().__init__(lambda: optimizer.variables, arrays)
         self._optimizer = optimizer
 
-    def stepped(self, walk: Walk) -> Iterator[OptimizerSpec]:
+    def specs(self, name_of: Callable[[Any], str | None]) -> Iterator[OptimizerSpec]:
         return _keras_updates.stepped(
-            self._optimizer, lambda variable: walk.name_of(self._arrays.get(id(variable)))
+            self._optimizer, lambda variable: name_of(self._arrays.get(id(variable)))
         )
 
 

@@ -4,7 +4,7 @@ import json
 import logging
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from itertools import islice
 from numbers import Real
 from typing import Any
@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 from transformers.trainer_callback import ExportableState
 
+from wdcp import Batches
 from wdcp.errors import MismatchError
 from wdcp.format import limits, tree
-from wdcp.training.data.position import Position
 
 # The other fields of a `TrainerState` follow from the arguments, which may have changed.
 _PROGRESS = (
@@ -113,7 +113,7 @@ def _as_json(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
-class Data(Position[Any]):
+class Data(Batches[Any]):
     """The position in the training data, where the Trainer says when an epoch ends."""
 
     def __init__(self, loader: Iterable[Any], arguments: Any) -> None:
@@ -124,21 +124,6 @@ class Data(Position[Any]):
             "gradient accumulation": arguments.gradient_accumulation_steps,
             "number of processes": arguments.world_size,
         }
-
-    @property
-    def used(self) -> int:
-        return self._used
-
-    def move_to(self, epoch: int, used: int = 0) -> None:
-        self._epoch, self._used = epoch, used
-
-    def rest_of_epoch(self, skipped: Iterable[Any] | None) -> Iterator[Any]:
-        iterator = self._rest_of_epoch(skipped)
-        while True:
-            try:
-                yield self._next(iterator)
-            except StopIteration:
-                return
 
     def state_dict(self) -> dict[str, Any]:
         # The rank marks this entry as each rank's own, even where their seeds are equal.
@@ -153,7 +138,7 @@ class Data(Position[Any]):
                 )
         super().load_state_dict(state)
 
-    def _set_epoch(self, loader: Any, epoch: int) -> None:
+    def set_loader_epoch(self, loader: Any, epoch: int) -> None:
         # Only where the Trainer itself would, or turning wdcp on could change the run.
         inner = getattr(getattr(loader, "batch_sampler", None), "batch_sampler", None)
         for part in (loader, inner):

@@ -9,8 +9,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from wdcp.errors import UsageError
+from wdcp.integrations.toolkit import unwrap
 from wdcp.repository.url import Location
-from wdcp.training.adapters.torch import modules, optimizers
 from wdcp.training.checkpointer import Checkpointer
 from wdcp.training.save.flatten import check_state
 
@@ -47,8 +47,8 @@ def checkpointer(
 def _entries(accelerator: Any) -> Iterator[tuple[str, Any]]:
     kinds = {
         "model": _as_prepared(accelerator._models),
-        "optimizer": map(optimizers.unwrapped, accelerator._optimizers),
-        "scheduler": map(optimizers.unwrapped, accelerator._schedulers),
+        "optimizer": map(unwrap, accelerator._optimizers),
+        "scheduler": map(unwrap, accelerator._schedulers),
         "scaler": [] if accelerator.scaler is None else [accelerator.scaler],
         "registered": accelerator._custom_objects,
         "accelerator": [_Counters(accelerator)],
@@ -67,7 +67,7 @@ def _as_prepared(models: list[nn.Module]) -> list[nn.Module]:
 
 
 def _inner(value: Any) -> Any:
-    return modules.unwrapped(value) if isinstance(value, nn.Module) else optimizers.unwrapped(value)
+    return unwrap(value)
 
 
 class _Counters:

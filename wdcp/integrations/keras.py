@@ -8,13 +8,13 @@ from typing import Any
 import keras
 import numpy as np
 
+from wdcp import Checkpointer, Stats
 from wdcp.format import limits, tree
-from wdcp.integrations._driving import Driven
 from wdcp.integrations._keras_fit import Fit
 from wdcp.integrations._keras_state import State
+from wdcp.integrations.toolkit import split_options
 from wdcp.repository.url import Location
-from wdcp.training.adapters.numpy import NUMPY
-from wdcp.training.stats import Stats
+from wdcp.training.adapters.numpy import objects as NUMPY
 
 __all__ = ["WdcpCheckpoint"]
 
@@ -30,7 +30,7 @@ class WdcpCheckpoint(keras.callbacks.Callback):  # type: ignore[misc]
     def __init__(self, url: Location, **options: Any) -> None:
         super().__init__()
         self._url, self._options = url, options
-        self._checkpoints: Driven | None = None
+        self._checkpoints: Checkpointer | None = None
         self._open = ExitStack()
         self._random: Any = None
 
@@ -47,11 +47,12 @@ class WdcpCheckpoint(keras.callbacks.Callback):  # type: ignore[misc]
         self._open.close()  # An earlier `fit` may have failed outside its batches.
         self._fit, self._random = fit, None
         self._state = State(self.model, fit.other_callbacks, fit.epochs.start)
-        self._checkpoints = Driven(self._url, self._state.entries, **self._options)
+        options, self._loop_options = split_options(self._options)
+        self._checkpoints = Checkpointer(self._url, self._state.entries, **options)
         self._open.enter_context(self._checkpoints)
         with self._closing_on_failure():
             self._resume(self._checkpoints)
-            self._checkpoints.begin()
+            self._checkpoints.start_loop(**self._loop_options)
         fit.guard_batches(self._closing_on_failure)
 
     def on_epoch_begin(self, epoch: int, logs: _Logs = None) -> None:
@@ -70,7 +71,7 @@ class WdcpCheckpoint(keras.callbacks.Callback):  # type: ignore[misc]
         progress.calls, progress.logs = progress.calls + 1, _storable(logs)
         if not self._state.is_accumulating:
             self._step += 1
-            self._checkpoints.finish_step(_metrics(progress.logs))
+            self._checkpoints.step_done(_metrics(progress.logs))
 
     def on_epoch_end(self, epoch: int, logs: _Logs = None) -> None:
         assert self._checkpoints
@@ -91,7 +92,7 @@ class WdcpCheckpoint(keras.callbacks.Callback):  # type: ignore[misc]
                 progress.finished = True
                 self._checkpoints.save(self._step, _metrics(progress.logs), exact=True)
 
-    def _resume(self, checkpoints: Driven) -> None:
+    def _resume(self, checkpoints: Checkpointer) -> None:
         fit, progress = self._fit, self._state.progress
         at_start = NUMPY.random_state()
         self._step = checkpoints.resume()

@@ -9,7 +9,7 @@ from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy
 
 from wdcp.errors import UsageError
 from wdcp.integrations._lightning.fit import Fit
-from wdcp.integrations._lightning.wrapping import wrapped
+from wdcp.integrations._patching import wrapped
 from wdcp.repository.url import Location
 from wdcp.training.options import as_names
 

@@ -8,13 +8,11 @@ from typing import Any
 from transformers import EarlyStoppingCallback, Trainer
 from transformers.trainer_utils import has_length
 
+from wdcp import Checkpointer
 from wdcp.errors import MismatchError, UsageError
 from wdcp.integrations import _trainer_entries as entries
-from wdcp.integrations._driving import Driven
+from wdcp.integrations.toolkit import RandomState, split_options, unwrap
 from wdcp.repository.url import Location
-from wdcp.training.adapters.torch import optimizers
-from wdcp.training.data.position import start_workers
-from wdcp.training.data.random_state import global_random, set_global_random
 from wdcp.training.options import as_names
 
 __all__ = ["train"]
@@ -51,8 +49,9 @@ def train(
     _check(trainer, options)
     options.setdefault("frozen", "trust" if _has_adapters(trainer.model) else "check")
     state: dict[str, Any] = {}
-    with Driven(url, state, **options) as checkpoints, ExitStack() as undo:
-        _Training(trainer, checkpoints, state, as_names(skip), undo).attach()
+    options, loop_options = split_options(options)
+    with Checkpointer(url, state, **options) as checkpoints, ExitStack() as undo:
+        _Training(trainer, checkpoints, state, as_names(skip), undo, loop_options).attach()
         if ignore_keys_for_eval is None:
             return trainer.train()  # A subclass's may take no arguments.
         return trainer.train(ignore_keys_for_eval=ignore_keys_for_eval)
@@ -91,7 +90,8 @@ def _start_evaluation_workers(trainer: Any) -> None:
     logged = (name for entry in trainer.state.log_history for name in entry)
     if trainer.eval_dataset is not None and any(name.startswith("eval_") for name in logged):
         for name in trainer.eval_dataset if isinstance(trainer.eval_dataset, dict) else [None]:
-            start_workers(trainer.get_eval_dataloader(name))
+            loader = trainer.get_eval_dataloader(name)
+            iter(getattr(loader, "base_dataloader", loader))
 
 
 class _Training:
@@ -100,11 +100,13 @@ class _Training:
     def __init__(
         self,
         trainer: Any,
-        checkpoints: Driven,
+        checkpoints: Checkpointer,
         state: dict[str, Any],
         skip: list[str],
         undo: ExitStack,
+        loop_options: dict[str, Any],
     ) -> None:
+        self._loop_options = loop_options
         self._trainer, self._checkpoints, self._state = trainer, checkpoints, state
         self._skip, self._undo = skip, undo
         self._history = entries.History()
@@ -137,7 +139,7 @@ class _Training:
         self._step = self._resumed_step = self._resume(model)
         if self._step:
             self._restore(self._step, per_epoch)
-        self._checkpoints.begin()
+        self._checkpoints.start_loop(**self._loop_options)
         return (epochs, 0) if self._is_finished() else (self._data.epoch, self._data.used)
 
     def _prepare_for_training(self, original: Any, *arguments: Any) -> Any:
@@ -156,14 +158,15 @@ class _Training:
             trainer._globalstep_last_logged, trainer.current_flos = log["logged_at"], log["flos"]
             # The mean loss that train() returns is over the steps of this call.
             trainer._total_loss_scalar -= log["loss"]
-        set_global_random(self._resumed_random)
+        if self._resumed_random:
+            RandomState().set(self._resumed_random)
         return control
 
     def _run_epoch(self, original: Any, **arguments: Any) -> None:
         data, skipped = self._data, None
         if data.used:
             # The callbacks have begun this epoch a second time.
-            set_global_random(self._resumed_random)
+            RandomState().set(self._resumed_random)
             # Anything but None makes the Trainer count from the batch that it was given.
             arguments["resume_from_checkpoint"] = "wdcp"
             if self._skip_batches:
@@ -172,7 +175,7 @@ class _Training:
         cut_short = not has_length(self._loader) or data.used < len(self._loader)
         is_last = self._trainer.control.should_training_stop
         if not (is_last and cut_short):
-            data.move_to(arguments["epoch"] + 1)
+            data.seek(arguments["epoch"] + 1)
         if not is_last:
             self._finish_step()
 
@@ -205,7 +208,7 @@ class _Training:
         step = self._trainer.state.global_step
         if step != self._step:
             self._step = step
-            self._checkpoints.finish_step(self._refresh(), save=step == self._evaluated_at)
+            self._checkpoints.step_done(self._refresh(), save=step == self._evaluated_at)
 
     def _refresh(self) -> dict[str, float]:
         """Bring the plain entries up to date, and return this step's metrics."""
@@ -223,8 +226,8 @@ class _Training:
     def _resume(self, model: Any) -> int:
         trainer, state = self._trainer, self._state
         state["model"] = model
-        state["optimizer"] = optimizers.unwrapped(trainer.optimizer)
-        state["scheduler"] = optimizers.unwrapped(trainer.lr_scheduler)
+        state["optimizer"] = unwrap(trainer.optimizer)
+        state["scheduler"] = unwrap(trainer.lr_scheduler)
         if trainer.accelerator.scaler is not None:
             state["scaler"] = trainer.accelerator.scaler
         # Plain entries arrive if they were saved, but can be skipped only if they are known.
@@ -243,7 +246,7 @@ class _Training:
 
     def _restore(self, step: int, per_epoch: int) -> None:
         trainer, state, data = self._trainer, self._state, self._data
-        self._resumed_random = global_random()
+        self._resumed_random = RandomState().get()
         entries.load_trainer_state(trainer, state.get("trainer") or {"global_step": step})
         if trainer.state.global_step != step:
             raise MismatchError(
@@ -259,9 +262,9 @@ class _Training:
                 self._skip_batches = None
         else:
             epoch, steps = divmod(step, per_epoch)
-            data.move_to(epoch, steps * trainer.args.gradient_accumulation_steps)
+            data.seek(epoch, steps * trainer.args.gradient_accumulation_steps)
         if trainer.args.ignore_data_skip:
-            data.move_to(data.epoch)
+            data.seek(data.epoch)
         if trainer.args.dataloader_persistent_workers:
             _start_evaluation_workers(trainer)
 

@@ -1,4 +1,4 @@
-"""Copying one checkpoint into a new run, one rank at a time."""
+"""Copying one checkpoint into a new run, with one rank's state in memory at a time."""
 
 from functools import partial
 
@@ -10,47 +10,43 @@ from wdcp.codec.workers import Workers
 from wdcp.errors import WdcpError
 from wdcp.format.catalog import Catalog
 from wdcp.history import plan
-from wdcp.interchange.seeding import check_new, seed
 from wdcp.reader import decoder
 from wdcp.reader.checkpoint import Progress, opened
 from wdcp.reader.parts import PartReader
 from wdcp.repository.client import Run
 from wdcp.repository.interface import Selection
+from wdcp.training.distributed.coordinator import Coordinator
+from wdcp.training.save.writer import Writer, check_empty
 
 
 def copy(
     source: Run, wanted: Selection, target: Run, workers: Workers, progress: Progress
 ) -> Catalog:
-    check_new(target)
-    with opened(source, wanted) as contents:
-        reader, checkpoint = contents.reader, contents.checkpoint
+    check_empty(target, "Name a new run.")
+    with opened(source, wanted) as found:
+        reader, checkpoint = found.reader, found.checkpoint
         total = plan.state_bytes(reader.catalog, checkpoint)
-        return seed(
-            target,
-            checkpoint.step,
-            (_decoded(reader, part, workers, progress, total) for part in checkpoint.parts),
-            workers,
-            tolerance=checkpoint.tolerance,
-            metrics=checkpoint.metrics,
-            settings=structs.asdict(reader.catalog.settings),
-        )
+        settings = structs.asdict(reader.catalog.settings)
+        writer = Writer(target, workers, Coordinator(), settings, checkpoint.tolerance)
+        snapshots = (_decoded(reader, part, workers, progress, total) for part in checkpoint.parts)
+        return writer.write_all_ranks(checkpoint.step, snapshots, checkpoint.metrics)
 
 
 def _decoded(
     reader: PartReader, part: str, workers: Workers, progress: Progress, total: int
 ) -> Snapshot:
-    held = reader.open(part)
+    stored = reader.open(part)
     try:
         bundles = {
             pieces: Arrays([decoder.allocate(piece, piece.elements) for piece in pieces])
-            for pieces in held.bundles
+            for pieces in stored.bundles
         }
     except MemoryError:
         raise WdcpError(
-            f"A copy holds one rank's state, and {held.summary.state_bytes:,} bytes do not fit in "
+            f"A copy holds one rank's state, and {stored.summary.state_bytes:,} bytes do not fit in "
             "memory. Use a larger machine."
         ) from None
-    snapshot = Snapshot(held.index.tree, bundles)
+    snapshot = Snapshot(stored.index.tree, bundles)
     for done in workers.map(
         partial(_fill, reader, snapshot), decoder.chunk_chains(reader, part, bundles)
     ):
@@ -59,9 +55,9 @@ def _decoded(
 
 
 def _fill(reader: PartReader, snapshot: Snapshot, batch: list[decoder.ChunkChain]) -> int:
-    for history, state in zip(batch, decoder.replayed(reader.read, batch), strict=True):
-        whole = snapshot.bundles[history.pieces].words
-        places = chunks.cut(history.pieces, whole, history.start, history.stop)
+    for chain, state in zip(batch, decoder.replayed(reader.read, batch), strict=True):
+        whole = snapshot.bundles[chain.pieces].words
+        places = chunks.cut(chain.pieces, whole, chain.start, chain.stop)
         for place, words in zip(places, state, strict=True):
             place[:] = words
-    return sum(history.nbytes for history in batch)
+    return sum(chain.nbytes for chain in batch)

@@ -21,7 +21,7 @@ from wdcp.interchange.formats.weights import INDEX
 from wdcp.interchange.selection import pick
 from wdcp.reader.checkpoint import CheckpointReader, Progress
 from wdcp.training.adapters import adapter
-from wdcp.training.restore.unflatten import Builder
+from wdcp.training.restore.unflatten import unflatten
 
 logger = logging.getLogger("wdcp")
 
@@ -50,8 +50,7 @@ class Export:
         for name in wanted.keys() - kept:
             arrays[name] = self._tensor(name), self._cast(name, arrays[name][1])
         self._warn_of_overflow()
-        builder = Builder(arrays, {}, allow_pickle=allow_pickle, mark_objects=False)
-        return builder.build(self.picked.node)
+        return unflatten(self.picked.node, arrays, allow_pickle=allow_pickle)
 
     def write_file(self, path: Path) -> None:
         self._write({path: self._names()})

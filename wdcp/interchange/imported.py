@@ -14,9 +14,9 @@ from wdcp.format.part import Pieces
 from wdcp.format.tree import Node, Path
 from wdcp.reader.resharding import box_of
 from wdcp.training.adapters.base import Source
-from wdcp.training.adapters.numpy import NUMPY
-from wdcp.training.save.copying import Copy, copy_now
+from wdcp.training.adapters.numpy import arrays
 from wdcp.training.save.flatten import RANDOM_NAME, Flattener
+from wdcp.training.save.snapshots import copy_now
 
 
 @dataclass(frozen=True)
@@ -36,31 +36,31 @@ class Imported:
     tolerance: float = 0.0
 
     def snapshots(self) -> Iterator[Snapshot]:
-        """Rank 0 stores the state for all, and each rank its own random states."""
+        """Yield a snapshot for each rank. Rank 0 stores the state, and each its random states."""
         for rank, random in enumerate(self.random):
-            capture = _Capture(self.state, allow_pickle=False, random=random)
+            flat = _RawFlattener(self.state, random=random)
             bundles: dict[Pieces, Arrays] = {}
-            for name, source in capture.sources.items():
+            for name, source in flat.sources.items():
                 piece = source.piece
                 if len(self.random) > 1 and not name.startswith(f"{RANDOM_NAME}."):
                     if rank:
                         continue
                     piece = structs.replace(piece, box=box_of(piece))
                 bundles[piece,] = Arrays([_words(source)])
-            yield Snapshot(capture.tree, bundles)
+            yield Snapshot(flat.tree, bundles)
 
 
-class _Capture(Flattener):
+class _RawFlattener(Flattener):
     def _flatten_other(self, value: Any, path: Path) -> Node:
         if isinstance(value, RawTensor):
-            return ["torch.tensor", self.add(NUMPY, value.bits, path, value.dtype)]
+            return ["torch.tensor", self.add("numpy", value.bits, path, value.dtype)]
         return super()._flatten_other(value, path)
 
 
 def _words(source: Source) -> Words:
-    if source.adapter is NUMPY:  # A mapped file need not be copied into memory.
+    if source.adapter is arrays:  # A mapped file need not be copied into memory.
         dense = np.require(source.value, requirements=("C", "A", "W"))
         return np.asarray(dense).reshape(-1).view(word_type(source.piece.dtype))
     buffer = source.adapter.allocate(source)
-    copy_now([Copy(source, buffer)])
+    copy_now([(source, buffer)])
     return buffer.words

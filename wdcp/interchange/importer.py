@@ -1,4 +1,4 @@
-"""Telling what a path holds, and starting a run from it."""
+"""Starting a run from another tool's checkpoint, whose format is found from its path."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -12,17 +12,18 @@ from wdcp.format.catalog import Catalog
 from wdcp.format.names import MARKER
 from wdcp.interchange.formats import huggingface, weights
 from wdcp.interchange.imported import Imported, RawTensor
-from wdcp.interchange.seeding import check_new, seed
 from wdcp.repository.client import Run
 from wdcp.training.adapters import active_adapters, adapter
+from wdcp.training.distributed.coordinator import Coordinator
 from wdcp.training.options import as_step
+from wdcp.training.save.writer import Writer, check_empty
 
 
 def import_into(
     run: Run, source: Path, step: int | None, workers: Workers
 ) -> tuple[Catalog, list[str]]:
-    """Return the new run, and the names of its entries."""
-    check_new(run)
+    """Return the new run's catalog, and the names of its entries."""
+    check_empty(run, "Name a new run.")
     try:
         found = _read_folder(source, step) if source.is_dir() else _read_weights(source)
     except OSError as error:
@@ -31,7 +32,8 @@ def import_into(
             "checkpoint's file or folder on this machine."
         ) from error
     step = as_step(found.step or 0) if step is None else step
-    return seed(run, step, found.snapshots(), workers, tolerance=found.tolerance), [*found.state]
+    writer = Writer(run, workers, Coordinator(), {}, found.tolerance)
+    return writer.write_all_ranks(step, found.snapshots(), {}), [*found.state]
 
 
 def _read_folder(folder: Path, step: int | None) -> Imported:
@@ -55,10 +57,10 @@ def _read_folder(folder: Path, step: int | None) -> Imported:
 
 
 def _read_weights(path: Path) -> Imported:
-    path.stat()  # A missing file is worth telling before a missing torch.
+    path.stat()  # Report a missing file before a missing torch.
     value, metadata = weights.read(path)
     found = _as_entries(value, path, huggingface.entry_for(path))
-    # Our own exports say which step they are of, and how exact.
+    # wdcp's own exports record their step and tolerance.
     if metadata.get("step", "").isdecimal():
         found = replace(found, step=int(metadata["step"][:20]))
     try:
@@ -84,5 +86,5 @@ def _is_weight(name: object, value: object) -> bool:
     return (
         isinstance(value, RawTensor)
         or str(name).endswith("_extra_state")
-        or any(library.loads_in_place(value) for library in active_adapters().values())
+        or any(library.objects.loads_in_place(value) for library in active_adapters().values())
     )

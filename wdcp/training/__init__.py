@@ -1,1 +1,1 @@
-"""The training-loop hook. It works on arrays; torch is imported only if the state has any."""
+"""The training side of wdcp. `checkpointer.py` is the place to start."""

@@ -1,6 +1,5 @@
-"""The training-loop hook."""
+"""`Checkpointer`, the one object that a training script talks to."""
 
-import itertools
 import logging
 import os
 import signal
@@ -8,22 +7,21 @@ from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any, Literal, Self
 
+from wdcp.codec.encoder import Parent
 from wdcp.codec.workers import Workers
-from wdcp.errors import ConflictError, UsageError
-from wdcp.history.plan import describe_accuracy
+from wdcp.errors import UsageError
 from wdcp.repository.client import DEFAULT_TIMEOUT, Run
 from wdcp.repository.url import Location, StorageOptions
-from wdcp.training import options as arguments
-from wdcp.training.adapters import find_team
+from wdcp.training import options, shutdown
+from wdcp.training.adapters import find_coordinator
 from wdcp.training.loop.preemption import Preemption
-from wdcp.training.loop.steps import Loop, Pass
-from wdcp.training.restore.resume import Resumption, check_one_run
-from wdcp.training.save.background import Background
+from wdcp.training.loop.steps import Loop
+from wdcp.training.restore import resume
+from wdcp.training.restore.resume import Preview
 from wdcp.training.save.flatten import check_state
-from wdcp.training.save.saver import Saving
-from wdcp.training.save.writer import Request, Writer
-from wdcp.training.shutdown import close_at_exit, forget
-from wdcp.training.stats import Stats
+from wdcp.training.save.saver import AsyncSaver
+from wdcp.training.save.writer import Writer
+from wdcp.training.stats import Stats, StatsRecorder
 
 logger = logging.getLogger("wdcp")
 
@@ -56,45 +54,55 @@ class Checkpointer:
         allow_pickle: bool = False,
     ) -> None:
         check_state(state)
-        self._overrides = arguments.as_settings(
+        self._settings = options.as_settings(
             window=window,
             max_replay=max_replay,
             keep_older=keep_older,
             keep_every=keep_every,
             keep_best=keep_best,
         )
-        arguments.check_choice("on_error", on_error, "raise", "warn")
-        arguments.check_choice("overlap", overlap, True, False)
-        arguments.check_choice("frozen", frozen, "check", "trust")
-        self._tolerance = arguments.as_tolerance(tolerance)
+        options.check_choice("on_error", on_error, "raise", "warn")
+        options.check_choice("overlap", overlap, True, False)
+        options.check_choice("frozen", frozen, "check", "trust")
+        self._tolerance = options.as_tolerance(tolerance)
         self._state, self._allow_pickle = state, allow_pickle
-        self._workers = Workers()
-        self._team = find_team(group)
-        self._run = Run.open(url, storage_options, timeout, self._team.members[self._team.rank])
-        self._background = Background(self._run.retrier, lenient=on_error == "warn")
-        self._writer: Writer | None = None
-        self._saving = Saving(
-            self._background,
+        self._workers, self._stats = Workers(), StatsRecorder()
+        self._coordinator = find_coordinator(group)
+        self._run = Run.open(url, storage_options, timeout, self._coordinator.global_rank)
+        self._saver = AsyncSaver(
+            self._run.retrier,
+            self._stats,
             overlap=overlap,
             trust_frozen=frozen == "trust",
             allow_pickle=allow_pickle,
+            warn_on_error=on_error == "warn",
         )
-        self._position, self._loops = 0, itertools.count()
+        # Set by `resume()`, or by the first save of a new run.
+        self._writer: Writer | None = None
         self._loop: Loop | None = None
-        self._closed, self._process = False, os.getpid()
-        close_at_exit(self)
+        self._step, self._closed, self._pid = 0, False, os.getpid()
+        shutdown.register(self)
 
     @property
     def durable_step(self) -> int | None:
         """The newest step that is known to be durable, or None."""
-        return self._saving.durable_step
+        return self._saver.durable_step
 
     @property
     def stats(self) -> Stats:
         """What saving has cost so far, and why prediction did not apply if it did not."""
-        return self._saving.meter.stats(
-            self._position - (self.durable_step or 0), self._loop.interval if self._loop else 1
-        )
+        lag_steps = self._step - (self.durable_step or 0)
+        return self._stats.summary(lag_steps, every=self._loop.interval if self._loop else 1)
+
+    def peek(self, only: str | Iterable[str] = ()) -> Preview | None:
+        """Describe the checkpoint that `resume()` would load, or return None for a new run.
+
+        The entries named in `only` are read too, so that the caller can prepare the live state
+        for them. This changes nothing, and waits for no other rank.
+        """
+        self._check_open()
+        names = options.as_names(only)
+        return resume.peek(self._run, self._workers, self._coordinator, names, self._allow_pickle)
 
     def resume(self, skip: str | Iterable[str] = ()) -> int:
         """Load the newest intact checkpoint and return its step, or 0 for a new run.
@@ -102,50 +110,24 @@ class Checkpointer:
         The entries named in `skip` are left as they are.
         """
         self.wait()
-        names = arguments.as_names(skip)
-        self._writer = None
-        try:
-            self._team.join(self._run.retrier)
-            resumed = Resumption(
-                self._run,
-                self._workers,
-                self._team,
-                self._state,
-                names,
-                allow_pickle=self._allow_pickle,
-            ).resume()
-        finally:
-            # Ctrl-C cancels a reader's waits, but someone in a notebook may go on afterwards.
-            self._run.retrier.renew()
-        self._writer = self._new_writer()
-        self._saving.durable_step = resumed.standing.step if resumed else None
-        self._position = self._saving.durable_step or 0
-        if resumed:
-            self._writer.continue_from(
-                resumed.after, resumed.checkpoint, resumed.standing, resumed.chunks
-            )
-            logger.log(
-                logging.INFO if resumed.checkpoint.exact else logging.WARNING,
-                "Resumed %s at step %d, replaying %d deltas. It is %s.",
-                self._run.name,
-                self._position,
-                resumed.standing.replay,
-                describe_accuracy(resumed.checkpoint),
-            )
-        else:
-            logger.info("%s is a new run.", self._run.name)
-        return self._position
+        names, self._writer = options.as_names(skip), None
+        parent, catalog, checkpoint = resume.resume(
+            self._run, self._workers, self._coordinator, self._state, names, self._allow_pickle
+        )
+        self._start_writing(parent).continue_from(catalog, checkpoint)
+        self._step = parent.step or 0
+        return self._step
 
     def save(
         self, step: int, metrics: Mapping[str, float] | None = None, *, exact: bool = False
     ) -> Future[int]:
         """Copy the state as it is after `step` finished steps, and store it in the background.
 
-        This first waits for the previous save, and raises if that failed. With `exact`, the
-        `tolerance` does not apply.
+        This first waits for the previous save, and raises if that failed. With `exact=True`,
+        this save is lossless even if the run has a `tolerance`.
         """
-        request = Request(arguments.as_step(step), arguments.as_metrics(metrics), bool(exact))
-        return self._save(request, may_skip=True)
+        step, metrics = options.as_step(step), options.as_metrics(metrics)
+        return self._save(step, metrics, exact=bool(exact), may_skip=True)
 
     def steps(
         self,
@@ -164,108 +146,168 @@ class Checkpointer:
         of the time that it trains. After one of `signals`, all ranks finish the same step, make it
         durable, and exit with 128 plus the signal's number.
         """
-        total = None if total is None else arguments.as_step(total, "total")
-        fixed = None if every == "auto" else arguments.as_step(every, 'every, unless "auto",', 1)
-        overhead, preemption = arguments.as_share("overhead", overhead), Preemption(signals)
-        self._check_open()
-        if not self._writer:
-            self.resume()
-        if self._loop:
-            preemption.received = self._loop.preemption.received
-        self._loop = Loop(f"loop{next(self._loops)}", total, fixed, overhead, preemption)
-        return self._loop.run(
-            self._position, self._team, self._saving.meter, self._finish_pass, self._finish_loop
-        )
+
+        def count(loop: Loop) -> Iterator[int]:
+            try:
+                while loop.running:
+                    yield (step := loop.step)
+                    if loop.step == step:  # The body may have called `step_done` itself.
+                        self.step_done()
+            finally:
+                loop.close()
+
+        return count(self._start_loop(total, every, overhead, signals))
+
+    def start_loop(
+        self,
+        total: int | None = None,
+        every: int | Literal["auto"] = 1,
+        *,
+        overhead: float = 0.05,
+        signals: Iterable[int] = (signal.SIGTERM,),
+    ) -> int:
+        """Do what `steps()` does before its first pass, for code that owns its loop.
+
+        Return the number of finished steps. Then call `step_done()` after each further step.
+        """
+        return self._start_loop(total, every, overhead, signals).step
+
+    def step_done(self, metrics: Mapping[str, float] | None = None, *, save: bool = False) -> bool:
+        """Count one finished step, and save it with `metrics` if it is due or `save` is true.
+
+        Return False once the loop is over, after `total` steps or `stop()`. After one of the
+        loop's signals, make the step durable and raise `SystemExit`.
+        """
+        loop = self._running_loop("step_done")
+        loop.report(metrics, save=save)
+        if loop.advance():
+            last = not loop.running
+            self._save(loop.step, loop.last_metrics or {}, exact=last, may_skip=not last)
+        self._step = loop.step
+        if not loop.running:
+            self._close_loop(loop)
+        return loop.running
+
+    def end_loop(
+        self, metrics: Mapping[str, float] | None = None, *, changed: bool = False
+    ) -> None:
+        """End a loop that has no `total`, and make its last step durable and exact.
+
+        Pass `changed=True` if the state has changed since `step_done()`. If the step has to be
+        saved, `metrics` are added to those that it had.
+        """
+        if not (loop := self._loop):
+            raise UsageError("Call start_loop() before end_loop().")
+        self._saver.wait_pending()
+        is_stored = self.durable_step == loop.step and not self._tolerance
+        if loop.last_metrics is not None and (changed or not is_stored):
+            metrics = options.merge_metrics(loop.last_metrics, metrics)
+            self._save(loop.step, metrics, exact=True, may_skip=False)
+        self.wait()
+        self._close_loop(loop)
 
     def report(self, /, **metrics: float) -> None:
-        """Inside `steps()`: save this pass, with these metrics."""
-        current = self._current_pass("report")
-        current.metrics = arguments.as_metrics(current.metrics | metrics)
-        current.save = True
+        """Inside a loop: save this step when it is done, with these metrics."""
+        self._running_loop("report").report(metrics, save=True)
 
     def stop(self) -> None:
-        """Inside `steps()`: save this pass, and end the loop after it."""
-        self._current_pass("stop").last = True
+        """Inside a loop: save this step when it is done, and end the loop after it."""
+        self._running_loop("stop").stop_requested = True
 
     def wait(self) -> None:
         """Block until the last save is durable, and raise if it is not."""
         self._check_open()
-        self._background.finish()
+        self._saver.flush()
 
     def close(self) -> None:
-        """Wait, then release the threads, buffers and connection."""
+        """Wait for the last save, then release the threads, buffers and connection."""
         if self._closed or self._is_forked():
             return
         try:
             self.wait()
         finally:
-            self._closed = True
-            forget(self)
-            self._team.leave()
+            self._closed, self._writer = True, None
+            shutdown.unregister(self)
+            self._coordinator.leave()
             self._run.close()
             self._workers.close(wait=False)
-            self._saving.close()
-            self._writer = None
+            self._saver.close()
             if self._loop:
-                self._loop.preemption.unwatch()
+                self._loop.close()
         if self._loop:
-            self._loop.preemption.exit_if_owed()
+            self._loop.preemption.exit_if_unanswered()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, leaving: object, _: object) -> None:
         if kind is KeyboardInterrupt and not self._is_forked():
-            self._background.hurry()
+            self._saver.cancel_after_grace()
         if kind and self._loop:
-            self._loop.preemption.received = 0  # The script is on its way out already.
+            self._loop.preemption.received = 0  # The script is already exiting.
         try:
             self.close()
         except Exception as error:
             if kind is None or (isinstance(leaving, SystemExit) and not leaving.code):
                 raise
-            # The exception on its way out is the one that the user needs to see.
+            # The exception that is already propagating is the one that the user needs to see.
             logger.error("The last save failed: %s", error)
 
-    def _finish_pass(self, done: Pass) -> None:
-        if done.save:
-            self._save(Request(done.step, done.metrics, exact=done.last), may_skip=not done.last)
-        self._position = done.step
-
-    def _finish_loop(self, exiting: bool) -> None:
-        if exiting:
-            self._background.finish()
-        else:
-            self._background.settle(may_skip=False)
-
-    def _save(self, request: Request, *, may_skip: bool) -> Future[int]:
+    def _save(
+        self, step: int, metrics: dict[str, float], *, exact: bool, may_skip: bool
+    ) -> Future[int]:
         self._check_open()
-        self._writer = self._writer or self._writer_for_new_run()
-        future = self._saving.save(self._writer, self._state, request, may_skip=may_skip)
-        self._position = request.step
-        return future
+        if not (writer := self._writer):
+            resume.check_new_run(self._run, self._coordinator)
+            writer = self._start_writing(Parent())
+        saving = self._saver.save(writer, self._state, step, metrics, exact, may_skip)
+        self._step = step
+        return saving
 
-    def _writer_for_new_run(self) -> Writer:
-        def check_new(runs: list[str]) -> list[bool]:
-            check_one_run(runs)
-            if timeline := self._run.head().catalog.timeline:
-                raise ConflictError(
-                    f"{self._run.name} already holds checkpoints, up to step {timeline[-1].step}. "
-                    "Call resume() before saving, or give this job a new run."
-                )
-            return [True] * len(runs)
+    def _start_writing(self, parent: Parent) -> Writer:
+        self._saver.restart_from(parent)
+        self._writer = Writer(
+            self._run, self._workers, self._coordinator, self._settings, self._tolerance
+        )
+        return self._writer
 
-        self._team.join(self._run.retrier)
-        self._team.round("new").decide(self._run.identity, check_new, bool)
-        return self._new_writer()
+    def _start_loop(self, total: Any, every: Any, overhead: Any, signals: Any) -> Loop:
+        total = None if total is None else options.as_step(total, "total")
+        every = None if every == "auto" else options.as_step(every, 'every, unless "auto",', 1)
+        overhead, preemption = options.as_fraction("overhead", overhead), Preemption(signals)
+        self._check_open()
+        if not self._writer:
+            self.resume()
+        if self._loop:
+            self._loop.close()
+            preemption.received = self._loop.preemption.received
+        loop = self._loop = Loop(
+            self._step, total, every, overhead, preemption, self._coordinator, self._stats
+        )
+        if not loop.running:
+            self._close_loop(loop)
+        return loop
 
-    def _new_writer(self) -> Writer:
-        return Writer(self._run, self._workers, self._team, self._overrides, self._tolerance)
+    def _close_loop(self, loop: Loop) -> None:
+        """Wait for the loop's last save, and exit if a signal asked for that."""
+        try:
+            self._saver.wait_pending()
+        finally:
+            loop.close()
+        if number := loop.take_signal():
+            self._saver.flush()
+            name = signal.Signals(number).name
+            logger.warning("Stopping for %s. Step %d is saved.", name, loop.step)
+            raise SystemExit(128 + number)
 
-    def _current_pass(self, method: str) -> Pass:
-        if not (self._loop and self._loop.current):
-            raise UsageError(f"{method}() works inside a steps() loop. Elsewhere, call save().")
-        return self._loop.current
+    def _running_loop(self, method: str) -> Loop:
+        self._check_open()
+        if not (self._loop and self._loop.running):
+            raise UsageError(
+                f"{method}() works inside a steps() loop, or after start_loop(). Elsewhere, call "
+                "save()."
+            )
+        return self._loop
 
     def _check_open(self) -> None:
         if self._closed:
@@ -274,5 +316,5 @@ class Checkpointer:
             raise UsageError("This Checkpointer was made before a fork. Make one in this process.")
 
     def _is_forked(self) -> bool:
-        """A forked worker inherits the object, but not the threads that it would wait for."""
-        return os.getpid() != self._process
+        """A forked worker inherits this object, but not the threads that it would wait for."""
+        return os.getpid() != self._pid

@@ -1,21 +1,17 @@
-"""Going back to a checkpoint: `load` and `rollback`."""
+"""`load` and `rollback`, which work on a run without a `Checkpointer`."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from wdcp.codec.workers import Workers
 from wdcp.errors import MismatchError
-from wdcp.format import tree
-from wdcp.format.part import Box
-from wdcp.reader.checkpoint import CheckpointReader, Progress, opened
+from wdcp.reader.checkpoint import opened
 from wdcp.repository.client import DEFAULT_TIMEOUT, Run
 from wdcp.repository.interface import Selection
 from wdcp.repository.url import Location, StorageOptions
-from wdcp.training.adapters import active_adapters
 from wdcp.training.options import as_names, as_step
 from wdcp.training.restore.load_plan import plan_load
-from wdcp.training.restore.remap_keys import fitted
-from wdcp.training.restore.unflatten import Builder
+from wdcp.training.restore.unflatten import read_values
 from wdcp.training.save.flatten import check_state
 
 
@@ -44,19 +40,19 @@ def load(
     with (
         Run.open(url, storage_options, timeout) as run,
         Workers() as workers,
-        opened(run, Selection(step, exact=exact), rank=as_step(rank, "rank")) as contents,
+        opened(run, Selection(step, exact=exact), rank=as_step(rank, "rank")) as reader,
     ):
-        names = as_names(only if only is not None else contents.state if into is None else into)
-        if missing := [name for name in names if name not in contents.state]:
+        names = as_names(only if only is not None else reader.state if into is None else into)
+        if missing := [name for name in names if name not in reader.state]:
             raise MismatchError(
-                f"Step {contents.checkpoint.step} has no entry {missing[0]!r}. "
-                f"It holds {', '.join(map(repr, contents.state))}."
+                f"Step {reader.checkpoint.step} has no entry {missing[0]!r}. "
+                f"It holds {', '.join(map(repr, reader.state))}."
             )
-        nodes = {name: contents.state[name] for name in names}
-        saved = read_values(contents, nodes, workers, allow_pickle=allow_pickle, into=into)
+        nodes = {name: reader.state[name] for name in names}
+        saved = read_values(reader, nodes, workers, allow_pickle=allow_pickle, into=into)
     if into is None:
         return saved
-    plan_load(into, saved, names, "Leave out what differs, or load it without `into`.")()
+    plan_load(into, saved, names, "Leave out what differs, or load it without `into`.").run()
     return into
 
 
@@ -70,33 +66,3 @@ def rollback(
     """Make `step` the newest of a run. Do this once, and never from a script that restarts."""
     with Run.open(url, storage_options, timeout) as run:
         run.rollback(as_step(step))
-
-
-def read_values(
-    contents: CheckpointReader,
-    nodes: Mapping[str, tree.Node],
-    workers: Workers,
-    *,
-    allow_pickle: bool,
-    into: Mapping[str, Any] | None = None,
-    progress: Progress | None = None,
-) -> dict[str, Any]:
-    """With `into`, the values are made ready to be loaded there, and sharded as it is."""
-    if into:
-        nodes = {name: fitted(node, into.get(name), (name,)) for name, node in nodes.items()}
-    live = {
-        name: region
-        for entry in nodes.keys() & (into or {}).keys()
-        for adapter in active_adapters().values()
-        for name, region in adapter.regions((into or {})[entry], (entry,))
-    }
-    wanted: dict[str, Box | None] = {}
-    regions = {}
-    for name, stored in (pair for node in nodes.values() for pair in tree.tensors(node)):
-        region = live.get(name) or live.get(name.rpartition(".")[0])
-        if region and region.shape == contents.tensor(stored).shape:
-            regions[stored] = region
-        wanted[stored] = regions[stored].box if stored in regions else None
-    arrays = contents.arrays(wanted, workers, progress)
-    builder = Builder(arrays, regions, allow_pickle=allow_pickle, mark_objects=into is not None)
-    return {name: builder.build(node) for name, node in nodes.items()}

@@ -1,7 +1,8 @@
-"""Checking what callers pass, before anything is done with it."""
+"""Validating the arguments of public calls, before anything is done with them."""
 
 import operator
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from numbers import Real
 from typing import Any
 
@@ -21,7 +22,7 @@ def as_step(value: Any, name: str = "A step", least: int = 0) -> int:
     return number
 
 
-def as_share(name: str, value: Any) -> float:
+def as_fraction(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value <= 1:
         raise UsageError(
             f"{name} must be a share above 0 and up to 1, such as 0.05, not {value!r}."
@@ -51,7 +52,7 @@ def as_names(names: str | Iterable[str]) -> list[str]:
 
 
 def as_settings(**options: Any) -> dict[str, Any]:
-    """The settings that were given, checked."""
+    """Return the run settings that are not None, after checking them."""
     given = {name: value for name, value in options.items() if value is not None}
     checked = with_overrides(Settings(), given)
     return {name: getattr(checked, name) for name in given}
@@ -63,6 +64,20 @@ def as_metrics(metrics: Mapping[str, Any] | None) -> dict[str, float]:
     if not isinstance(metrics, Mapping) or len(metrics) > limits.MAX_METRICS:
         raise UsageError(f"Metrics must be a dict of up to {limits.MAX_METRICS} named numbers.")
     return {_metric_name(name): _number(name, value) for name, value in metrics.items()}
+
+
+def merge_metrics(old: Mapping[str, float], new: Mapping[str, Any] | None) -> dict[str, float]:
+    return as_metrics({**old, **as_metrics(new)})
+
+
+def numeric_metrics(logs: Mapping[str, Any]) -> dict[str, float]:
+    """Return those of a framework's logs that can be metrics: single numbers with plain names."""
+    metrics: dict[str, float] = {}
+    for name, value in logs.items():
+        if len(metrics) < limits.MAX_METRICS:
+            with suppress(UsageError):
+                metrics |= as_metrics({name: value})
+    return metrics
 
 
 def _metric_name(name: Any) -> str:

@@ -12,11 +12,11 @@ _open: set[AbstractContextManager[object]] = set()
 logger = logging.getLogger("wdcp")
 
 
-def close_at_exit(checkpointer: AbstractContextManager[object]) -> None:
+def register(checkpointer: AbstractContextManager[object]) -> None:
     _open.add(checkpointer)
 
 
-def forget(checkpointer: AbstractContextManager[object]) -> None:
+def unregister(checkpointer: AbstractContextManager[object]) -> None:
     _open.discard(checkpointer)
 
 
@@ -34,5 +34,5 @@ def _close_all() -> None:
             logger.error("The last save failed: %s", error)
 
 
-# By the time that `atexit` runs, thread pools refuse work. This hook runs before theirs does.
+# By the time that `atexit` runs, thread pools refuse new work. This hook runs before they stop.
 getattr(threading, "_register_atexit", atexit.register)(_close_all)

@@ -19,12 +19,12 @@ from wdcp.format.part import Box
 from wdcp.reader.resharding import Runs
 from wdcp.repository.retry import Retrier
 from wdcp.training.distributed.coordinator import Coordinator
-from wdcp.training.distributed.schedule import after_pass, first_agenda
+from wdcp.training.distributed.schedule import after_step, first_schedule
 
 
 @pytest.mark.parametrize("seed", range(50))
 def test_ranks_in_any_order_save_and_stop_at_the_same_steps(seed):
-    rng, agenda = random.Random(seed), first_agenda(0)
+    rng, schedule = random.Random(seed), first_schedule(0)
     done, saved, running = [0] * 4, [[] for _ in range(4)], {0, 1, 2, 3}
     signalled, signal_at = rng.randrange(4), rng.randrange(1, 60)
     while running:
@@ -33,35 +33,37 @@ def test_ranks_in_any_order_save_and_stop_at_the_same_steps(seed):
         if len(saved[rank]) - min(map(len, saved)) >= 2:
             continue
         step = done[rank] = done[rank] + 1
-        agenda = after_pass(
-            agenda,
+        schedule = after_step(
+            schedule,
             step=step,
             stop=False,
             signal=15 * (rank == signalled and step >= signal_at),
             interval=None if rank else rng.randint(1, 5),
         )
-        if step in (*agenda.saves, agenda.stop_at):
+        if step in (*schedule.saves, schedule.stop_at):
             saved[rank].append(step)
-        if step == agenda.stop_at:
+        if step == schedule.stop_at:
             running.remove(rank)
 
-    assert done == [agenda.stop_at] * 4
+    assert done == [schedule.stop_at] * 4
     assert saved == [saved[0]] * 4
 
 
-def test_a_restarted_team_ignores_what_the_dead_left_and_rounds_leave_nothing():
+def test_a_restarted_job_ignores_old_keys_and_exchanges_leave_nothing():
     store = dist.HashStore()
     for key in ("hello/1", "hello/2", "welcome/stale"):
         store.set(key, "stale")
 
     def work(rank):
-        team = Coordinator(range(3), rank, store)
-        team.join(Retrier("test", 60))
-        answers = [
-            team.round(str(n)).decide(rank, lambda all_: [sum(all_) + one for one in all_], int)
-            for n in range(30)
-        ]
-        return team.session, answers
+        coordinator = Coordinator(range(3), rank, store)
+        coordinator.join(Retrier("test", 60))
+        answers = []
+        for _ in range(15):
+            exchange = coordinator.exchange("test")
+            for _round in range(2):
+                ranks = exchange.gather(rank, int)
+                answers.append(exchange.scatter([sum(ranks) + one for one in ranks], int))
+        return coordinator.session, answers
 
     with ThreadPoolExecutor(3) as pool:
         sessions, answers = zip(*pool.map(work, range(3)), strict=True)

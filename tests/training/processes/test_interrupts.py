@@ -82,7 +82,8 @@ def test_ctrl_c_at_any_point_of_a_wait_lets_the_save_end(script, folder):
     source = """
         import random, threading
         from wdcp.repository.retry import Retrier
-        from wdcp.training.save import background
+        from wdcp.training.save import saver
+        from wdcp.training.stats import StatsRecorder
 
         def interrupt(*_):
             stored.set()
@@ -90,16 +91,16 @@ def test_ctrl_c_at_any_point_of_a_wait_lets_the_save_end(script, folder):
 
         random.seed(0)
         signal.signal(signal.SIGALRM, interrupt)
-        background._POLL_SECONDS = 1e-5
+        saver._POLL_SECONDS = 1e-5
         for _ in range(400):
-            saving = background.Background(Retrier(url, 5), lenient=False)
+            saving = saver.AsyncSaver(Retrier(url, 5), StatsRecorder())
             stored = threading.Event()
-            saving.start(1, stored.wait)
+            saving._start(1, stored.wait)
             try:
                 signal.setitimer(signal.ITIMER_REAL, random.uniform(0.0005, 0.002))
-                saving.finish()
+                saving.flush()
             except KeyboardInterrupt:
-                saving.finish()
+                saving.flush()
     """
 
     assert script(source, folder).finish() == 0

@@ -3,31 +3,27 @@ import threading
 import numpy as np
 
 import wdcp
-from wdcp.training import stats
-from wdcp.training.loop import steps as loop
-from wdcp.training.save import background, saver
+from wdcp.training.save import saver
 from wdcp.training.save.writer import Writer
 
 
 class Clock:
     now = 0.0
 
-    def perf_counter(self):
+    def __call__(self):
         return self.now
 
 
 def warnings_of_a_run(folder, monkeypatch, caplog, *, step_seconds, wait_seconds):
     """Time passes only where this says so, which keeps a busy machine out of the result."""
     clock = Clock()
-    for module in (loop, saver, stats):
-        monkeypatch.setattr(module, "time", clock)
     write, waited_for = Writer.write, threading.Semaphore(0)
 
     def slow(*arguments):
         waited_for.acquire()
         return write(*arguments)
 
-    class WaitedFor(background.Task):
+    class WaitedFor(saver.Task):
         def ends_within(self, seconds):
             if seconds:
                 clock.now += wait_seconds
@@ -35,8 +31,9 @@ def warnings_of_a_run(folder, monkeypatch, caplog, *, step_seconds, wait_seconds
             return super().ends_within(seconds and 300)
 
     monkeypatch.setattr(Writer, "write", slow)
-    monkeypatch.setattr(background, "Task", WaitedFor)
+    monkeypatch.setattr(saver, "Task", WaitedFor)
     with wdcp.Checkpointer(folder, {"weights": np.zeros(10)}) as checkpoints:
+        checkpoints._stats.clock = clock
         for _ in checkpoints.steps(20):
             clock.now += step_seconds
     return [one for one in caplog.messages if "waiting for earlier saves" in one]

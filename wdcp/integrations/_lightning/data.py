@@ -10,7 +10,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from wdcp.errors import MismatchError
-from wdcp.training.data.random_state import RandomState, global_random, set_global_random
+from wdcp.integrations.toolkit import RandomState
 from wdcp.training.save.flatten import is_stateful
 
 _HINT = 'Build the loaders as they were, or pass skip="data" to start the epoch again.'
@@ -39,7 +39,7 @@ class Data:
             "cycles": self._cycles,
             "fetched": fetcher.fetched,
             "length": fetcher.length,
-            "generators": self._random.own(),
+            "generators": self._random.get_generators(),
             "loaders": [loader.state_dict() for loader in loaders] if stateful else [],
             # Without a length, Lightning reads a batch ahead, and the loader counts it as used.
             "ahead": getattr(fetcher, "batches", []) if stateful else [],
@@ -54,7 +54,7 @@ class Data:
             )
         epochs = self._loop.epoch_progress.current
         now, (then, random) = epochs.completed, saved["built"]
-        set_global_random(random)
+        RandomState().set({"libraries": random, "generators": []})
         epochs.processed = epochs.completed = then
         self._loop.setup_data()
         epochs.processed = epochs.completed = now
@@ -66,7 +66,7 @@ class Data:
         if self._saved:
             return  # A reload that is due has to wait for the saved random states.
         if self._loop._combined_loader is None or self._loop._should_reload_train_dl:
-            self._built = self._trainer.current_epoch, global_random()
+            self._built = self._trainer.current_epoch, RandomState().get()["libraries"]
         build()
 
     def start_epoch(self, start: Callable[[Any], None], fetcher: Any) -> None:
@@ -79,7 +79,7 @@ class Data:
         if saved := self._saved:
             if saved["loaders"]:
                 self._load_loaders(saved, self._loop._data_fetcher)
-            self._random.set_own(saved["generators"])
+            self._random.set_generators(saved["generators"])
         self._saved = None
 
     def return_to_batch(self, start: Callable[[Any], None], fetcher: Any) -> bool:
@@ -98,7 +98,7 @@ class Data:
             self._load_loaders(saved, fetcher)
         else:
             self._replay(saved, fetcher)
-        self._random.set_own(saved["generators"])
+        self._random.set_generators(saved["generators"])
         return True
 
     def close(self) -> None:

@@ -9,7 +9,7 @@ import logging
 import signal
 import threading
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -18,14 +18,13 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import GradientAccumulationScheduler, ProgressBar
 from lightning.pytorch.loops.fit_loop import RestartStage
 
-from wdcp.errors import MismatchError
-from wdcp.integrations._driving import Driven
+from wdcp import Checkpointer
 from wdcp.integrations._lightning import entries
 from wdcp.integrations._lightning.data import Data
 from wdcp.integrations._lightning.metrics import Metrics
-from wdcp.integrations._lightning.wrapping import wrapped
+from wdcp.integrations._patching import wrapped
+from wdcp.integrations.toolkit import RandomState, split_options
 from wdcp.repository.url import Location
-from wdcp.training.data.random_state import global_random, set_global_random
 
 logger = logging.getLogger("wdcp")
 
@@ -61,7 +60,8 @@ class Fit:
         }
         self._entries = {name: Entry() for name in self._readers}
         self._state = entries.live(trainer) | self._entries
-        self._checkpoints = Driven(url, self._state, **options)
+        options, self._loop_options = split_options(options)
+        self._checkpoints = Checkpointer(url, self._state, **options)
         self._counted = trainer.global_step
         self._validated = self._ended = self._mid_epoch = self._just_stepped = False
         # What to return to, from the resume until the loop is back where it was.
@@ -87,25 +87,19 @@ class Fit:
             for name, entry in self._entries.items():
                 entry.read, entry.saved = self._readers[name], None
             self._take_sigterm()
-            self._checkpoints.begin()
+            self._checkpoints.start_loop(**self._loop_options)
             loop()
 
     def _resume(self, skip: list[str]) -> int:
-        try:
-            return self._checkpoints.resume(skip)
-        except MismatchError:
-            if "layout" in skip:
-                raise
-            # Fine-tuning adds parameter groups as it goes, and a new optimizer lacks them.
-            with suppress(MismatchError):  # The next resume says what else is wrong.
-                self._checkpoints.resume({*self._state, *skip} - {"layout"})
-            entries.add_groups(self._trainer, self._entries["layout"].saved or {})
-            return self._checkpoints.resume(skip)
+        # Fine-tuning adds parameter groups as it goes, and a new optimizer lacks them.
+        if "layout" not in skip and (preview := self._checkpoints.peek("layout")):
+            entries.add_groups(self._trainer, preview.state.get("layout", {}))
+        return self._checkpoints.resume(skip)
 
     def _restore(self) -> None:
         trainer = self._trainer
         saved = {name: one.saved for name, one in self._entries.items() if one.saved is not None}
-        self._random, self._progress = global_random(), saved.get("progress")
+        self._random, self._progress = RandomState().get(), saved.get("progress")
         for name, restore in (
             ("layout", partial(entries.set_modes, trainer)),
             ("progress", partial(entries.set_progress, trainer)),
@@ -153,7 +147,7 @@ class Fit:
 
     def _return_to_random(self) -> None:
         if self._random:
-            set_global_random(self._random)
+            RandomState().set(self._random)
             self._random = None
 
     def _validate(self, validate: Method) -> Any:
@@ -183,10 +177,10 @@ class Fit:
         save, self._validated = save or self._validated, False
         self._counted = self._trainer.global_step
         self._state.update(entries.live(self._trainer))
-        self._checkpoints.finish_step(self._metrics.fresh(), save=save)
+        self._checkpoints.step_done(self._metrics.fresh(), save=save)
         return True
 
     def _end(self) -> None:
         if not self._ended:
             self._ended = True
-            self._checkpoints.end(self._metrics.fresh(), changed=not self._just_stepped)
+            self._checkpoints.end_loop(self._metrics.fresh(), changed=not self._just_stepped)

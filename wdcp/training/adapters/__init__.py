@@ -1,35 +1,39 @@
-"""One adapter for each array library."""
+"""The registry of array libraries. To support another, add a package here with an `ADAPTER`."""
 
 import sys
+from functools import cache
+from importlib import import_module
 
 from wdcp.errors import UsageError
 from wdcp.training.adapters.base import Adapter
-from wdcp.training.adapters.numpy import NUMPY
 from wdcp.training.distributed.coordinator import Coordinator
 
+# Each is the name of a library, of its package here, and the prefix of its tags in a tree.
+LIBRARIES = ("torch", "numpy")
 
-def adapter(name: str) -> Adapter:
-    if name == "numpy":
-        return NUMPY
+
+@cache
+def adapter(library: str) -> Adapter:
+    """Return a library's adapter, importing the library if need be."""
     try:
-        from wdcp.training.adapters.torch import TORCH
+        found: Adapter = import_module(f"{__name__}.{library}").ADAPTER
     except ImportError as error:
         raise UsageError(
-            f"This needs torch ({error}). Install wdcp with its `torch` extra."
+            f"This needs {library} ({error}). Install wdcp with its `{library}` extra."
         ) from error
-    return TORCH
-
-
-def find_team(group: object) -> Coordinator:
-    """The ranks that save together, which are all of torch.distributed's unless `group` says."""
-    if "torch" not in active_adapters() and group in (None, "local"):
-        return Coordinator([0], 0, None)
-    adapter("torch")
-    from wdcp.training.adapters.torch import distributed
-
-    return distributed.team(group)
+    return found
 
 
 def active_adapters() -> dict[str, Adapter]:
-    """A state can hold torch values only if its owner has imported torch."""
-    return {name: adapter(name) for name in ("torch", "numpy") if sys.modules.get(name)}
+    """Return the adapters of the libraries that are imported. No other can be in a state."""
+    return {library: adapter(library) for library in LIBRARIES if sys.modules.get(library)}
+
+
+def find_coordinator(group: object) -> Coordinator:
+    """Return the coordinator of the ranks in `group`, which by default are all of the job's."""
+    for layout in filter(None, (each.layout for each in active_adapters().values())):
+        if coordinator := layout.coordinator(group):
+            return coordinator
+    if group not in (None, "local"):
+        raise UsageError('group must be "local", unless torch.distributed has been started.')
+    return Coordinator()

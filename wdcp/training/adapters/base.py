@@ -1,9 +1,11 @@
-"""What wdcp needs to know about an array library."""
+"""What wdcp needs from an array library: four roles, and the records that they exchange."""
 
+from __future__ import annotations
+
+import sys
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from wdcp.codec.predictors.base import Update
 from wdcp.errors import UnstorableError
@@ -11,16 +13,10 @@ from wdcp.format.dtypes import Words
 from wdcp.format.part import Box, Piece
 from wdcp.format.tree import Node, Path, dotted
 
-
-class Buffer(NamedTuple):
-    """Memory that holds a copy of one tensor: as words, and as the library's own kind of array."""
-
-    words: Words
-    native: Any
-    adapter: "Adapter"
-
-
-Copier = AbstractContextManager[Callable[[Any, Buffer], None]]
+if TYPE_CHECKING:
+    from wdcp.training.distributed.coordinator import Coordinator
+    from wdcp.training.restore.load_plan import LoadPlan
+    from wdcp.training.save.flatten import Flattener
 
 
 class Source(NamedTuple):
@@ -28,30 +24,37 @@ class Source(NamedTuple):
 
     piece: Piece
     value: Any
-    adapter: "Adapter"
+    adapter: TensorAdapter
     frozen: bool
-    # The user's own tensor, of which `value` may be only this rank's share.
+    # The user's own tensor, of which `value` may be only this rank's slice.
     origin: Any
 
 
+class Buffer(NamedTuple):
+    """Host memory for a copy of one tensor, seen as words and as the library's own array."""
+
+    words: Words
+    native: Any
+    adapter: TensorAdapter
+
+
+# Yields a function that copies a tensor into its buffer. All copies are complete on leaving.
+Copier = AbstractContextManager[Callable[[Any, Buffer], None]]
+
+
 class Shard(NamedTuple):
-    """This rank's block of a tensor that `ranks` hold together. It is one of several `copies`."""
+    """This rank's block of a tensor that `ranks` hold together."""
 
     local: Any
     box: Box
     ranks: frozenset[int]
-    copies: int
-    copy: int
-
-
-class Sharing(NamedTuple):
-    shares: list[tuple[Any, Shard]]
-    # Per-rank tensors that training overwrites with rank 0's.
-    leading: list[Any]
+    # How many ranks hold this same block, and which of them this rank is.
+    replicas: int
+    replica: int
 
 
 class Region(NamedTuple):
-    """The block of a tensor of this shape that a rank needs, and how to make a live one of it."""
+    """The block of a saved tensor that this rank needs, and how to make a live shard of it."""
 
     shape: tuple[int, ...]
     box: Box
@@ -59,9 +62,11 @@ class Region(NamedTuple):
 
 
 class OptimizerSpec(NamedTuple):
-    """What one optimizer changes for one weight, by name. The weight may not be in the state."""
+    """The tensors that one optimizer changes for one weight, by their names in the state."""
 
+    # The name of the optimizer's class.
     kind: str
+    # None if the weight is not in the state.
     weight: str | None
     moments: tuple[str, ...]
     others: tuple[str, ...]
@@ -77,98 +82,93 @@ class OptimizerSpec(NamedTuple):
 
 
 class SavedObject(NamedTuple):
-    """What an object's `state_dict` returned, and the name of its class."""
+    """The name of an object's class, and what its `state_dict` returned."""
 
     kind: str
     state: Any
 
 
-class Walk(Protocol):
-    """The walk over a live state, as adapters see it."""
+class TensorAdapter(Protocol):
+    """Describes a library's tensors and other values, and copies their bits."""
 
-    def flatten(self, value: Any, path: Path) -> Node: ...
-
-    def add(
-        self, adapter: "Adapter", value: Any, path: Path, dtype: str, *, frozen: bool = False
-    ) -> Node:
-        """Store a tensor, or refer to the one that it is tied to."""
-
-    def name_of(self, value: object) -> str | None:
-        """The name under which this very tensor, or one tied to it, is being stored."""
-
-
-@dataclass
-class LoadPlan:
-    """A load in two halves: first find every problem, and only if there is none, act."""
-
-    problems: list[str] = field(default_factory=list)
-    actions: list[Callable[[], object]] = field(default_factory=list)
-    _claims: dict[Hashable, tuple[Path, Any]] = field(default_factory=dict)
-
-    def reject(self, path: Path, problem: str) -> None:
-        self.problems.append(f"{dotted(path)}: {problem}")
-
-    def compare(self, path: Path, saved: str, live: str) -> None:
-        if saved != live:
-            self.reject(path, f"saved as {saved}, but is now {live}")
-
-    def claim(
-        self, path: Path, memory: Hashable | None, saved: Any, same: Callable[[Any, Any], bool]
-    ) -> None:
-        """Tied tensors have one memory, which can take only one saved value."""
-        if memory:
-            first_path, first = self._claims.setdefault(memory, (path, saved))
-            if first is not saved and not same(first, saved):
-                self.reject(path, f"tied to {dotted(first_path)}, but saved with other values")
-
-
-class Adapter(Protocol):
-    """Each method that is offered a value returns None or False if that is not its library's."""
-
-    def flatten(self, value: Any, path: Path, walk: Walk) -> Node | None: ...
+    def flatten(self, value: Any, path: Path, flat: Flattener) -> Node | None:
+        """Return the node for a value, or None if it is not this library's."""
 
     def build(self, tag: str, children: list[Any]) -> Any:
-        """Undo `flatten`, for a tag that begins with this adapter's name."""
+        """Undo `flatten`, for a tag that begins with this library's name."""
 
     def identity(self, value: Any) -> Hashable | None:
-        """Equal for tied tensors: the same view of the same memory."""
+        """Return a key that is equal for tied tensors: the same view of the same memory."""
 
-    def state_of(self, value: Any, path: Path) -> Any | None:
-        """An object's state, where `state_dict()` alone will not do."""
-
-    def stepped(self, value: Any, walk: Walk) -> Sequence[OptimizerSpec]:
-        """If this is an optimizer: what it steps, and how."""
-
-    def sharing(self, objects: Sequence[Any], values: Mapping[str, Any]) -> Sharing:
-        """Which of a state's tensors, given with its objects, other ranks hold too."""
-
-    def regions(self, live: Any, path: Path) -> Iterable[tuple[str, Region]]:
-        """The sharded tensors within a live value, by name or by the prefix of their names."""
-
-    def digest(self, value: Any) -> bytes: ...
+    def version(self, value: Any) -> Hashable | None:
+        """Return a value that differs after any change that the library can detect, or None."""
 
     def allocate(self, source: Source) -> Buffer: ...
 
-    def copying(self) -> Copier:
-        """A function that copies a tensor to its buffer. All copies are complete on leaving."""
+    def copier(self, deferred: Sequence[Any] = ()) -> Copier:
+        """Return a copier. Another thread may use it to copy `deferred` as they are now."""
 
-    def copying_later(self, values: Sequence[Any]) -> Copier:
-        """The same for another thread to enter, which gets these values as they are now."""
 
-    def version(self, value: Any) -> Hashable | None:
-        """Differs after any change that the library can detect. None if it can detect none."""
+class ObjectAdapter(Protocol):
+    """Reads and restores a library's live objects, and its global random state."""
 
-    def before_steps(self, callback: Callable[[], None]) -> Callable[[], None]:
-        """Call this before every optimizer's step, until the returned function is called."""
+    def state_of(self, value: Any, path: Path) -> Any | None:
+        """Return an object's state, or None if its `state_dict()` will do."""
 
-    def loads_in_place(self, live: Any) -> bool: ...
+    def loads_in_place(self, live: Any) -> bool:
+        """Return whether a resume fills this value although it has no `load_state_dict`."""
 
-    def plan_load(self, live: Any, saved: Any, path: Path, loading: LoadPlan) -> bool: ...
+    def plan_load(self, live: Any, saved: Any, path: Path, plan: LoadPlan) -> bool:
+        """Add the loading of a value to the plan. Return False if it is not this library's."""
 
     def random_state(self) -> Any: ...
 
     def set_random_state(self, state: Any) -> None: ...
 
 
-def refuse(path: Path, what: str, hint: str) -> UnstorableError:
+class OptimizerAdapter(Protocol):
+    """Tells the codec what a library's optimizers do."""
+
+    def specs(self, value: Any, flat: Flattener) -> Iterable[OptimizerSpec]:
+        """Describe each weight that `value` steps, if it is an optimizer."""
+
+    def before_each_step(self, callback: Callable[[], None]) -> Callable[[], None]:
+        """Call `callback` before every optimizer step, until the returned function is called."""
+
+
+class LayoutAdapter(Protocol):
+    """Knows which ranks there are, and how tensors lie across them."""
+
+    def coordinator(self, group: Any) -> Coordinator | None:
+        """Return the coordinator for `group`, or None if this library has started no ranks."""
+
+    def shards(self, objects: Sequence[Any], tensors: Mapping[str, Any]) -> list[tuple[Any, Shard]]:
+        """Return those of a state's tensors that other ranks hold too, each with its shard."""
+
+    def broadcast_buffers(self, objects: Sequence[Any]) -> list[Any]:
+        """Return the per-rank tensors that training overwrites with rank 0's."""
+
+    def regions(self, live: Any, path: Path) -> Iterable[tuple[str, Region]]:
+        """Return the sharded tensors within a live value, by name or by a prefix of the name."""
+
+    def digest(self, local: Any) -> bytes:
+        """Hash a shard, so that its replicas can be compared."""
+
+
+class Adapter(NamedTuple):
+    """One library's roles. A module with the right functions fills a role."""
+
+    tensors: TensorAdapter
+    objects: ObjectAdapter
+    optimizers: OptimizerAdapter
+    layout: LayoutAdapter | None = None
+
+
+def is_instance(value: object, module: str, name: str) -> bool:
+    """Like `isinstance`, without the cost of an import: an unimported class has no instances."""
+    kind = getattr(sys.modules.get(module), name, None)
+    return kind is not None and isinstance(value, kind)
+
+
+def unstorable(path: Path, what: str, hint: str) -> UnstorableError:
     return UnstorableError(f"Cannot store {dotted(path)}: it is {what}. {hint}")

@@ -1,32 +1,41 @@
 """The random states that decide which batches a loader gives."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from wdcp.errors import MismatchError
 from wdcp.training.adapters import active_adapters
+from wdcp.training.adapters.base import is_instance
+
+_END: Any = object()
 
 
 @dataclass(frozen=True)
 class RandomState:
-    """The libraries' global states, and the generators that some loaders have of their own."""
+    """Reads and sets the global random states, and the generators of some data loaders.
 
-    loaders: Callable[[], Iterable[Any]]
-    hint: str
+    `loaders` is called each time, because a framework may rebuild them. `hint` ends the error for
+    loaders that no longer fit what was saved.
+    """
+
+    loaders: Callable[[], Iterable[Any]] = tuple
+    hint: str = "Build the loader as it was."
 
     def get(self) -> dict[str, Any]:
-        return {"libraries": global_random(), "generators": self.own()}
+        """Return all the states, as plain values that can be saved."""
+        return {"libraries": global_states(), "generators": self.get_generators()}
 
-    def set(self, random: dict[str, Any]) -> None:
-        self.set_own(random["generators"])
-        set_global_random(random["libraries"])
+    def set(self, states: Mapping[str, Any]) -> None:
+        self.set_generators(states["generators"])
+        set_global_states(states["libraries"])
 
-    def own(self) -> list[Any]:
+    def get_generators(self) -> list[Any]:
+        """Return the states of the loaders' own generators only."""
         return [generator.get_state() for generator in self._generators()]
 
-    def set_own(self, states: list[Any]) -> None:
+    def set_generators(self, states: list[Any]) -> None:
         if len(generators := self._generators()) != len(states):
             raise MismatchError(
                 f"The data was saved with {len(states)} random generators of its own, and now has "
@@ -36,39 +45,53 @@ class RandomState:
             generator.set_state(state)
 
     @contextmanager
-    def kept(self) -> Iterator[None]:
-        now = self.get()
+    def preserved(self) -> Iterator[None]:
+        """Undo whatever the block draws."""
+        before = self.get()
         try:
             yield
         finally:
-            self.set(now)
+            self.set(before)
+
+    def replay(self, batches: Iterator[Any], count: int, states: Mapping[int, Any]) -> int:
+        """Load and drop `count` batches, and return how many there were.
+
+        `states[n]`, where there is one, is set before batch `n` is loaded, counting from 0.
+        """
+        for number in range(count):
+            if state := states.get(number):
+                self.set(state)
+            if next(batches, _END) is _END:
+                return number
+        return count
 
     def _generators(self) -> list[Any]:
-        parts = (part for loader in self.loaders() for part in parts_of(loader))
+        parts = (part for loader in self.loaders() for part in loader_parts(loader))
         found = (getattr(part, "generator", None) for part in parts if not seeds_itself(part))
-        return list({id(one): one for one in found if hasattr(one, "set_state")}.values())
+        return list({id(each): each for each in found if hasattr(each, "set_state")}.values())
 
 
-def global_random() -> dict[str, Any]:
-    return {name: one.random_state() for name, one in active_adapters().items()}
+def global_states() -> dict[str, Any]:
+    """Return the global random state of each library that is in use."""
+    return {name: adapter.objects.random_state() for name, adapter in active_adapters().items()}
 
 
-def set_global_random(states: dict[str, Any]) -> None:
+def set_global_states(states: Mapping[str, Any]) -> None:
     for name, state in states.items():
-        active_adapters()[name].set_random_state(state)
+        active_adapters()[name].objects.set_random_state(state)
 
 
-def parts_of(loader: Any) -> list[Any]:
+def loader_parts(loader: Any) -> list[Any]:
+    """Return a loader with its dataset and all its samplers."""
     parts = [loader]
     for part in parts:
-        inside = ("dataset",) if part is loader else ()
-        for name in (*inside, "sampler", "batch_sampler"):
+        for name in ("dataset",) * (part is loader) + ("sampler", "batch_sampler"):
             child = getattr(part, name, None)
-            if child is not None and not any(child is one for one in parts):
+            if child is not None and not any(child is known for known in parts):
                 parts.append(child)
     return parts
 
 
 def seeds_itself(part: object) -> bool:
-    """This sampler of Accelerate's makes its generator late, and seeds it anew at each epoch."""
-    return type(part).__name__ == "SeedableRandomSampler"
+    """Return whether this is Accelerate's sampler that makes and seeds a generator each epoch."""
+    return is_instance(part, "accelerate.data_loader", "SeedableRandomSampler")

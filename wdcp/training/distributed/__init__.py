@@ -1,1 +1,1 @@
-"""Many ranks acting as one writer. A single process is a team of one."""
+"""Many ranks acting as one writer. A single process takes the same path, as a group of one."""

@@ -1,6 +1,8 @@
-"""Ranks agreeing through a key-value store, so that no collective runs beside the training's."""
+"""Messages between ranks. They go through a key-value store, because a collective on a
+background thread could interleave with the training's own."""
 
 import secrets
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, Protocol, Self, TypeVar
@@ -13,11 +15,10 @@ from wdcp.errors import UnavailableError, WdcpError
 from wdcp.history.plan import describe_numbers
 from wdcp.repository.retry import Retrier
 
-M = TypeVar("M")
-R = TypeVar("R")
+T = TypeVar("T")
 
-_FAREWELL_SECONDS = 10.0
-_ALL_RANKS = (
+_LEAVE_SECONDS = 10.0
+_SAME_CALLS = (
     "If it has not died: every rank must make the same calls to resume() and save(), and a "
     'script that saves on one rank only must pass group="local".'
 )
@@ -37,119 +38,122 @@ class KVStore(Protocol):
     def delete_key(self, key: str, /) -> bool: ...
 
 
-class _Note(msgspec.Struct, array_like=True):
-    body: Any = None
-    # The name of an error's class, and its message.
-    failure: tuple[str, str] | None = None
-
-
 class Coordinator:
-    """`members` are the ranks' numbers in the whole job. The first of them leads."""
+    """One rank's link to the others that save with it. The default is a single process.
 
-    # Set by `join`, which comes before any talk.
+    `members` are the ranks' numbers in the whole job, and `rank` is a position among them. The
+    first member is the leader.
+    """
+
+    # Set by `join`, which comes before any message.
     retrier: Retrier
 
-    def __init__(self, members: Sequence[int], rank: int, board: KVStore | None) -> None:
+    def __init__(
+        self, members: Sequence[int] = (0,), rank: int = 0, store: KVStore | None = None
+    ) -> None:
         self.members, self.rank, self.size = tuple(members), rank, len(members)
-        self.session = ""
-        self._board = board
-        self._seen: dict[str, bytes] = {}
-
-    @property
-    def leads(self) -> bool:
-        return self.rank == 0
+        self.global_rank, self.is_leader = self.members[rank], rank == 0
+        self.session, self._store = "", store
+        self._uses: Counter[str] = Counter()
+        self._last_seen: dict[str, bytes] = {}
 
     def join(self, retrier: Retrier) -> None:
-        """Begin a session. The store outlives restarts, so nothing already in it is believed."""
-        self.retrier, self._seen = retrier, {}
-        if self.leads:
+        """Begin a session, under a new name that all ranks learn from the leader.
+
+        The store outlives restarts, so the handshake uses nonces and trusts no older key.
+        """
+        self.retrier, self._uses, self._last_seen = retrier, Counter(), {}
+        if self.is_leader:
             self.session = secrets.token_hex(8)
-            self._welcome()
+            self._welcome_others()
             return
         nonce = secrets.token_hex(8)
-        self.post(f"hello/{self.rank}", nonce.encode())
+        self.put(f"hello/{self.rank}", nonce.encode())
         if not retrier.until(lambda: self.has(f"welcome/{nonce}")):
-            raise self.absent([0])
-        self.session = self.take(f"welcome/{nonce}").decode()
-        self.post(f"{self.session}/joined/{self.rank}", b"joined")
+            raise self.timed_out([0])
+        self.session = self.pop(f"welcome/{nonce}").decode()
+        self.put(f"{self.session}/joined/{self.rank}", b"joined")
 
     def leave(self) -> None:
-        """The leader's process may host the store, so it lets the others finish reading first."""
+        """End the session. The leader waits for the others, since it may be hosting the store."""
         with suppress(WdcpError):
-            if self.session and not self.leads:
-                self.post(f"{self.session}/left/{self.rank}", b"left")
+            if self.session and not self.is_leader:
+                self.put(f"{self.session}/left/{self.rank}", b"left")
             elif self.session and self.size > 1 and not self.retrier.degraded:
                 keys = [f"{self.session}/left/{rank}" for rank in range(1, self.size)]
-                self.retrier.until(lambda: self.has(*keys), _FAREWELL_SECONDS)
+                self.retrier.until(lambda: self.has(*keys), _LEAVE_SECONDS)
 
-    def round(self, name: str) -> "Exchange":
-        return Exchange(self, f"{self.session}/{name}")
+    def new_key(self, purpose: str) -> str:
+        """Return an unused key, which is the same on all ranks that make the same calls."""
+        self._uses[purpose] += 1
+        return f"{self.session}/{purpose}{self._uses[purpose]}"
 
-    def update(self, name: str, initial: M, change: Callable[[M], M]) -> M:
-        """Change a value that all ranks share, atomically, and return it."""
-        key = f"{self.session}/{name}"
-        seen = self._seen.get(key, b"")
+    def exchange(self, purpose: str) -> "Exchange":
+        return Exchange(self, self.new_key(purpose), self._uses[purpose])
+
+    def update(self, key: str, initial: T, change: Callable[[T], T]) -> T:
+        """Change a value that all ranks share, by compare-and-set, and return the new value."""
+        seen = self._last_seen.get(key, b"")
         while True:
             value = change(msgpack.decode(seen, type=type(initial)) if seen else initial)
             wanted = found = msgpack.encode(value)
             if self.size > 1:
-                with self._reaching() as board:
-                    found = board.compare_set(key, seen, wanted)
-            seen = self._seen[key] = found
+                with self._connected() as store:
+                    found = store.compare_set(key, seen, wanted)
+            seen = self._last_seen[key] = found
             if found == wanted:
                 return value
 
-    def post(self, key: str, value: bytes) -> None:
-        with self._reaching() as board:
-            board.set(key, value)
+    def put(self, key: str, value: bytes) -> None:
+        with self._connected() as store:
+            store.set(key, value)
 
     def has(self, *keys: str) -> bool:
-        with self._reaching() as board:
-            return board.check(list(keys))
+        with self._connected() as store:
+            return store.check(list(keys))
 
-    def read(self, key: str) -> bytes:
-        with self._reaching() as board:
-            return board.get(key)
+    def get(self, key: str) -> bytes:
+        with self._connected() as store:
+            return store.get(key)
 
-    def take(self, key: str) -> bytes:
-        value = self.read(key)
-        self.remove(key)
+    def delete(self, key: str) -> None:
+        with self._connected() as store:
+            store.delete_key(key)
+
+    def pop(self, key: str) -> bytes:
+        value = self.get(key)
+        self.delete(key)
         return value
 
-    def remove(self, key: str) -> None:
-        with self._reaching() as board:
-            board.delete_key(key)
-
-    def absent(self, ranks: Sequence[int]) -> UnavailableError:
+    def timed_out(self, ranks: Sequence[int]) -> UnavailableError:
+        """Return the error for ranks that have not answered."""
         self.retrier.degraded = True
         who = describe_numbers("rank", [self.members[rank] for rank in ranks])
-        return UnavailableError(f"No word from {who} for {self.retrier.timeout:g} s. {_ALL_RANKS}")
+        return UnavailableError(f"No word from {who} for {self.retrier.timeout:g} s. {_SAME_CALLS}")
 
-    def _welcome(self) -> None:
+    def _welcome_others(self) -> None:
         waiting, welcomed = list(range(1, self.size)), set()
 
         def all_joined() -> bool:
             for rank in list(waiting):
-                if self.has(joined := f"{self.session}/joined/{rank}"):
-                    self.remove(joined)
+                joined, hello = f"{self.session}/joined/{rank}", f"hello/{rank}"
+                if self.has(joined):
+                    self.delete(joined)
                     waiting.remove(rank)
-                elif (
-                    self.has(hello := f"hello/{rank}")
-                    and (nonce := self.read(hello)) not in welcomed
-                ):
-                    self.post(f"welcome/{nonce.decode()}", self.session.encode())
+                elif self.has(hello) and (nonce := self.get(hello)) not in welcomed:
+                    self.put(f"welcome/{nonce.decode()}", self.session.encode())
                     welcomed.add(nonce)
             return not waiting
 
         if not self.retrier.until(all_joined):
-            raise self.absent(waiting)
+            raise self.timed_out(waiting)
 
     @contextmanager
-    def _reaching(self) -> Iterator[KVStore]:
-        if not self._board:
-            raise WdcpError("A team of one has nobody to write to.")
+    def _connected(self) -> Iterator[KVStore]:
+        if not self._store:
+            raise WdcpError("A single process has no other ranks to write to.")
         try:
-            yield self._board
+            yield self._store
         except RuntimeError as error:
             raise UnavailableError(
                 f"Lost torch.distributed's store, so rank 0 or the launcher has died ({error})."
@@ -157,97 +161,119 @@ class Coordinator:
 
 
 class Exchange:
-    """Every rank says one thing, and the leader answers each. Leaving a `with` block by an
-    exception tells the others why, so that they need not wait out the timeout."""
+    """Rounds of messages: all ranks call `gather`, and then all call `scatter` or `broadcast`.
 
-    def __init__(self, team: Coordinator, key: str) -> None:
-        self._team, self._key, self._spoken = team, key, False
+    An exception that leaves a `with` block aborts the round. The other ranks then raise it too,
+    and need not wait for the timeout. `number` counts the session's exchanges for one purpose.
+    """
 
-    def again(self) -> "Exchange":
-        return Exchange(self._team, f"{self._key}+")
+    def __init__(self, coordinator: Coordinator, key: str, number: int) -> None:
+        self.number, self._ranks, self._key = number, coordinator, key
+        self._round, self._gathered = 0, False
+        # The last error that the other ranks already know of.
+        self._shared_error: BaseException | None = None
 
-    def decide(
-        self, message: M, judge: Callable[[list[M]], Sequence[R]], answer_type: type[R]
-    ) -> R:
-        """`judge` runs on the leader, and returns an answer for each rank. All raise its errors."""
-        team, self._spoken = self._team, True
-        if team.size == 1:
-            return judge([message])[0]
-        team.post(self._said(team.rank), msgpack.encode(_Note(None if team.leads else message)))
-        if not team.leads:
-            return _opened(self._await_answer(), answer_type)
-        try:
-            others = [_opened(note, type(message)) for note in self._collect()]
-            answers = judge([message, *others])
-        except BaseException as error:
-            self._answer([_failure(error, "")] * team.size)
-            raise
-        self._answer([_Note(answer) for answer in answers])
-        return answers[0]
+    def gather(self, message: T, kind: Any) -> list[T]:
+        """Send a message to the leader. Return every rank's on the leader, and none elsewhere."""
+        ranks, self._gathered = self._ranks, True
+        if ranks.size == 1:
+            return [message]
+        # The leader's own key only shows the others that it has arrived.
+        ranks.put(self._message_key(ranks.rank), _encode(None if ranks.is_leader else message))
+        if not ranks.is_leader:
+            return []
+        return [message, *(_decode(data, kind) for data in self._collect_messages())]
 
-    def withdraw(self, error: BaseException) -> None:
-        team = self._team
-        if self._spoken or team.size == 1:
+    def scatter(self, answers: Sequence[T], kind: Any) -> T:
+        """Give each rank its answer. Only the leader's `answers` are used."""
+        if self._ranks.is_leader:
+            self._answer([_encode(answer) for answer in answers[1:]])
+            answer = answers[0]
+        else:
+            answer = _decode(self._await_answer(), kind)
+        self._round, self._gathered = self._round + 1, False
+        return answer
+
+    def broadcast(self, answer: T, kind: Any) -> T:
+        """Give all ranks the leader's answer."""
+        return self.scatter([answer] * self._ranks.size, kind)
+
+    def abort(self, error: BaseException) -> None:
+        """End this round, and make the other ranks raise `error`."""
+        ranks = self._ranks
+        if ranks.size == 1 or error is self._shared_error:
             return
-        self._spoken, note = True, _failure(error, f"Rank {team.members[team.rank]} failed: ")
+        prefix = "" if self._gathered else f"Rank {ranks.global_rank} failed: "
         with suppress(WdcpError):
-            if team.leads:
-                self._answer([note] * team.size)
-            else:
-                team.post(self._said(team.rank), msgpack.encode(note))
+            if ranks.is_leader:
+                self._answer([_encode_error(error, prefix)] * (ranks.size - 1))
+            elif not self._gathered:
+                ranks.put(self._message_key(ranks.rank), _encode_error(error, prefix))
+        self._round, self._gathered, self._shared_error = self._round + 1, False, error
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
         if error:
-            self.withdraw(error)
+            self.abort(error)
 
-    def _said(self, rank: int) -> str:
-        return f"{self._key}/said/{rank}"
+    def _message_key(self, rank: int) -> str:
+        return f"{self._key}/{self._round}/message/{rank}"
 
-    def _silent(self) -> list[int]:
-        return [rank for rank in range(self._team.size) if not self._team.has(self._said(rank))]
+    def _answer_key(self, rank: int) -> str:
+        return f"{self._key}/{self._round}/answer/{rank}"
 
-    def _collect(self) -> list[bytes]:
-        team, notes = self._team, list[bytes]()
+    def _silent_ranks(self) -> list[int]:
+        ranks = self._ranks
+        return [rank for rank in range(ranks.size) if not ranks.has(self._message_key(rank))]
 
-        def all_in() -> bool:
-            while len(notes) + 1 < team.size and team.has(key := self._said(len(notes) + 1)):
-                notes.append(team.read(key))
-            return len(notes) + 1 == team.size
+    def _collect_messages(self) -> list[bytes]:
+        ranks, found = self._ranks, list[bytes]()
 
-        if not team.retrier.until(all_in) and (silent := self._silent()):
-            raise team.absent(silent)
-        all_in()
-        return notes
+        def all_found() -> bool:
+            while len(found) + 1 < ranks.size and ranks.has(
+                key := self._message_key(len(found) + 1)
+            ):
+                found.append(ranks.get(key))
+            return len(found) + 1 == ranks.size
 
-    def _answer(self, notes: Sequence[_Note]) -> None:
-        for rank in range(1, self._team.size):
-            self._team.post(f"{self._key}/answer/{rank}", msgpack.encode(notes[rank]))
-        for rank in range(self._team.size):
-            self._team.remove(self._said(rank))
+        if not ranks.retrier.until(all_found) and (silent := self._silent_ranks()):
+            raise ranks.timed_out(silent)
+        all_found()
+        return found
+
+    def _answer(self, answers: Sequence[bytes]) -> None:
+        for rank, answer in enumerate(answers, start=1):
+            self._ranks.put(self._answer_key(rank), answer)
+        for rank in range(self._ranks.size) if answers else ():
+            self._ranks.delete(self._message_key(rank))
 
     def _await_answer(self) -> bytes:
-        team, key = self._team, f"{self._key}/answer/{self._team.rank}"
-        if not team.retrier.until(lambda: team.has(key)):
-            silent = self._silent()
-            # If all have spoken, the leader may be sitting out an outage of its own.
-            seconds = 0 if silent else 2 * team.retrier.timeout
-            if not team.retrier.until(lambda: team.has(key), seconds):
-                raise UnavailableError(f"{team.absent(silent or [0])} The leader may yet go ahead.")
-        return team.take(key)
+        ranks, key = self._ranks, self._answer_key(self._ranks.rank)
+        if not ranks.retrier.until(lambda: ranks.has(key)):
+            silent = self._silent_ranks()
+            # If every rank has sent its message, the leader may be waiting out a storage outage.
+            seconds = 0 if silent else 2 * ranks.retrier.timeout
+            if not ranks.retrier.until(lambda: ranks.has(key), seconds):
+                error = ranks.timed_out(silent or [0])
+                raise UnavailableError(f"{error} The leader may yet go ahead.")
+        return ranks.pop(key)
 
 
-def _failure(error: BaseException, prefix: str) -> _Note:
-    known = (kind for kind in type(error).__mro__ if getattr(errors, kind.__name__, None) is kind)
-    kind = next(known, None)
-    text = str(error) if kind else repr(error)
-    return _Note(failure=((kind or WdcpError).__name__, prefix + text))
+def _encode(message: object) -> bytes:
+    return msgpack.encode((None, message))
 
 
-def _opened(data: bytes, kind: type[R]) -> R:
-    note = msgpack.decode(data, type=_Note)
-    if note.failure:
-        raise getattr(errors, note.failure[0])(note.failure[1])
-    return msgspec.convert(note.body, kind)
+def _encode_error(error: BaseException, prefix: str) -> bytes:
+    """Encode an error as the name of its nearest wdcp class, and its message."""
+    ours = (kind for kind in type(error).__mro__ if getattr(errors, kind.__name__, None) is kind)
+    kind = next(ours, None)
+    return msgpack.encode(((kind or WdcpError).__name__, prefix + (str if kind else repr)(error)))
+
+
+def _decode(data: bytes, kind: type[T]) -> T:
+    error, body = msgpack.decode(data, type=tuple[str | None, Any])
+    if error:
+        raise getattr(errors, error)(body)
+    return msgspec.convert(body, kind)

@@ -1,33 +1,35 @@
 """Agreeing on the step to stop at, or to save, without any rank waiting for another.
 
-Each rank claims its next pass on a shared agenda before it begins it. So the highest claim is a
-step that no rank has finished, and anything planned for that step or later reaches them all.
+Before each step, a rank records its number in a shared schedule. A stop or a save is scheduled for
+the highest number there. No rank has finished that step, so all of them see the request in time.
 """
 
 from msgspec import Struct, structs
 
 
 class Schedule(Struct, frozen=True, array_like=True):
-    claimed: int
-    # The latest saves that the leader has announced. No rank can lag by more than two.
+    # The highest step that any rank has begun.
+    begun: int
+    # The latest saves that the leader has scheduled. No rank can lag by more than two saves.
     saves: tuple[int, ...]
     stop_at: int | None = None
     signal: int = 0
 
 
-def first_agenda(position: int) -> Schedule:
-    return Schedule(position + 1, (position + 1,))
+def first_schedule(step: int) -> Schedule:
+    """Return the schedule of a loop that starts with `step` finished steps."""
+    return Schedule(step + 1, (step + 1,))
 
 
-def after_pass(
-    agenda: Schedule, *, step: int, stop: bool, signal: int, interval: int | None
+def after_step(
+    schedule: Schedule, *, step: int, stop: bool, signal: int, interval: int | None
 ) -> Schedule:
-    """The agenda once a rank has finished `step`. Only the leader gives an `interval`."""
-    if agenda.stop_at is not None:
-        return structs.replace(agenda, signal=agenda.signal or signal)
+    """Return the schedule once a rank has finished `step`. Only the leader gives an `interval`."""
+    if schedule.stop_at is not None:
+        return structs.replace(schedule, signal=schedule.signal or signal)
     if stop or signal:
-        return structs.replace(agenda, stop_at=agenda.claimed, signal=signal)
-    claimed, saves = max(agenda.claimed, step + 1), agenda.saves
+        return structs.replace(schedule, stop_at=schedule.begun, signal=signal)
+    begun, saves = max(schedule.begun, step + 1), schedule.saves
     if interval and saves[-1] <= step:
-        saves = (*saves[-2:], max(claimed, step + interval))
-    return Schedule(claimed, saves)
+        saves = (*saves[-2:], max(begun, step + interval))
+    return Schedule(begun, saves)

@@ -1,36 +1,40 @@
-"""Giving each rank its own part of the tensors that ranks hold together."""
+"""Deciding which rank stores which part of a tensor that several ranks hold."""
 
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+from wdcp.errors import UnstorableError
 from wdcp.format.part import Box, Piece
-from wdcp.training.adapters.base import Shard, Source, refuse
+from wdcp.training.adapters.base import Shard, Source, unstorable
 
-# Smaller slices would cost more in records than they save in time.
-_LEAST_ELEMENTS = 1 << 16
-
-
-def stored_name(name: str, share: Shard, members: Sequence[int]) -> str:
-    """Two pipeline stages may each share a different tensor under one name."""
-    return name if len(share.ranks) == len(members) else f"{name}@{min(share.ranks)}"
+# Smaller slices would cost more in index records than they save in time.
+_MIN_SLICE_ELEMENTS = 1 << 16
 
 
-def is_shared(source: Source, share: Shard, members: set[int]) -> bool:
-    """False for a tensor that this rank holds whole, and must store whole."""
-    if share.ranks <= members and len(share.ranks) > 1:
+def is_shared(source: Source, shard: Shard, members: set[int]) -> bool:
+    """Return whether the saving ranks divide this tensor. If not, this rank stores all of it."""
+    if shard.ranks <= members and len(shard.ranks) > 1:
         return True
-    if share.box.shape != source.piece.shape:
+    if shard.box.shape != source.piece.shape:
         hint = "Give Checkpointer a group that has all of its ranks."
-        raise refuse((source.piece.name,), "sharded over ranks that are not saving", hint)
+        raise unstorable((source.piece.name,), "sharded over ranks that are not saving", hint)
     return False
 
 
-def own_slice(source: Source, share: Shard, name: str, key: str) -> Source | None:
-    """This rank's rows of its shard, among the ranks with a copy of that. Equal keys cut alike."""
-    offset, shape, local = share.box.offset, share.box.shape, share.local
-    slices = max(min(share.copies, math.prod(shape) // _LEAST_ELEMENTS, *shape[:1]), 1)
-    mine = (share.copy - zlib.crc32(key.encode())) % share.copies
+def stored_name(name: str, shard: Shard, members: Sequence[int]) -> str:
+    """Return a name that is unique, even if two pipeline stages use `name` for two tensors."""
+    return name if len(shard.ranks) == len(members) else f"{name}@{min(shard.ranks)}"
+
+
+def own_slice(source: Source, shard: Shard, name: str, key: str) -> Source | None:
+    """Return the rows of its shard that this rank stores, or None if others store all of them.
+
+    The replicas of a shard split it by rows. Tensors with the same `key` are split alike.
+    """
+    offset, shape, local = shard.box.offset, shard.box.shape, shard.local
+    slices = max(min(shard.replicas, math.prod(shape) // _MIN_SLICE_ELEMENTS, *shape[:1]), 1)
+    mine = (shard.replica - zlib.crc32(key.encode())) % shard.replicas
     if mine >= slices:
         return None
     if slices > 1:
@@ -39,3 +43,17 @@ def own_slice(source: Source, share: Shard, name: str, key: str) -> Source | Non
         local = local[start:stop]
     piece = Piece(name, source.piece.dtype, source.piece.shape, Box(offset, shape))
     return source._replace(piece=piece, value=local)
+
+
+def check_replicas(digests: Sequence[Mapping[str, bytes]], members: Sequence[int]) -> None:
+    """Raise if ranks that should hold the same tensor have different digests for it."""
+    first_seen: dict[str, tuple[int, bytes]] = {}
+    for rank, own in zip(members, digests, strict=True):
+        for name, digest in own.items():
+            other, expected = first_seen.setdefault(name, (rank, digest))
+            if digest != expected:
+                raise UnstorableError(
+                    f"{name} should be the same on ranks {other} and {rank}, and is not. Find "
+                    "what changes it on one rank alone. If that is meant, save the module "
+                    "without its DDP wrapper, and each rank keeps its own."
+                )

@@ -1,81 +1,80 @@
-"""The loop behind `Checkpointer.steps`: which passes are saved, and when it ends."""
+"""Counting a loop's steps, and deciding which are saved and which is the last."""
 
-import logging
-import signal
-import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 from functools import partial
 
 from wdcp.errors import UsageError
 from wdcp.training.distributed.coordinator import Coordinator
-from wdcp.training.distributed.schedule import after_pass, first_agenda
+from wdcp.training.distributed.schedule import after_step, first_schedule
 from wdcp.training.loop.preemption import Preemption
+from wdcp.training.options import merge_metrics
 from wdcp.training.stats import StatsRecorder
 
-logger = logging.getLogger("wdcp")
 
-
-@dataclass
-class Pass:
-    """What the body of the loop has asked for, and then what is to be done with its step."""
-
-    step: int
-    metrics: dict[str, float] = field(default_factory=dict)
-    save: bool = False
-    last: bool = False
-
-
-@dataclass
 class Loop:
-    name: str
-    total: int | None
-    # None for as often as `overhead` allows.
-    every: int | None
-    overhead: float
-    preemption: Preemption
-    current: Pass | None = None
-    interval: int = 1
+    """One training loop. It only makes decisions, and the `Checkpointer` acts on them.
 
-    def run(
+    `every` is the number of steps between saves, or None to save as often as `overhead` allows.
+    The loop catches its signals from now until `close()`.
+    """
+
+    def __init__(
         self,
-        start: int,
-        team: Coordinator,
-        meter: StatsRecorder,
-        finish_pass: Callable[[Pass], None],
-        finish_loop: Callable[[bool], None],
-    ) -> Iterator[int]:
-        """`finish_loop` is told whether the process is about to exit."""
-        step, agenda, session = start, first_agenda(start), team.session
-        self.preemption.watch()
-        try:
-            while step != agenda.stop_at and (self.total is None or step < self.total):
-                done, started = Pass(step + 1), time.perf_counter()
-                self.current = done
-                yield step
-                self.current, step = None, step + 1
-                if team.session != session:
-                    raise UsageError("After resume(), leave the loop and call steps() again.")
-                meter.note_step(time.perf_counter() - started)
-                self.interval = self.every or meter.interval(self.overhead)
-                change = partial(
-                    after_pass,
-                    step=step,
-                    stop=done.last,
-                    signal=self.preemption.received,
-                    interval=self.interval if team.leads and not self.every else None,
-                )
-                agenda = team.update(self.name, first_agenda(start), change)
-                done.last = step in (self.total, agenda.stop_at)
-                due = step % self.every == 0 if self.every else step in agenda.saves
-                done.save |= due or done.last
-                finish_pass(done)
-            finish_loop(bool(agenda.signal))
-        finally:
-            self.current = None
-            self.preemption.unwatch()
-        if number := agenda.signal or self.preemption.received:
-            self.preemption.received = 0
-            finish_loop(True)
-            logger.warning("Stopping for %s. Step %d is saved.", signal.Signals(number).name, step)
-            raise SystemExit(128 + number)
+        step: int,
+        total: int | None,
+        every: int | None,
+        overhead: float,
+        preemption: Preemption,
+        coordinator: Coordinator,
+        stats: StatsRecorder,
+    ) -> None:
+        self.step, self.interval, self.preemption = step, 1, preemption
+        self.running = total is None or step < total
+        self.stop_requested = False
+        # The metrics of the last finished step, or None before the first.
+        self.last_metrics: dict[str, float] | None = None
+        self._total, self._every, self._overhead = total, every, overhead
+        self._coordinator, self._stats = coordinator, stats
+        self._session, self._key = coordinator.session, coordinator.new_key("loop")
+        self._first_schedule, self._signal = first_schedule(step), 0
+        self._metrics: dict[str, float] = {}
+        self._save_requested = False
+        stats.start_step()
+        preemption.install()
+
+    def report(self, metrics: Mapping[str, float] | None, *, save: bool) -> None:
+        """Add metrics to the step that is under way."""
+        self._metrics = merge_metrics(self._metrics, metrics)
+        self._save_requested |= save
+
+    def advance(self) -> bool:
+        """Count the step that was under way as finished, and return whether to save it."""
+        if self._coordinator.session != self._session:
+            raise UsageError("After resume(), leave the loop and call steps() again.")
+        self.step += 1
+        self._stats.end_step()
+        self.interval = self._every or self._stats.interval(self._overhead)
+        change = partial(
+            after_step,
+            step=self.step,
+            stop=self.stop_requested,
+            signal=self.preemption.received,
+            interval=self.interval if self._coordinator.is_leader and not self._every else None,
+        )
+        schedule = self._coordinator.update(self._key, self._first_schedule, change)
+        self.running = self.step not in (self._total, schedule.stop_at)
+        self._signal = schedule.signal
+        due = self.step % self._every == 0 if self._every else self.step in schedule.saves
+        requested, self._save_requested = self._save_requested, False
+        self.last_metrics, self._metrics = self._metrics, {}
+        return requested or due or not self.running
+
+    def take_signal(self) -> int:
+        """Return the signal that this rank or another has received, or 0, and forget it."""
+        number = self._signal or self.preemption.received
+        self._signal = self.preemption.received = 0
+        return number
+
+    def close(self) -> None:
+        self.running = False
+        self.preemption.uninstall()

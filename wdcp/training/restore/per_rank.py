@@ -1,18 +1,58 @@
-"""Finding what the ranks of a checkpoint did not have in common."""
+"""Resuming on another number of ranks: finding the entries that cannot be carried over."""
 
+import logging
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import msgspec
 
+from wdcp.errors import MismatchError
 from wdcp.format import tree
 from wdcp.reader import decoder
 from wdcp.reader.checkpoint import CheckpointReader
+from wdcp.training.adapters.base import is_instance
+from wdcp.training.data.batches import Batches
+from wdcp.training.restore.load_plan import contains
+
+logger = logging.getLogger("wdcp")
 
 
-def entries_that_differ(first: CheckpointReader) -> set[str]:
-    """Compare by digests, so that only indexes are read."""
-    if len(first.checkpoint.parts) == 1:
-        return {entry for entry, node in first.state.items() if _is_a_stream(node)}
+def check_world_size_change(
+    saved: CheckpointReader, state: Mapping[str, Any], skip: Collection[str], size: int
+) -> None:
+    """Raise if an entry that belonged to each rank is not skipped, and warn of what is lost."""
+    step, ranks = saved.checkpoint.step, len(saved.checkpoint.parts)
+    change = f"Step {step} was saved at a world size of {ranks}, and is resumed at {size}"
+    per_rank = _entries_that_differ(saved) if ranks > 1 else _data_streams(saved, state)
+    if differing := sorted(per_rank - set(skip)):
+        raise MismatchError(
+            f"{change}. {', '.join(map(repr, differing))} belonged to each rank, and "
+            f"cannot be carried over. To go on without, resume with skip={differing}."
+        )
+    buffers = ", and DDP's buffers are rank 0's" if saved.leading else ""
+    logger.warning("%s, so random states are left as they are%s.", change, buffers)
+
+
+def _data_streams(saved: CheckpointReader, state: Mapping[str, Any]) -> set[str]:
+    """Return the entries with a loader or a generator, whose copies would all give the same."""
+
+    def is_loader(value: object) -> bool:
+        return isinstance(value, Batches) or is_instance(value, "torch.utils.data", "DataLoader")
+
+    def has_generator(node: tree.Node) -> bool:
+        return type(node) is list and (
+            node[0].endswith(".generator") or any(map(has_generator, node[1:]))
+        )
+
+    return {
+        name
+        for name, node in saved.state.items()
+        if has_generator(node) or contains([state.get(name)], is_loader)
+    }
+
+
+def _entries_that_differ(first: CheckpointReader) -> set[str]:
+    """Compare the ranks' entries by their digests, so that only indexes are read."""
     expected, differing = _signatures(first), set()
     for rank in range(1, len(first.checkpoint.parts)):
         found = _signatures(CheckpointReader(first.reader, first.checkpoint, rank))
@@ -20,26 +60,19 @@ def entries_that_differ(first: CheckpointReader) -> set[str]:
     return differing
 
 
-def _is_a_stream(node: tree.Node) -> bool:
-    """With one rank there is nothing to compare, but copies of these would repeat each other."""
-    if type(node) is not list:
-        return False
-    is_loader = node[0] == tree.OBJECT and node[1] in ("Batches", "StatefulDataLoader")
-    return is_loader or node[0].endswith(".generator") or any(map(_is_a_stream, node[1:]))
-
-
-def _signatures(contents: CheckpointReader) -> dict[str, Any]:
-    part = contents.checkpoint.parts[contents.rank]
-    own = [pieces for pieces in contents.reader.open(part).bundles if not pieces[0].box]
+def _signatures(saved: CheckpointReader) -> dict[str, Any]:
+    """Return, for each entry, its tree and the digests of its tensors that are this rank's own."""
+    part = saved.checkpoint.parts[saved.rank]
+    own = [pieces for pieces in saved.reader.open(part).bundles if not pieces[0].box]
     digests: dict[str, list[Any]] = {piece.name: [piece] for pieces in own for piece in pieces}
-    for batch in decoder.chunk_chains(contents.reader, part, own):
-        for history in batch:
-            for piece in history.pieces:
-                digests[piece.name].append(history.records[-1].digest)
+    for batch in decoder.chunk_chains(saved.reader, part, own):
+        for chain in batch:
+            for piece in chain.pieces:
+                digests[piece.name].append(chain.records[-1].digest)
     return {
         entry: (
             msgspec.msgpack.encode(node),
-            [digests.get(name) for _, name in tree.tensors(node) if name not in contents.leading],
+            [digests.get(name) for _, name in tree.tensors(node) if name not in saved.leading],
         )
-        for entry, node in contents.state.items()
+        for entry, node in saved.state.items()
     }

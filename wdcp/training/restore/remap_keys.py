@@ -1,4 +1,4 @@
-"""Fitting a bare `state_dict`, as an import stores one, to the names that a live object uses."""
+"""Renaming the keys of an imported `state_dict` to those that the live object uses."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,29 +8,30 @@ from wdcp.format.tree import Node, Path
 from wdcp.training.adapters import active_adapters
 from wdcp.training.save.flatten import is_stateful
 
-# What DDP and torch.compile put into names.
+# The segments that DDP and `torch.compile` add to keys.
 _WRAPPERS = ("module", "_orig_mod")
 
 
 def items_of(node: Node) -> list[tuple[Node, Node]] | None:
-    """The keys and values of a dict, still as nodes. None for anything else."""
+    """Return the keys and values of a dict node, or None for any other node."""
     if type(node) is not list or node[0] not in ("dict", "ordered"):
         return None
     return list(zip(node[1::2], node[2::2], strict=False))
 
 
-def fitted(node: Node, live: Any, path: Path) -> Node:
+def remap_keys(node: Node, live: Any, path: Path) -> Node:
+    """Return a node with its keys as `live` expects them. Nodes that wdcp saved do not change."""
     if (items := items_of(node)) is None or any(type(key) is not str for key, _ in items):
         return node
     saved = dict(items)
     if type(live) is dict:
-        saved = {key: fitted(one, live.get(key), (*path, key)) for key, one in items}
+        saved = {key: remap_keys(child, live.get(key), (*path, key)) for key, child in items}
     elif is_stateful(live) and hasattr(live, "param_groups"):
         _locate_moments(saved, path)
     elif is_stateful(live):
         for adapter in active_adapters().values():
-            if (state := adapter.state_of(live, path)) is not None:
-                memory = {name: adapter.identity(value) for name, value in state.items()}
+            if (state := adapter.objects.state_of(live, path)) is not None:
+                memory = {name: adapter.tensors.identity(value) for name, value in state.items()}
                 saved = _fit_names(saved, memory, path)
     return [node[0], *(item for pair in saved.items() for item in pair)]
 
@@ -51,11 +52,13 @@ def _plain(name: str) -> str:
 
 
 def _locate_moments(saved: dict[str, Node], path: Path) -> None:
-    """DCP keys an optimizer's state by name, but a live shard is found by its weight's number."""
+    """Name DCP's moments by their weight's number, which is how their live shards are found."""
     groups, states = saved.get("param_groups"), items_of(saved.get("state"))
     if type(groups) is not list or not states:
         return
-    lists = (one for group in groups[1:] for key, one in items_of(group) or () if key == "params")
+    lists = (
+        child for group in groups[1:] for key, child in items_of(group) or () if key == "params"
+    )
     keys = [key for node in lists if type(node) is list for key in node[1:]]
     numbers = {key: number for number, key in enumerate(keys) if type(key) is str}
     saved["state"] = saved["state"][:1]
@@ -64,13 +67,13 @@ def _locate_moments(saved: dict[str, Node], path: Path) -> None:
             at = (*path, "state", numbers[key])
             state = [
                 state[0],
-                *(x for kind, one in moments for x in (kind, _named(one, (*at, kind)))),
+                *(x for kind, child in moments for x in (kind, _named(child, (*at, kind)))),
             ]
         saved["state"] += [key, state]
 
 
 def _named(node: Node, path: Path) -> Node:
-    """The same stored tensor, under the name by which its live shard is known."""
+    """Return a node for the same stored tensor, under the name that its live shard has."""
     match node:
         case [tag, [tree.TENSOR, stored, *_]]:
             return [tag, [tree.TENSOR, stored, tree.dotted(path)]]

@@ -1,185 +1,211 @@
-"""Bringing every rank to the same, newest, intact checkpoint."""
+"""Bringing every rank to the newest intact checkpoint."""
 
 import logging
 from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
-from itertools import count
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, TypeVar
 
-from msgspec import Struct
+from msgspec import structs
 
 from wdcp.codec.chunks import CHUNK_ELEMENTS
+from wdcp.codec.encoder import Parent
 from wdcp.codec.workers import Workers
-from wdcp.errors import DamagedError, ExpiredError, MismatchError, MissingStepError, UsageError
+from wdcp.errors import DamagedError, ExpiredError, MissingStepError, UsageError
 from wdcp.format import tree
-from wdcp.format.catalog import Checkpoint
-from wdcp.format.part import ChunkRef, Pieces
+from wdcp.format.catalog import Catalog, Checkpoint
 from wdcp.history import plan
 from wdcp.reader.checkpoint import CheckpointReader
 from wdcp.reader.parts import DamagedPartError, PartReader, reading
 from wdcp.repository.client import Run
 from wdcp.repository.interface import Head
 from wdcp.training.adapters import active_adapters
+from wdcp.training.data.random_state import set_global_states
 from wdcp.training.distributed.coordinator import Coordinator
-from wdcp.training.load import read_values
 from wdcp.training.restore.load_plan import plan_load
-from wdcp.training.restore.per_rank import entries_that_differ
+from wdcp.training.restore.per_rank import check_world_size_change
+from wdcp.training.restore.unflatten import read_values
 from wdcp.training.save.flatten import RANDOM_NAME
-from wdcp.training.save.writer import Standing, standing
+from wdcp.training.save.writer import check_empty, parents_at
 
-_MOST_EXPIRIES = 5
-_HINT = "Build the state as it was saved, resume with skip=[name], or use a new run."
+T = TypeVar("T")
+
+_MAX_EXPIRIES = 5
+_MISMATCH_HINT = "Build the state as it was saved, resume with skip=[name], or use a new run."
 
 logger = logging.getLogger("wdcp")
 
 
 @dataclass(frozen=True)
-class Resumed:
-    # The last move that the leader saw.
-    after: int
-    checkpoint: Checkpoint
-    standing: Standing
-    # Where the next base may find the chunks that have not changed.
-    chunks: dict[Pieces, list[ChunkRef]]
+class Preview:
+    """A checkpoint that has been looked at, but not loaded."""
+
+    step: int
+    # The names of all its entries.
+    entries: tuple[str, ...]
+    # The entries that were asked for and that it has, as `wdcp.load` returns them.
+    state: Mapping[str, Any]
 
 
-class _Choice(Struct):
-    checkpoint: int = 0
-    after: int = 0
+def peek(
+    run: Run, workers: Workers, ranks: Coordinator, names: Collection[str], allow_pickle: bool
+) -> Preview | None:
+    """Read some of this rank's entries from the newest checkpoint in which they are intact."""
+
+    def read(reader: PartReader) -> Preview:
+        saved = _open_own_part(reader, ranks)
+        nodes = {name: node for name, node in saved.state.items() if name in names}
+        state = read_values(saved, nodes, workers, allow_pickle=allow_pickle)
+        return Preview(saved.checkpoint.step, tuple(saved.state), state)
+
+    return _read_newest_intact(run, Coordinator(), read)[0]
 
 
-class _Outcome(Struct):
-    damage: str = ""
-    expiry: str = ""
+def resume(
+    run: Run,
+    workers: Workers,
+    ranks: Coordinator,
+    state: Mapping[str, Any],
+    skip: Collection[str],
+    allow_pickle: bool,
+) -> tuple[Parent, Catalog, Checkpoint | None]:
+    """Start a session, and load the state once every rank has shown that it can.
+
+    Return the parent of the next save, the run's catalog, and the checkpoint, if the run has one.
+    """
+    ranks.join(run.retrier)
+    read = partial(_read_state, workers, ranks, state, skip, allow_pickle)
+    found, epoch = _read_newest_intact(run, ranks, read)
+    if not found:
+        logger.info("%s is a new run.", run.name)
+        return Parent(), Catalog(), None
+    saved, load = found
+    load()
+    catalog, checkpoint = saved.reader.catalog, saved.checkpoint
+    (parent,) = parents_at(catalog, checkpoint, [saved.rank])
+    if len(checkpoint.parts) == ranks.size:
+        parent = replace(parent, chunks=saved.decoded(CHUNK_ELEMENTS))
+    logger.log(
+        logging.INFO if checkpoint.exact else logging.WARNING,
+        "Resumed %s at step %d, replaying %d deltas. It is %s.",
+        *(run.name, checkpoint.step, parent.depth, plan.describe_accuracy(checkpoint)),
+    )
+    # All ranks must save under the epoch that the leader saw, even if they read a later catalog.
+    return parent, structs.replace(catalog, epoch=epoch), checkpoint
 
 
-class Resumption:
-    def __init__(
-        self,
-        run: Run,
-        workers: Workers,
-        team: Coordinator,
-        state: Mapping[str, Any],
-        skip: Collection[str],
-        *,
-        allow_pickle: bool,
-    ) -> None:
-        self._run, self._workers, self._team = run, workers, team
-        self._state, self._skip, self._allow_pickle = state, skip, allow_pickle
-        self._damaged: dict[int, str] = {}
-        self._reader: PartReader | None = None
+def check_new_run(run: Run, ranks: Coordinator) -> None:
+    """Start a session without resuming, which is allowed only if the run has no checkpoint."""
+    ranks.join(run.retrier)
+    with ranks.exchange("new") as exchange:
+        _check_same_run(exchange.gather(run.identity, str))
+        if ranks.is_leader:
+            check_empty(run, "Call resume() before saving, or give this job a new run.")
+        exchange.broadcast(True, bool)
 
-    def resume(self) -> Resumed | None:
-        """Load the state, but only once every rank has shown that it can. None is a new run."""
-        expiries = 0
-        for attempt in count():
-            with ExitStack() as stack:
-                choice = self._team.round(f"choose{attempt}").decide(
-                    self._run.identity, lambda runs: self._choose(runs, stack), _Choice
-                )
-                if not choice.checkpoint:
-                    break
-                with self._team.round(f"read{attempt}") as reading_round:
-                    outcome, load = self._try_to_read(choice, stack)
-                    outcome = reading_round.decide(outcome, _worst, _Outcome)
-            if load and outcome == _Outcome():
-                return load()
-            if outcome.damage:
-                logger.warning("%s Falling back to an earlier step.", outcome.damage)
-                self._damaged[choice.checkpoint] = outcome.damage
-            elif (expiries := expiries + 1) == _MOST_EXPIRIES:
-                raise ExpiredError(outcome.expiry)
-        return None
 
-    def _choose(self, runs: list[str], stack: ExitStack) -> list[_Choice]:
-        check_one_run(runs)
-        head = self._run.head()
-        if not head.catalog.number:
-            return [_Choice()] * len(runs)
-        for path, problem in () if self._damaged else head.damaged.items():
-            logger.warning("%s is damaged: %s. Resuming from the commit before it.", path, problem)
-        # The leader's lease holds the checkpoint while the others find it.
-        reader = self._reader = stack.enter_context(reading(self._run, self._newest_left))
-        return [_Choice(reader.checkpoints[0].id, reader.catalog.epoch)] * len(runs)
+def _read_newest_intact(
+    run: Run, ranks: Coordinator, read: Callable[[PartReader], T]
+) -> tuple[T | None, int]:
+    """Call `read` on ever older checkpoints, until it meets no damage on any rank.
 
-    def _newest_left(self, head: Head) -> list[Checkpoint]:
-        if left := [one for one in head.catalog.timeline if one.id not in self._damaged]:
+    Return its result, or None for a new run, and the run's epoch as the leader saw it.
+    """
+    damaged: dict[int, str] = {}
+    expiries, exchange = 0, ranks.exchange("resume")
+    while True:
+        with ExitStack() as stack, exchange:
+            # Ctrl-C cancels a reader's waits, but someone in a notebook may go on afterwards.
+            stack.callback(run.retrier.renew)
+            _check_same_run(exchange.gather(run.identity, str))
+            # The leader chooses, and its lease keeps the checkpoint while the others open it.
+            reader = _open_newest(run, damaged, stack) if ranks.is_leader else None
+            choice = (reader.checkpoints[0].id, reader.catalog.epoch) if reader else (0, 0)
+            chosen, epoch = exchange.broadcast(choice, tuple[int, int])
+            if not chosen:
+                return None, 0
+            result, damage, expiry = None, "", ""
+            try:
+                reader = reader or stack.enter_context(reading(run, partial(_with_id, chosen)))
+                with reader.detecting_expiry():
+                    result = read(reader)
+            except DamagedPartError as error:
+                step = reader.checkpoints[0].step if reader else "?"
+                damage = f"Cannot resume from step {step}. {error}"
+            except MissingStepError as error:
+                expiry = str(error)
+            problems = exchange.gather((damage, expiry), tuple[str, str])
+            damage, expiry = exchange.broadcast(max(problems, default=("", "")), tuple[str, str])
+        if not (damage or expiry):
+            return result, epoch
+        if damage:
+            logger.warning("%s Falling back to an earlier step.", damage)
+            damaged[chosen] = damage
+        elif (expiries := expiries + 1) == _MAX_EXPIRIES:
+            raise ExpiredError(expiry)
+
+
+def _open_newest(run: Run, damaged: Mapping[int, str], stack: ExitStack) -> PartReader | None:
+    """Lease the newest checkpoint that is not known to be damaged. Return None for a new run."""
+
+    def newest(head: Head) -> list[Checkpoint]:
+        if left := [each for each in head.catalog.timeline if each.id not in damaged]:
             return left[-1:]
-        last = [*self._damaged.values()][-1]
-        raise DamagedError(f"No checkpoint of {self._run.name} is intact. {last}")
+        raise DamagedError(f"No checkpoint of {run.name} is intact. {[*damaged.values()][-1]}")
 
-    def _try_to_read(
-        self, choice: _Choice, stack: ExitStack
-    ) -> tuple[_Outcome, Callable[[], Resumed] | None]:
-        try:
-            reader = self._reader or stack.enter_context(
-                reading(self._run, lambda head: [plan.find_id(head.catalog, choice.checkpoint)])
-            )
-            with reader.detecting_expiry():
-                return _Outcome(), self._read(reader, choice)
-        except DamagedPartError as error:
-            return _Outcome(f"Cannot resume from step {reader.checkpoints[0].step}. {error}"), None
-        except MissingStepError as error:
-            return _Outcome(expiry=str(error)), None
-
-    def _read(self, reader: PartReader, choice: _Choice) -> Callable[[], Resumed]:
-        (checkpoint,), team, skip = reader.checkpoints, self._team, self._skip
-        same_ranks = len(checkpoint.parts) == team.size
-        contents = CheckpointReader(reader, checkpoint, team.rank if same_ranks else 0)
-        if unknown := set(skip) - {*self._state, *contents.state, RANDOM_NAME}:
-            raise UsageError(f"Cannot skip {min(unknown)!r}: neither state nor checkpoint has it.")
-        nodes = dict(contents.state)
-        if same_ranks:
-            nodes[RANDOM_NAME] = _usable_random(contents.random)
-        elif team.leads:
-            self._report_what_is_per_rank(contents)
-        nodes = {name: node for name, node in nodes.items() if name not in skip}
-        live = {name: value for name, value in self._state.items() if name not in skip}
-        saved = read_values(
-            contents, nodes, self._workers, allow_pickle=self._allow_pickle, into=live
-        )
-        random = saved.pop(RANDOM_NAME, {})
-        load_state = plan_load(self._state, saved, list(live | saved), _HINT)
-
-        def load() -> Resumed:
-            load_state()
-            for library, values in random.items():
-                active_adapters()[library].set_random_state(values)
-            chunks = contents.decoded(CHUNK_ELEMENTS) if same_ranks else {}
-            stands = standing(reader.catalog, checkpoint, ranks=[contents.rank])[0]
-            return Resumed(choice.after, checkpoint, stands, chunks)
-
-        return load
-
-    def _report_what_is_per_rank(self, contents: CheckpointReader) -> None:
-        checkpoint = contents.checkpoint
-        change = (
-            f"Step {checkpoint.step} was saved at a world size of {len(checkpoint.parts)}, and is "
-            f"resumed at {self._team.size}"
-        )
-        if differing := sorted(entries_that_differ(contents) - set(self._skip)):
-            raise MismatchError(
-                f"{change}. {', '.join(map(repr, differing))} belonged to each rank, and "
-                f"cannot be carried over. To go on without, resume with skip={differing}."
-            )
-        buffers = ", and DDP's buffers are rank 0's" if contents.leading else ""
-        logger.warning("%s, so random states are left as they are%s.", change, buffers)
+    head = run.head()
+    if not head.catalog.number:
+        return None
+    for path, problem in () if damaged else head.damaged.items():
+        logger.warning("%s is damaged: %s. Resuming from the commit before it.", path, problem)
+    return stack.enter_context(reading(run, newest))
 
 
-def check_one_run(runs: list[str]) -> None:
-    if others := set(runs) - {runs[0]}:
+def _with_id(checkpoint_id: int, head: Head) -> list[Checkpoint]:
+    return [plan.find_id(head.catalog, checkpoint_id)]
+
+
+def _open_own_part(reader: PartReader, ranks: Coordinator) -> CheckpointReader:
+    """If the world size has changed, no part is this rank's own, and all ranks read rank 0's."""
+    (checkpoint,) = reader.checkpoints
+    rank = ranks.rank if len(checkpoint.parts) == ranks.size else 0
+    return CheckpointReader(reader, checkpoint, rank)
+
+
+def _read_state(
+    workers: Workers,
+    ranks: Coordinator,
+    state: Mapping[str, Any],
+    skip: Collection[str],
+    allow_pickle: bool,
+    reader: PartReader,
+) -> tuple[CheckpointReader, Callable[[], None]]:
+    """Decode a checkpoint and check that it fits. Return it with the function that loads it."""
+    saved = _open_own_part(reader, ranks)
+    if unknown := set(skip) - {*state, *saved.state, RANDOM_NAME}:
+        raise UsageError(f"Cannot skip {min(unknown)!r}: neither state nor checkpoint has it.")
+    nodes = dict(saved.state)
+    if len(saved.checkpoint.parts) == ranks.size:
+        # Only the random states of the libraries that this process uses.
+        usable = [
+            pair for pair in tree.entries(saved.random).items() if pair[0] in active_adapters()
+        ]
+        nodes[RANDOM_NAME] = ["dict", *(item for pair in usable for item in pair)]
+    elif ranks.is_leader:
+        check_world_size_change(saved, state, skip, ranks.size)
+    nodes = {name: node for name, node in nodes.items() if name not in skip}
+    live = {name: value for name, value in state.items() if name not in skip}
+    values = read_values(saved, nodes, workers, allow_pickle=allow_pickle, into=live)
+    random = values.pop(RANDOM_NAME, {})
+    load_plan = plan_load(state, values, list(live | values), _MISMATCH_HINT)
+    load_plan.actions.append(partial(set_global_states, random))
+    return saved, load_plan.run
+
+
+def _check_same_run(runs: list[str]) -> None:
+    if others := set(runs) - set(runs[:1]):
         raise UsageError(
             f"The ranks name different runs, such as {runs[0]} and {min(others)}. Give all of "
             'them one URL, or pass group="local" for each to keep a run of its own.'
         )
-
-
-def _worst(outcomes: list[_Outcome]) -> list[_Outcome]:
-    return [max(outcomes, key=lambda one: (bool(one.damage), bool(one.expiry)))] * len(outcomes)
-
-
-def _usable_random(node: tree.Node) -> tree.Node:
-    """The random states of the libraries that this process uses."""
-    usable = [pair for pair in tree.entries(node).items() if pair[0] in active_adapters()]
-    return ["dict", *(item for pair in usable for item in pair)]

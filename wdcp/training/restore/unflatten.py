@@ -1,66 +1,102 @@
-"""From a checkpoint's tree and arrays back to Python values."""
+"""Turning a checkpoint's tree and arrays back into Python values."""
 
 import pickle
 from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
+from wdcp.codec.workers import Workers
 from wdcp.errors import UsageError, WdcpError
 from wdcp.format import tree
 from wdcp.format.dtypes import Words
-from wdcp.format.part import Piece
-from wdcp.training.adapters import adapter
+from wdcp.format.part import Box, Piece
+from wdcp.reader.checkpoint import CheckpointReader
+from wdcp.training.adapters import LIBRARIES, active_adapters, adapter
 from wdcp.training.adapters.base import Region, SavedObject
+from wdcp.training.restore.remap_keys import remap_keys
 
 
-class Builder:
-    """With `mark_objects`, what came from a `state_dict` is wrapped in a `SavedObject`."""
+def read_values(
+    saved: CheckpointReader,
+    nodes: Mapping[str, tree.Node],
+    workers: Workers,
+    *,
+    allow_pickle: bool,
+    into: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    """Decode some entries. With `into`, make them ready to load there, and sharded as it is."""
+    live = into or {}
+    nodes = {name: remap_keys(node, live.get(name), (name,)) for name, node in nodes.items()}
+    live_regions = {
+        name: region
+        for entry in nodes.keys() & live.keys()
+        for library in active_adapters().values()
+        if library.layout
+        for name, region in library.layout.regions(live[entry], (entry,))
+    }
+    wanted: dict[str, Box | None] = {}
+    regions = {}
+    for name, stored in (pair for node in nodes.values() for pair in tree.tensors(node)):
+        region = live_regions.get(name) or live_regions.get(name.rpartition(".")[0])
+        if region and region.shape == saved.tensor(stored).shape:
+            regions[stored] = region
+        wanted[stored] = regions[stored].box if stored in regions else None
+    values = unflatten(
+        ["list", *nodes.values()],
+        saved.arrays(wanted, workers),
+        allow_pickle=allow_pickle,
+        regions=None if into is None else regions,
+    )
+    return dict(zip(nodes, values, strict=True))
 
-    def __init__(
-        self,
-        arrays: Mapping[str, tuple[Piece, Words]],
-        regions: Mapping[str, Region],
-        *,
-        allow_pickle: bool,
-        mark_objects: bool,
-    ) -> None:
-        self._arrays, self._regions = arrays, regions
-        self._allow_pickle, self._mark_objects = allow_pickle, mark_objects
-        self._shared: dict[tuple[str, str], Any] = {}
 
-    def build(self, node: tree.Node) -> Any:
-        return tree.build(node, self._build_other)
+def unflatten(
+    node: tree.Node,
+    arrays: Mapping[str, tuple[Piece, Words]],
+    *,
+    allow_pickle: bool,
+    regions: Mapping[str, Region] | None = None,
+) -> Any:
+    """Build the value that a node describes, from its decoded arrays.
 
-    def _build_other(self, tag: str, children: list[Any]) -> Any:
+    Give `regions` if the value is to be loaded into a live state. Those tensors then become
+    shards, and whatever came from a `state_dict` is wrapped in a `SavedObject`.
+    """
+    tied: dict[tuple[str, str], Any] = {}
+
+    def build_other(tag: str, children: list[Any]) -> Any:
         if tag == tree.TENSOR:
-            return self._arrays[children[0]]
+            return arrays[children[0]]
         if tag == tree.OBJECT:
             kind, state, versions = children
             if versions is not None and isinstance(state, OrderedDict):
                 state._metadata = versions  # type: ignore[attr-defined]
-            return SavedObject(kind, state) if self._mark_objects else state
+            return state if regions is None else SavedObject(kind, state)
         if tag == tree.PICKLE:
-            return self._unpickle(*children[0])
-        library = tag.partition(".")[0]
-        if library not in ("torch", "numpy"):
+            return _unpickle(*children[0], allowed=allow_pickle)
+        if (library := tag.partition(".")[0]) not in LIBRARIES:
             raise tree.unknown_tag(tag)
-        value = adapter(library).build(tag, children)
-        if tag in ("torch.tensor", "numpy.array"):  # Tied tensors come back as one object.
-            name = children[0][0].name
-            value = self._regions[name].wrap(value) if name in self._regions else value
-            return self._shared.setdefault((tag, name), value)
-        return value
+        value = adapter(library).tensors.build(tag, children)
+        if tag not in ("torch.tensor", "numpy.array"):
+            return value
+        name = children[0][0].name
+        if regions and name in regions:
+            value = regions[name].wrap(value)
+        return tied.setdefault((tag, name), value)  # Tied tensors come back as one object.
 
-    def _unpickle(self, piece: Piece, words: Words) -> Any:
-        if not self._allow_pickle:
-            raise UsageError(
-                f"{piece.name} was saved with pickle, and loading that can run any code. If you "
-                "trust this run, pass allow_pickle=True (to `wdcp restore`, --allow-pickle)."
-            )
-        try:
-            return pickle.loads(words.data)
-        except Exception as error:
-            raise WdcpError(
-                f"Cannot unpickle {piece.name} ({error}). Make its class importable, or leave "
-                "that entry out."
-            ) from error
+    return tree.build(node, build_other)
+
+
+def _unpickle(piece: Piece, words: Words, *, allowed: bool) -> Any:
+    if not allowed:
+        raise UsageError(
+            f"{piece.name} was saved with pickle, and loading that can run any code. If you "
+            "trust this run, pass allow_pickle=True (to `wdcp restore`, --allow-pickle)."
+        )
+    try:
+        return pickle.loads(words.data)
+    except Exception as error:
+        raise WdcpError(
+            f"Cannot unpickle {piece.name} ({error}). Make its class importable, or leave "
+            "that entry out."
+        ) from error

@@ -1,8 +1,9 @@
-"""Deciding which tensors are coded together."""
+"""Deciding which tensors are encoded together."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 
+from wdcp.codec.predictors.base import Update
 from wdcp.codec.snapshot import Arrays
 from wdcp.format.limits import MAX_BUNDLE_PIECES
 from wdcp.format.part import Piece, Pieces
@@ -11,62 +12,64 @@ from wdcp.training.save.flatten import Flattener
 
 
 def bundle(
-    capture: Flattener,
+    flat: Flattener,
     buffers: Mapping[Piece, Buffer],
     moving: Collection[Piece],
     unchanged: Collection[Piece],
 ) -> dict[Pieces, Arrays]:
-    """Put each weight with its moments and its followers, and every other tensor by itself."""
-    sources, left = capture.sources, dict.fromkeys(buffers)
-    updates = {}
-    for one in capture.stepped:
-        if (
-            one.update
-            and one.weight
-            and all(name in sources for name in (one.weight, *one.moments))
-        ):
-            pieces = tuple(sources[name].piece for name in (one.weight, *one.moments))
-            alike = len({(piece.shape, piece.box) for piece in pieces}) == 1
-            if alike and len(left.keys() & pieces) == len(pieces):
-                counter = (
-                    buffers[sources[str(one.counter)].piece].native
-                    if one.counter in sources
-                    else None
-                )
-                count = counter.item() if counter is not None and not counter.shape else 0
-                updates[pieces] = one.update(count)
-                for piece in pieces:
-                    del left[piece]
+    """Bundle each weight with its moments and derived tensors, and every other tensor alone.
 
+    `moving` are the pieces that have been seen to change, and `unchanged` those that were not
+    copied because they are trusted to be as they were.
+    """
+    sources, specs = flat.sources, flat.optimizer_specs
+    updates = _updates(flat, buffers)
     weights = {pieces[0] for pieces in updates}
-    owned = {
-        sources[name].piece for one in capture.stepped for name in one.names if name in sources
-    }
-    followers = _followers(
+    stepped = {sources[name].piece for spec in specs for name in spec.names if name in sources}
+    derived = _match_derived(
         (piece for piece in buffers if piece in weights),
-        (piece for piece in left if piece in moving and piece not in owned),
+        (piece for piece in buffers if piece in moving and piece not in stepped),
     )
-    stepped = (sources[one.weight] for one in capture.stepped if one.weight in sources)
-    trained = {source.piece for source in stepped if not source.frozen}
+    all_weights = (sources[spec.weight] for spec in specs if spec.weight in sources)
+    trained = {source.piece for source in all_weights if not source.frozen}
     bundles = {}
     for pieces, update in updates.items():
-        pieces = (*pieces, *followers.get(pieces[0], ()))[:MAX_BUNDLE_PIECES]
-        bundles[pieces] = Arrays(
-            [buffers[piece].words for piece in pieces], update, trained=pieces[0] in trained
-        )
-        for piece in pieces:
-            left.pop(piece, None)
-    alone = {
-        (one,): Arrays([buffers[one].words], unchanged=one in unchanged, trained=one in trained)
-        for one in left
+        pieces = (*pieces, *derived.get(pieces[0], ()))[:MAX_BUNDLE_PIECES]
+        words = [buffers[piece].words for piece in pieces]
+        bundles[pieces] = Arrays(words, update, trained=pieces[0] in trained)
+    bundled = {piece for pieces in bundles for piece in pieces}
+    return bundles | {
+        (piece,): Arrays([buffer.words], unchanged=piece in unchanged, trained=piece in trained)
+        for piece, buffer in buffers.items()
+        if piece not in bundled
     }
-    return bundles | alone
 
 
-def _followers(weights: Iterable[Piece], candidates: Iterable[Piece]) -> dict[Piece, list[Piece]]:
-    """Match averages and rounded copies to weights, by shape and order within an entry.
+def _updates(flat: Flattener, buffers: Mapping[Piece, Buffer]) -> dict[Pieces, Update]:
+    """Return each weight and its moments that the codec can predict, with the update for them."""
+    sources, updates, taken = flat.sources, {}, set[Piece]()
+    for spec in flat.optimizer_specs:
+        names = (str(spec.weight), *spec.moments)
+        if not (spec.update and spec.weight and all(name in sources for name in names)):
+            continue
+        pieces = tuple(sources[name].piece for name in names)
+        alike = len({(piece.shape, piece.box) for piece in pieces}) == 1
+        if alike and len(set(pieces) - taken) == len(pieces):
+            counter = sources.get(spec.counter) if spec.counter else None
+            count = (
+                buffers[counter.piece].native.item() if counter and not counter.piece.shape else 0
+            )
+            updates[pieces] = spec.update(count)
+            taken.update(pieces)
+    return updates
 
-    Nothing ties a copy to its weight, so this is a guess. A wrong one costs bytes.
+
+def _match_derived(
+    weights: Iterable[Piece], candidates: Iterable[Piece]
+) -> dict[Piece, list[Piece]]:
+    """Match moving averages and rounded copies to weights, by shape and order within an entry.
+
+    Nothing ties such a copy to its weight, so this is a guess. A wrong guess only costs bytes.
     """
     by_shape: dict[object, list[Piece]] = defaultdict(list)
     for weight in weights:
@@ -75,12 +78,11 @@ def _followers(weights: Iterable[Piece], candidates: Iterable[Piece]) -> dict[Pi
     groups: dict[tuple[str, str, object], list[Piece]] = defaultdict(list)
     for piece in candidates:
         if piece.dtype in ("float32", "bfloat16"):
-            groups[piece.name.partition(".")[0], piece.dtype, (piece.shape, piece.box)].append(
-                piece
-            )
+            entry = piece.name.partition(".")[0]
+            groups[entry, piece.dtype, (piece.shape, piece.box)].append(piece)
     found: dict[Piece, list[Piece]] = defaultdict(list)
     for (*_, shape), group in groups.items():
         if len(group) == len(by_shape[shape]):
-            for weight, follower in zip(by_shape[shape], group, strict=True):
-                found[weight].append(follower)
+            for weight, copy in zip(by_shape[shape], group, strict=True):
+                found[weight].append(copy)
     return found

@@ -1,69 +1,164 @@
-"""The two reused copies of the state: the save being made, and the one before it."""
+"""Copying the live state into host buffers, which are reused from save to save."""
 
-from collections.abc import Hashable, Iterable
+import threading
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
+from wdcp.codec.encoder import Parent
 from wdcp.codec.snapshot import Snapshot
+from wdcp.errors import UsageError
 from wdcp.format.part import Piece
-from wdcp.training.adapters.base import Buffer, Source
+from wdcp.training.adapters.base import Buffer, Copier, Source, TensorAdapter
 from wdcp.training.save.bundling import bundle
-from wdcp.training.save.copying import Copy, copy_now
 from wdcp.training.save.flatten import Flattener
 
+Copy = tuple[Source, Buffer]
 
-class Buffers:
+
+class SnapshotPool:
+    """Two sets of buffers: the snapshot that is being saved, and the previous one.
+
+    This class owns the rule that the previous snapshot is the parent of the next delta. `take`
+    hands the parent out once and forgets its values, and only `set_parent`, after a commit,
+    supplies new ones. So whatever fails in between, the next save is a base.
+    """
+
     def __init__(self, *, overlap: bool = False) -> None:
+        self.parent = Parent()
         self._overlap = overlap
-        self._last: dict[Piece, Buffer] = {}
+        self._previous: dict[Piece, Buffer] = {}
         self._spare: dict[Piece, Buffer] = {}
+        # The pieces that have been seen to change. An average of the weights is one of these,
+        # although it needs no gradient and so looks frozen.
         self._moving: set[Piece] = set()
         # Each frozen tensor, with its version when it was last read.
         self._frozen: dict[Piece, tuple[Any, Hashable | None]] = {}
 
-    def snapshot(self, capture: Flattener, *, trust: bool = False) -> tuple[Snapshot, list[Copy]]:
-        """Copy the state over the snapshot before last, and return the copies left for later.
+    def take(
+        self, flat: Flattener, *, trust_frozen: bool = False
+    ) -> tuple[Snapshot, Parent, "DeferredCopy | None"]:
+        """Copy the state. Return the snapshot, its parent, and any copying that is left for later.
 
-        With `trust`, a frozen tensor is read only if its library reports a change.
+        With `trust_frozen`, a frozen tensor is read only if its library reports a change.
         """
-        stepped = {name for one in capture.stepped for name in one.names}
-        # A weight may need no gradient just now, as a GAN's do by turns, and still be training.
-        training = {one.weight for one in capture.stepped if one.active}
-        filled, frozen, unchanged = {}, {}, set()
+        parent, self.parent = self.parent, self.parent.without_values()
+        stepped = {name for spec in flat.optimizer_specs for name in spec.names}
+        # A weight can need no gradient just now and still be training, as a GAN's do by turns.
+        training = {spec.weight for spec in flat.optimizer_specs if spec.active}
+        buffers, frozen, unchanged = {}, {}, set()
         now: list[Copy] = []
         later: list[Copy] = []
-        for name, source in capture.sources.items():
+        for name, source in flat.sources.items():
             piece = source.piece
             is_frozen = source.frozen and piece not in self._moving and name not in training
-            buffer = filled[piece] = self._buffer_for(source, is_frozen)
+            buffer = buffers[piece] = self._buffer_for(source, is_frozen)
             if is_frozen:
                 frozen[piece] = source.origin, source.adapter.version(source.origin)
-                still = _is_same(frozen[piece], self._frozen.get(piece))
-                if trust and still:
+                holds_still = _is_same(frozen[piece], self._frozen.get(piece))
+                if trust_frozen and holds_still:
                     unchanged.add(piece)
                     continue
             else:
-                still = name in stepped
-            (later if self._overlap and still else now).append(Copy(source, buffer))
-        self._frozen = {}
+                holds_still = name in stepped  # Until the next optimizer step.
+            (later if self._overlap and holds_still else now).append((source, buffer))
+        self._frozen = {}  # If the copy fails, no frozen buffer can be trusted.
         copy_now(now)
         self._spare = {
-            piece: buffer for piece, buffer in self._last.items() if buffer is not filled.get(piece)
+            piece: old for piece, old in self._previous.items() if old is not buffers.get(piece)
         }
-        self._last, self._frozen = filled, frozen
-        return Snapshot(capture.tree, bundle(capture, filled, self._moving, unchanged)), later
+        self._previous, self._frozen = buffers, frozen
+        snapshot = Snapshot(flat.tree, bundle(flat, buffers, self._moving, unchanged))
+        # A frozen tensor was copied over its old value, so the parent no longer holds that.
+        intact = {
+            pieces: parent.arrays[pieces]
+            for pieces in snapshot.bundles
+            if pieces in parent.arrays and frozen.keys().isdisjoint(pieces)
+        }
+        return snapshot, replace(parent, arrays=intact), DeferredCopy(later) if later else None
 
-    def note_moved(self, pieces: Iterable[Piece]) -> None:
-        """A tensor that needs no gradient can still move, as an average of the weights does."""
-        self._moving.update(pieces)
-        self._moving.intersection_update(self._last)
+    def set_parent(self, parent: Parent, changed: Iterable[Piece] = ()) -> None:
+        """Record the run's newest checkpoint, and the pieces that changed in it."""
+        self.parent = parent
+        self._moving = self._previous.keys() & {*self._moving, *changed}
 
     def _buffer_for(self, source: Source, is_frozen: bool) -> Buffer:
-        # A frozen tensor needs no old value to be coded against, so it has just one buffer.
-        buffer = (self._last if is_frozen else self._spare).get(source.piece)
+        # A frozen tensor is not coded against its old value, so it needs only one buffer.
+        buffer = (self._previous if is_frozen else self._spare).get(source.piece)
         if buffer and buffer.adapter is source.adapter:
             return buffer
         return source.adapter.allocate(source)
 
 
+class DeferredCopy:
+    """The copies that `overlap=True` leaves to the save thread, until the next optimizer step."""
+
+    def __init__(self, copies: Sequence[Copy]) -> None:
+        self._copies = copies
+        self._versions = [source.adapter.version(source.origin) for source, _ in copies]
+        self._copiers = {
+            adapter: adapter.copier([each.value for each, _ in copies if each.adapter is adapter])
+            for adapter in {source.adapter for source, _ in copies}
+        }
+        self._done, self._lock = threading.Event(), threading.Lock()
+        self._changed: list[str] | None = None
+
+    def run(self) -> None:
+        try:
+            _copy(self._copies, self._copiers)
+        finally:
+            self._done.set()
+
+    def wait(self) -> None:
+        """Block until the copies are complete. After this, the live tensors may change."""
+        try:
+            self._done.wait()
+        except BaseException:
+            self.abandon()
+            raise
+        self._find_changes()
+
+    def abandon(self) -> None:
+        """Release anyone who waits, and make `check` fail."""
+        with self._lock:
+            self._changed = [source.piece.name for source, _ in self._copies]
+        self._done.set()
+
+    def check(self) -> None:
+        """Raise if a tensor changed too early.
+
+        Call this as late as possible, because torch counts a change only once it is complete.
+        """
+        if changed := self._find_changes():
+            raise UsageError(
+                f"{changed[0]} was changed between save() and the next optimizer.step(), while "
+                "overlap=True was still reading it. Call wait() before such a change."
+            )
+
+    def _find_changes(self) -> list[str]:
+        with self._lock:
+            if self._changed is None:
+                self._changed = [
+                    source.piece.name
+                    for (source, _), version in zip(self._copies, self._versions, strict=True)
+                    if source.adapter.version(source.origin) != version
+                ]
+            return self._changed
+
+
+def copy_now(copies: Sequence[Copy]) -> None:
+    adapters = {source.adapter for source, _ in copies}
+    _copy(copies, {adapter: adapter.copier() for adapter in adapters})
+
+
+def _copy(copies: Sequence[Copy], copiers: Mapping[TensorAdapter, Copier]) -> None:
+    with ExitStack() as stack:
+        copy = {adapter: stack.enter_context(copier) for adapter, copier in copiers.items()}
+        for source, buffer in copies:
+            copy[source.adapter](source.value, buffer)
+
+
 def _is_same(now: tuple[Any, Hashable | None], then: tuple[Any, Hashable | None] | None) -> bool:
+    """Return whether these are the same tensor at the same, known version."""
     return then is not None and now[0] is then[0] and now[1] is not None and now[1] == then[1]

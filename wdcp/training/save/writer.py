@@ -1,19 +1,20 @@
-"""One rank's share of each save, from snapshot to the commit that all ranks have in common."""
+"""From a snapshot to a commit: each rank uploads its part, and the leader commits them all."""
 
 import itertools
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import secrets
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from msgspec import Struct, structs
+from msgspec import structs
 
 from wdcp.codec.encoder import Parent, PartEncoder
 from wdcp.codec.quantising import quantise
 from wdcp.codec.snapshot import Snapshot
 from wdcp.codec.workers import Workers
-from wdcp.errors import BaseRequiredError, UnstorableError, UsageError
+from wdcp.errors import BaseRequiredError, ConflictError, UsageError
 from wdcp.format.catalog import Catalog, Checkpoint, Settings
 from wdcp.format.names import SaveId, part_name
 from wdcp.format.part import ChunkRef, Pieces
@@ -23,243 +24,214 @@ from wdcp.history.retention import is_milestone
 from wdcp.reader.parts import DamagedPartError, read_part
 from wdcp.reader.scrubbing import Scrubber
 from wdcp.repository.client import Run
-from wdcp.repository.interface import Receipt
 from wdcp.training.distributed.coordinator import Coordinator, Exchange
+from wdcp.training.distributed.sharding import check_replicas
+from wdcp.training.save.snapshots import DeferredCopy
+
+# What each rank sends to the leader: a save that names only its own part, and its replica digests.
+_Proposal = tuple[Save, dict[str, bytes]]
+# What the leader answers: the rank's next parent, the run's settings, and the bytes stored.
+_Answer = tuple[Parent, Settings, int]
 
 logger = logging.getLogger("wdcp")
 
 
-class Standing(Struct, frozen=True):
-    """What one rank needs to know of the last commit. The default is that it knows nothing."""
-
-    step: int | None = None
-    replay: int = 0
-    stored_bytes: int = 0
-    settings: Settings = Settings()
-    # The parts that this rank's next base may point into, with their sizes.
-    sources: dict[str, int] = {}
-
-
-def standing(catalog: Catalog, checkpoint: Checkpoint, ranks: Iterable[int]) -> list[Standing]:
-    replay, answers = plan.replay(catalog, checkpoint), []
-    for rank in ranks:
-        own = structs.replace(checkpoint, parts=checkpoint.parts[rank : rank + 1])
-        stored = catalog.parts[own.parts[0]].size + (0 if rank else checkpoint.commit_bytes)
-        sources = plan.needed_sizes(catalog, [own])
-        answers.append(Standing(checkpoint.step, replay, stored, catalog.settings, sources))
-    return answers
-
-
 @dataclass(frozen=True)
-class Turn:
-    """A save's place in the order of saves, which is the same on every rank."""
+class SaveJob:
+    """One save, as the training thread hands it to the background."""
 
-    number: int
-    round: Exchange
-
-
-@dataclass(frozen=True)
-class Request:
     step: int
     metrics: dict[str, float]
-    # Whatever the tolerance.
-    exact: bool = False
-
-
-@dataclass(frozen=True)
-class Draft:
+    # The save must be lossless, even if the run has a tolerance.
+    exact: bool
+    is_base: bool
     snapshot: Snapshot
-    request: Request
-    # At a base, the digests of what other ranks are meant to hold too.
-    replicas: dict[str, bytes]
-    # Can still call the save off, just before its commit.
-    confirm: Callable[[], None] | None
-
-
-class _Uploaded(Struct):
-    step: int
-    part: str
-    metrics: dict[str, float]
-    replicas: dict[str, bytes]
-    tolerance: float
+    # At a base, the digests of the tensors that other ranks should hold too.
+    replica_digests: dict[str, bytes]
+    deferred: DeferredCopy | None
+    exchange: Exchange
 
 
 class Writer:
-    """Only `next_turn` may be called while a `write` is under way."""
+    """Writes one rank's saves, from a resume or the start of a run until the next resume.
+
+    `overrides` are the run's settings that the user gave.
+    """
 
     def __init__(
         self,
         run: Run,
         workers: Workers,
-        team: Coordinator,
+        coordinator: Coordinator,
         overrides: Mapping[str, Any],
         tolerance: float,
     ) -> None:
-        self.team, self._tolerance = team, tolerance
-        self._run, self._workers, self._overrides = run, workers, overrides
-        self._turns = itertools.count(1)
-        self._after = 0
-        self._resumed: Checkpoint | None = None
-        self._standing, self._past, self._replicated = Standing(), Parent(), False
+        self.coordinator, self._run, self._workers = coordinator, run, workers
+        self._overrides, self._tolerance = overrides, tolerance
         self._scrubber = Scrubber()
+        self.continue_from(Catalog(), None)
 
-    def continue_from(
-        self,
-        after: int,
-        resumed: Checkpoint,
-        stands: Standing,
-        chunks: dict[Pieces, list[ChunkRef]],
-    ) -> None:
-        self._after, self._resumed = after, resumed
-        self._standing, self._past = stands, Parent(chunks, stands.sources)
+    def continue_from(self, catalog: Catalog, resumed: Checkpoint | None) -> None:
+        """Follow this checkpoint. Commits fail if someone else has saved since `catalog`."""
+        self._epoch, self._resumed = catalog.epoch, resumed
+        self._settings = with_overrides(catalog.settings, self._overrides)
 
-    def next_turn(self) -> Turn:
-        number = next(self._turns)
-        return Turn(number, self.team.round(f"save{number}"))
-
-    def doubt_parent(self) -> None:
-        """Make the next save a base."""
-        self._past = replace(self._past, parent=None, arrays={})
-
-    @property
-    def _settings(self) -> Settings:
-        return with_overrides(self._standing.settings, self._overrides)
-
-    def base_is_due(self, step: int) -> bool:
-        last, settings = self._standing, self._settings
+    def base_is_due(self, step: int, parent: Parent) -> bool:
         return (
-            last.step is None
-            or not self._past.parent
-            or last.replay >= settings.max_replay
-            or is_milestone(step, last.step, settings.keep_every)
+            not parent.part
+            or parent.depth >= self._settings.max_replay
+            or is_milestone(step, parent.step, self._settings.keep_every)
         )
 
-    def write(self, turn: Turn, draft: Draft) -> tuple[PartEncoder, int]:
-        """Make a save durable. Return the part that was sent, and the bytes stored for it."""
-        base_is_due, delta = self.base_is_due(draft.request.step), self._past
-        # Until this save is known to have committed, the next cannot build on anything.
-        self.doubt_parent()
-        this_round = turn.round
-        if self._tolerance:
-            exact = this_round.decide(base_is_due or self._needs_exact(draft.request), _any, bool)
-            with this_round.again() as this_round:
-                if not exact:
-                    snapshot = quantise(
-                        draft.snapshot, delta.arrays, self._tolerance, self._workers
-                    )
-                    draft = replace(draft, snapshot=snapshot)
-        # A server with a replica makes the base from a delta.
-        as_delta = delta.parent and (self._replicated or not base_is_due)
-        pasts = [*([delta] if as_delta else []), self._past, Parent()]
+    def write(self, job: SaveJob, parent: Parent) -> tuple[Parent, PartEncoder, int]:
+        """Make a save durable. Return the next parent, the part, and the bytes stored for it."""
+        job, tolerance = self._apply_tolerance(job, parent)
         try:
-            return self._save(2 * turn.number, this_round, draft, pasts, base_is_due)
+            return self._upload_and_commit(job, parent, tolerance, serial=2 * job.exchange.number)
         except BaseRequiredError as error:
-            logger.info("Step %d is sent again, in full. %s", draft.request.step, error)
-        return self._save(2 * turn.number + 1, this_round.again(), draft, [Parent()], True)
+            # The leader's commit was refused, and so every rank gets here.
+            logger.info("Step %d is sent again, in full. %s", job.step, error)
+        return self._upload_and_commit(job, Parent(), tolerance, serial=2 * job.exchange.number + 1)
 
-    def _needs_exact(self, request: Request) -> bool:
-        metric, _, count = self._settings.keep_best
-        # Saving a step again replaces it, and it may have had to be exact.
-        again = request.step == self._standing.step
-        return request.exact or again or bool(count and metric in request.metrics)
+    def write_all_ranks(
+        self, step: int, snapshots: Iterable[Snapshot], metrics: Mapping[str, float]
+    ) -> Catalog:
+        """Start a run from one process, with a snapshot for each rank, as an import or copy does.
 
-    def _save(
-        self,
-        serial: int,
-        this_round: Exchange,
-        draft: Draft,
-        pasts: list[Parent],
-        base_is_due: bool,
-    ) -> tuple[PartEncoder, int]:
-        save = SaveId(self._after, self.team.session, serial)
-        with this_round:
-            part, receipt = self._upload(save, draft, pasts, base_is_due)
-            if draft.confirm:
-                draft.confirm()
-            request, tolerance = draft.request, self._tolerance * draft.snapshot.quantised
-            if self._resumed and request.step == self._resumed.step:
-                tolerance = self._resumed.tolerance  # Saving it again does not undo its error.
-            uploaded = _Uploaded(
-                request.step, part.name, request.metrics, draft.replicas, tolerance
-            )
-            stands = this_round.decide(uploaded, partial(self._commit, save), Standing)
+        The snapshots are stored as they are, and marked with this writer's tolerance.
+        """
+        save = SaveId(self._epoch, secrets.token_hex(8), serial=1)
+
+        def upload(rank: int, snapshot: Snapshot) -> str:
+            return self._send(_part_names(save, rank), snapshot, Parent()).name
+
+        # Unlike a loop's variable, `map` lets go of each snapshot before the next one is made.
+        parts = tuple(map(upload, itertools.count(), snapshots))
+        return self._run.commit(
+            Save(save, step, parts, 0, metrics, self._overrides, self._tolerance)
+        )
+
+    def _apply_tolerance(self, job: SaveJob, parent: Parent) -> tuple[SaveJob, float]:
+        """Quantise the snapshot if it may be approximate. Return the tolerance to record for it."""
+        if self._tolerance:
+            metric, _, keep = self._settings.keep_best
+            competes = bool(keep and metric in job.metrics)
+            # Saving a step again replaces it, and the first save may have had to be exact.
+            exact = job.exact or job.is_base or competes or job.step == parent.step
+            # The ranks vote, because only one of them may have the metric.
+            if not job.exchange.broadcast(any(job.exchange.gather(exact, bool)), bool):
+                snapshot = quantise(job.snapshot, parent.arrays, self._tolerance, self._workers)
+                job = replace(job, snapshot=snapshot)
+        if self._resumed and job.step == self._resumed.step:
+            return job, self._resumed.tolerance  # Saving it again does not undo its error.
+        return job, self._tolerance if job.snapshot.quantised else 0.0
+
+    def _upload_and_commit(
+        self, job: SaveJob, parent: Parent, tolerance: float, serial: int
+    ) -> tuple[Parent, PartEncoder, int]:
+        save_id = SaveId(self._epoch, self.coordinator.session, serial)
+        resumed = self._resumed.id if self._resumed else 0
+        with job.exchange as exchange:
+            part = self._upload(save_id, job, parent)
+            if job.deferred:
+                job.deferred.check()
+            save = Save(save_id, job.step, (part.name,), resumed, job.metrics, {}, tolerance)
+            proposals = exchange.gather((save, job.replica_digests), _Proposal)
+            answers = self._commit(proposals) if self.coordinator.is_leader else []
+            committed, self._settings, stored_bytes = exchange.scatter(answers, _Answer)
         self._scrubber.note_written(part.size)
-        self._standing, self._replicated = stands, receipt.replicated
-        chunks = _unplaced(part) if receipt.folded else part.chunks
-        self._past = Parent(chunks, stands.sources, part.name, draft.snapshot.bundles)
-        return part, stands.stored_bytes
+        compacted = job.is_base and part.parent_name
+        chunks = _without_locations(part) if compacted else part.chunks
+        next_parent = replace(committed, chunks=chunks, part=part.name, arrays=job.snapshot.bundles)
+        return next_parent, part, stored_bytes
 
-    def _upload(
-        self, save: SaveId, draft: Draft, pasts: list[Parent], base_is_due: bool
-    ) -> tuple[PartEncoder, Receipt]:
-        """Lean on each past in turn, until one holds."""
-        names = (part_name(save, self.team.rank, attempt) for attempt in itertools.count())
-        for past in pasts[:-1]:
+    def _upload(self, save: SaveId, job: SaveJob, parent: Parent) -> PartEncoder:
+        """Try a delta, then a base that reuses stored chunks, then a full base.
+
+        Where a base is due, the delta is offered for the repository to compact into one.
+        """
+        send = partial(self._send, _part_names(save, self.coordinator.rank), job.snapshot)
+        if parent.part:
             try:
-                return self._send(names, draft.snapshot, past, base_is_due)
+                return send(parent, compact=job.is_base)
             except BaseRequiredError as error:
-                logger.info("Step %d is sent again, as a base. %s", draft.request.step, error)
-            except DamagedPartError as error:
-                logger.warning(
-                    "%s Step %d is stored in full, without it.", error, draft.request.step
-                )
-        return self._send(names, draft.snapshot, pasts[-1], base_is_due)
+                level = logging.DEBUG if job.is_base else logging.INFO
+                logger.log(level, "Step %d is sent again, as a base. %s", job.step, error)
+        if parent.chunks:
+            try:
+                part = send(parent.without_values())
+                self._scrubber.scrub(part, partial(read_part, self._run), self._workers)
+                return part
+            except (BaseRequiredError, DamagedPartError) as error:
+                logger.warning("%s Step %d is stored in full, without it.", error, job.step)
+        return send(Parent())
 
     def _send(
-        self, names: Iterator[str], snapshot: Snapshot, past: Parent, base_is_due: bool
-    ) -> tuple[PartEncoder, Receipt]:
-        compact = base_is_due and past.parent is not None
-        part = self._run.upload(
-            lambda: PartEncoder(next(names), snapshot, past, self._workers), compact=compact
+        self, names: Iterator[str], snapshot: Snapshot, parent: Parent, *, compact: bool = False
+    ) -> PartEncoder:
+        return self._run.upload(
+            lambda: PartEncoder(next(names), snapshot, parent, self._workers), compact=compact
         )
-        receipt = Receipt(self._run._replicated, compact)
-        # A replica has decoded all that the base points at.
-        if not (past.parent or receipt.replicated):
-            self._scrubber.scrub(part, partial(read_part, self._run), self._workers)
-        return part, receipt
 
-    def _commit(self, save: SaveId, uploads: list[_Uploaded]) -> list[Standing]:
-        """Run by the leader, once every rank's part is durable."""
-        _check_agreement(uploads, self.team.members)
-        parts = tuple(one.part for one in uploads)
-        metrics = {name: value for one in uploads[::-1] for name, value in one.metrics.items()}
-        tolerance = max(one.tolerance for one in uploads)
-        resumed = self._resumed.id if self._resumed else 0
-        catalog = self._run.commit(
-            Save(save, uploads[0].step, parts, resumed, metrics, self._overrides, tolerance)
-        )
+    def _commit(self, proposals: list[_Proposal]) -> list[_Answer]:
+        """Commit all ranks' parts as one checkpoint. Only the leader runs this."""
+        saves, members = [save for save, _ in proposals], self.coordinator.members
+        merged = replace(_merge(saves, members), settings=self._overrides)
+        check_replicas([digests for _, digests in proposals], members)
+        catalog = self._run.commit(merged)
         for checkpoint in catalog.checkpoints:
-            if checkpoint.parts == parts:
-                return standing(catalog, checkpoint, range(len(parts)))
-        return [Standing()] * len(parts)  # Another writer has dropped it already.
+            if checkpoint.parts == merged.parts:
+                sizes = [catalog.parts[part].size for part in checkpoint.parts]
+                sizes[0] += checkpoint.commit_bytes
+                parents = parents_at(catalog, checkpoint, range(len(saves)))
+                return list(zip(parents, itertools.repeat(catalog.settings), sizes))
+        # Another writer has dropped the checkpoint already, and the next commit will say so.
+        return [(Parent(), self._settings, 0)] * len(saves)
 
 
-def _any(votes: list[bool]) -> list[bool]:
-    """Only one rank may have the metric that a save competes on."""
-    return [any(votes)] * len(votes)
+def check_empty(run: Run, hint: str) -> None:
+    """Raise if the run has checkpoints, which a writer that has not resumed must not add to."""
+    if timeline := run.head().catalog.timeline:
+        raise ConflictError(
+            f"{run.name} already holds checkpoints, up to step {timeline[-1].step}, and was left "
+            f"as it is. {hint}"
+        )
 
 
-def _check_agreement(uploads: list[_Uploaded], members: tuple[int, ...]) -> None:
-    first_seen: dict[str, tuple[int, bytes]] = {}
-    for rank, upload in zip(members, uploads, strict=True):
-        if upload.step != uploads[0].step:
+def parents_at(catalog: Catalog, checkpoint: Checkpoint, ranks: Iterable[int]) -> list[Parent]:
+    """Return what the catalog says of a checkpoint as the parent of these ranks' next save."""
+    depth, parents = plan.replay(catalog, checkpoint), []
+    for rank in ranks:
+        own = structs.replace(checkpoint, parts=checkpoint.parts[rank : rank + 1])
+        sources = plan.needed_sizes(catalog, [own])
+        parents.append(Parent(sources=sources, step=checkpoint.step, depth=depth))
+    return parents
+
+
+def _part_names(save: SaveId, rank: int) -> Iterator[str]:
+    """Each attempt at an upload has its own name, because one that was given up may yet arrive."""
+    return (part_name(save, rank, attempt) for attempt in itertools.count())
+
+
+def _merge(saves: list[Save], members: tuple[int, ...]) -> Save:
+    """Combine the ranks' saves into one. Where ranks give the same metric, the lowest wins."""
+    for rank, save in zip(members, saves, strict=True):
+        if save.step != saves[0].step:
             raise UsageError(
-                f"Rank {members[0]} is saving step {uploads[0].step}, and rank {rank} step "
-                f"{upload.step}. Call save() or report() at the same steps on every rank."
+                f"Rank {members[0]} is saving step {saves[0].step}, and rank {rank} step "
+                f"{save.step}. Call save() or report() at the same steps on every rank."
             )
-        for name, digest in upload.replicas.items():
-            other, expected = first_seen.setdefault(name, (rank, digest))
-            if digest != expected:
-                raise UnstorableError(
-                    f"{name} should be the same on ranks {other} and {rank}, and is not. Find "
-                    "what changes it on one rank alone. If that is meant, save the module "
-                    "without its DDP wrapper, and each rank keeps its own."
-                )
+    return replace(
+        saves[0],
+        parts=tuple(save.parts[0] for save in saves),
+        metrics={name: value for save in saves[::-1] for name, value in save.metrics.items()},
+        tolerance=max(save.tolerance for save in saves),
+    )
 
 
-def _unplaced(part: PartEncoder) -> dict[Pieces, list[ChunkRef]]:
-    """The server stored other bytes under this part's name, so no base may point into it."""
+def _without_locations(part: PartEncoder) -> dict[Pieces, list[ChunkRef]]:
+    """Keep later bases from pointing into a compacted part, whose stored layout is not known."""
     return {
-        pieces: [one._replace(part="") if one.part == part.name else one for one in records]
-        for pieces, records in part.chunks.items()
+        pieces: [ref._replace(part="") if ref.part == part.name else ref for ref in refs]
+        for pieces, refs in part.chunks.items()
     }

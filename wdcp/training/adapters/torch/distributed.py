@@ -1,4 +1,4 @@
-"""What torch.distributed knows: who the ranks are, and which tensors they hold together."""
+"""torch.distributed: which ranks there are, and how DDP and DTensors lay tensors across them."""
 
 import math
 import zlib
@@ -12,13 +12,15 @@ from torch import Tensor, nn
 
 from wdcp.errors import UsageError
 from wdcp.format.part import Box
+from wdcp.format.records import Hasher
 from wdcp.format.tree import Path, dotted
-from wdcp.training.adapters.base import Region, Shard, Sharing, refuse
-from wdcp.training.adapters.torch import modules, optimizers
-from wdcp.training.adapters.torch.tensors import is_dtensor
+from wdcp.training.adapters.base import Region, Shard, unstorable
+from wdcp.training.adapters.torch import modules
+from wdcp.training.adapters.torch.tensors import as_bytes, is_dtensor
+from wdcp.training.adapters.torch.wrappers import unwrap_accelerated
 from wdcp.training.distributed.coordinator import Coordinator
 
-# These shard state in ways of their own, under names that say nothing of it.
+# These shard their state without saying so in their `state_dict`, so it cannot be reassembled.
 _UNSUPPORTED_PACKAGES = {"deepspeed": "DeepSpeed", "fairscale": "FairScale"}
 _UNSUPPORTED_CLASSES = {
     "ZeroRedundancyOptimizer",
@@ -32,21 +34,19 @@ def is_running() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
-def team(group: Any) -> Coordinator:
+def coordinator(group: Any) -> Coordinator | None:
     if not is_running():
-        if group not in (None, "local"):
-            raise UsageError('group must be "local", unless torch.distributed has been started.')
-        return Coordinator([0], 0, None)
+        return None
     if group == "local":
-        return Coordinator([dist.get_rank()], 0, None)
+        return Coordinator([dist.get_rank()])
     if group is not None and not isinstance(group, dist.ProcessGroup):
         raise UsageError(f'group must be "local" or a process group with this rank, not {group!r}.')
     members = dist.get_process_group_ranks(group or dist.GroupMember.WORLD)
     prefix = f"wdcp/{zlib.crc32(repr(members).encode())}"
     store: Any = dist.distributed_c10d._get_default_store()
     # A connection of our own is not held up when training blocks on the store.
-    board: Any = dist.PrefixStore(prefix, store.clone() if hasattr(store, "clone") else store)
-    return Coordinator(members, members.index(dist.get_rank()), board)
+    own: Any = dist.PrefixStore(prefix, store.clone() if hasattr(store, "clone") else store)
+    return Coordinator(members, members.index(dist.get_rank()), own)
 
 
 def check_supported(value: Any, path: Path) -> None:
@@ -56,7 +56,7 @@ def check_supported(value: Any, path: Path) -> None:
         partitioned = any(hasattr(p, "ds_id") for p in getattr(one, "_parameters", {}).values())
         if name := "DeepSpeed" if partitioned else _unsupported(kind):
             hint = "Use DDP, or FSDP2 (fully_shard), with an ordinary optimizer."
-            raise refuse(path, f"sharded by {name}, which wdcp cannot put together", hint)
+            raise unstorable(path, f"sharded by {name}, which wdcp cannot put together", hint)
 
 
 @lru_cache(maxsize=1024)
@@ -69,75 +69,87 @@ def _unsupported(kind: type) -> str | None:
     return None
 
 
-def sharing(objects: Sequence[Any], values: Mapping[str, Any]) -> Sharing:
-    found = Sharing([], [])
+def shards(objects: Sequence[Any], tensors: Mapping[str, Any]) -> list[tuple[Any, Shard]]:
     if not is_running():
-        return found
-    for name, value in values.items():
-        if is_dtensor(value):
-            found.shares.append((value, _share_of(value, (name,))))
-    groups: dict[Tensor, Any] = {}
-    for wrapper in _ddp_wrappers(objects):
-        ignored = wrapper.parameters_to_ignore
-        for name, weight in wrapper.module.named_parameters():
-            if name not in ignored and not is_dtensor(weight):
-                groups[weight] = wrapper.process_group
-        if wrapper.broadcast_buffers:
-            found.leading.extend(
-                one for n, one in wrapper.module.named_buffers() if n not in ignored
-            )
-    for optimizer in map(optimizers.unwrapped, objects):
+        return []
+    found = [(each, _shard_of(each, (name,))) for name, each in tensors.items() if is_dtensor(each)]
+    groups = _replicated_by_ddp(objects)
+    ranks = {group: frozenset(dist.get_process_group_ranks(group)) for group in {*groups.values()}}
+    for tensor, group in groups.items():
+        whole = Box((0,) * tensor.ndim, tuple(tensor.shape))
+        shard = Shard(tensor.detach(), whole, ranks[group], group.size(), group.rank())
+        found.append((tensor, shard))
+    return found
+
+
+def broadcast_buffers(objects: Sequence[Any]) -> list[Any]:
+    return [
+        buffer
+        for wrapper in _ddp_wrappers(objects)
+        for name, buffer in wrapper.module.named_buffers()
+        if wrapper.broadcast_buffers and name not in wrapper.parameters_to_ignore
+    ]
+
+
+def digest(local: Tensor) -> bytes:
+    return Hasher(as_bytes(local).numpy().data).digest()
+
+
+def _replicated_by_ddp(objects: Sequence[Any]) -> dict[Tensor, Any]:
+    """Return the weights that DDP keeps equal, and their moments, each with its process group."""
+    groups: dict[Tensor, Any] = {
+        weight: wrapper.process_group
+        for wrapper in _ddp_wrappers(objects)
+        for name, weight in wrapper.module.named_parameters()
+        if name not in wrapper.parameters_to_ignore and not is_dtensor(weight)
+    }
+    for optimizer in map(unwrap_accelerated, objects):
         # Only torch's own optimizers are known to keep the same state on every rank.
-        if isinstance(optimizer, torch.optim.Optimizer) and type(optimizer).__module__.startswith(
-            "torch.optim"
-        ):
+        is_builtin = type(optimizer).__module__.startswith("torch.optim")
+        if is_builtin and isinstance(optimizer, torch.optim.Optimizer):
             for weight, state in optimizer.state.items():
                 for key, value in state.items() if weight in groups else ():
                     if key != "step" and isinstance(value, Tensor) and value.shape == weight.shape:
                         groups[value] = groups[weight]
-    ranks = {group: frozenset(dist.get_process_group_ranks(group)) for group in {*groups.values()}}
-    for tensor, group in groups.items():
-        whole = Box((0,) * tensor.ndim, tuple(tensor.shape))
-        share = Shard(tensor.detach(), whole, ranks[group], group.size(), group.rank())
-        found.shares.append((tensor, share))
-    return found
+    return groups
 
 
 def _ddp_wrappers(objects: Sequence[Any]) -> Iterator[Any]:
-    for module in (one for one in objects if isinstance(one, nn.Module)):
-        ddp = nn.parallel.DistributedDataParallel
-        yield from (one for one in module.modules() if isinstance(one, ddp))
+    ddp = nn.parallel.DistributedDataParallel
+    for root in objects if is_running() else ():
+        if isinstance(root, nn.Module):
+            yield from (module for module in root.modules() if isinstance(module, ddp))
 
 
-def _share_of(tensor: Any, path: Path) -> Shard:
+def _shard_of(tensor: Any, path: Path) -> Shard:
     layout = _layout(tensor.device_mesh, tensor.placements, tensor.shape)
     if layout is None or layout[0].shape != tensor._local_tensor.shape:
         what = f"a DTensor placed as {tensor.placements}, of which this rank holds no one block"
-        raise refuse(path, what, "Redistribute it to Shard or Replicate placements.")
+        raise unstorable(path, what, "Redistribute it to Shard or Replicate placements.")
     return Shard(tensor._local_tensor.detach(), *layout)
 
 
 @lru_cache(maxsize=4096)
 def _layout(mesh: Any, placements: Any, shape: Any) -> tuple[Box, frozenset[int], int, int] | None:
-    """This rank's block, the mesh's ranks, how many hold that block, and which of them this is."""
+    """Return a `Shard`'s fields from `box` on, or None if this rank holds no single block."""
     from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
     if (where := mesh.get_coordinate()) is None:
         return None
-    copies, copy = 1, 0
+    replicas, replica = 1, 0
     for axis, placement in enumerate(placements):
         if placement.is_replicate():
-            copies, copy = copies * mesh.size(axis), copy * mesh.size(axis) + where[axis]
+            replicas, replica = replicas * mesh.size(axis), replica * mesh.size(axis) + where[axis]
         elif placement.is_partial() or not _is_one_block(mesh, placements, shape, axis):
             return None
     sides, offset = compute_local_shape_and_global_offset(shape, mesh, placements)
-    # torch puts an empty shard anywhere.
+    # torch may give an empty shard an offset outside the tensor.
     box = Box(tuple(offset) if all(sides) else (0,) * len(shape), tuple(sides))
-    return box, frozenset(mesh.mesh.flatten().tolist()), copies, copy
+    return box, frozenset(mesh.mesh.flatten().tolist()), replicas, replica
 
 
 def _is_one_block(mesh: Any, placements: Any, shape: Any, axis: int) -> bool:
-    """A strided shard is one only as FSDP2 makes it: evenly, on top of tensor parallelism."""
+    """A strided shard is one block only as FSDP2 makes it: evenly, over tensor parallelism."""
     placement = placements[axis]
     if not hasattr(placement, "split_factor"):
         return bool(placement.is_shard())
@@ -152,11 +164,11 @@ def _is_one_block(mesh: Any, placements: Any, shape: Any, axis: int) -> bool:
 
 
 def regions(value: Any, path: Path) -> Iterator[tuple[str, Region]]:
-    """The blocks of this live value that this rank needs. An optimizer's go by their prefix."""
+    """Yield the blocks that this rank needs. An optimizer's state takes its weight's, by prefix."""
     if not is_running():
         return
     if is_dtensor(value):
-        box = _share_of(value, path).box
+        box = _shard_of(value, path).box
         yield dotted(path), Region(tuple(value.shape), box, partial(_shard_like, value))
     elif isinstance(value, torch.optim.Optimizer):
         weights = (weight for group in value.param_groups for weight in group["params"])

@@ -9,77 +9,65 @@ import torch
 from torch import nn
 
 from wdcp.format.tree import Path
-from wdcp.training.adapters.base import LoadPlan
 from wdcp.training.adapters.torch import tensors
-
-_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
-
-
-def _wrapped_child(module: object) -> str | None:
-    if isinstance(module, _PARALLEL):
-        return "module"
-    return "_orig_mod" if type(module).__name__ == "OptimizedModule" else None
-
-
-def unwrapped(module: nn.Module) -> nn.Module:
-    while child := _wrapped_child(module):
-        module = getattr(module, child)
-    return module
+from wdcp.training.adapters.torch.wrappers import unwrap_module, wrapped_child
+from wdcp.training.restore.load_plan import LoadPlan
 
 
 def _plain_name(root: nn.Module, key: str) -> str:
+    """Return a `state_dict` key without the segments that wrappers within `root` have added."""
     if "module" not in key and "_orig_mod" not in key:
         return key
     kept = []
     module: Any = root
     for segment in key.split("."):
-        if segment != _wrapped_child(module):
+        if segment != wrapped_child(module):
             kept.append(segment)
         module = getattr(module, "_modules", {}).get(segment)
     return ".".join(kept)
 
 
 def _live_state(module: nn.Module) -> Any:
-    # Parameters themselves say whether they are frozen, and detaching each takes time.
+    # `keep_vars` keeps `requires_grad`, which shows frozen weights, and saves detaching each one.
     if type(module).state_dict is nn.Module.state_dict:
         return module.state_dict(keep_vars=True)
     return module.state_dict()
 
 
 def state_of(module: nn.Module) -> Any:
-    module = unwrapped(module)
+    module = unwrap_module(module)
     live = _live_state(module)
     state: Any = OrderedDict((_plain_name(module, key), value) for key, value in live.items())
     if metadata := getattr(live, "_metadata", None):
-        # A wrapper comes before its child, whose entry then takes the name over.
+        # A wrapper and its child get the same plain name. The child comes later, and so wins.
         state._metadata = {_plain_name(module, key): value for key, value in metadata.items()}
     return state
 
 
-def plan_load(module: nn.Module, saved: Any, path: Path, loading: LoadPlan) -> None:
-    module = unwrapped(module)
+def plan_load(module: nn.Module, saved: Any, path: Path, plan: LoadPlan) -> None:
+    module = unwrap_module(module)
     live = _live_state(module)
     if not isinstance(saved, Mapping):
-        loading.reject(path, f"saved as a {type(saved).__name__}, but is now a module")
+        plan.reject(path, f"saved as a {type(saved).__name__}, but is now a module")
         return
     keys = {_plain_name(module, key): key for key in live}
     for name in saved.keys() - keys.keys():
-        loading.reject((*path, name), "saved, but not in the model")
+        plan.reject((*path, name), "saved, but not in the model")
     state: Any = OrderedDict((key, saved.get(name)) for name, key in keys.items())
     for name, key in keys.items():
         if name not in saved:
-            loading.reject((*path, name), "in the model, but was not saved")
+            plan.reject((*path, name), "in the model, but was not saved")
         elif isinstance(live[key], torch.Tensor) and not _takes_any_shape(module, key, live[key]):
             # torch's own copy fails on expanded views and some dtypes. Given the tensor that it
             # already has, it copies nothing, and still runs the module's hooks.
-            tensors.plan_load(live[key], saved[name], (*path, name), loading)
+            tensors.plan_load(live[key], saved[name], (*path, name), plan)
             state[key] = live[key]
 
     versions = getattr(saved, "_metadata", {})
     state._metadata = {
         key: versions.get(_plain_name(module, key), {}) for key in getattr(live, "_metadata", ())
     }
-    loading.actions.append(partial(_load, module, state))
+    plan.actions.append(partial(_load, module, state))
 
 
 def _load(module: nn.Module, state: Any) -> None:
@@ -94,7 +82,7 @@ def _initialised(module: nn.Module) -> list[torch.Tensor]:
 
 
 def _takes_any_shape(module: nn.Module, key: str, tensor: torch.Tensor) -> bool:
-    """Lazy modules and quantization observers resize themselves, and extra state is free-form."""
+    """Return True for lazy modules and observers, which resize themselves, and for extra state."""
     if key.endswith("_extra_state"):
         return True
     owner: Any = module

@@ -1,4 +1,4 @@
-"""Loading optimizers, without a change of dtype."""
+"""Loading an optimizer's state with exactly the dtypes and values that were saved."""
 
 import copy
 from collections import deque
@@ -12,8 +12,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from wdcp.format.tree import Path
-from wdcp.training.adapters.base import LoadPlan, SavedObject
+from wdcp.training.adapters.base import SavedObject
 from wdcp.training.adapters.torch import tensors
+from wdcp.training.restore.load_plan import LoadPlan
 
 # State under these names has its parameter's shape in all of torch's own optimizers.
 _PER_ELEMENT = {"exp_avg", "momentum_buffer", "square_avg", "sum", "ax", "prev", "variance"}
@@ -21,27 +22,19 @@ _PER_ELEMENT |= {"exp_avg_sq", "exp_inf"}
 # Adafactor's state has that shape too, but for one axis.
 _AVERAGED_AXIS = {"row_var": -1, "col_var": -2}
 _SEQUENCES = (list, tuple, deque)
-# torch rebuilds whatever it can iterate, item by item, which garbles these or fails on them.
+# `load_state_dict` rebuilds any iterable item by item, which corrupts these or fails on them.
 _MANGLED = (str, range, np.ndarray)
-_WRAPPED = {"AcceleratedOptimizer": "optimizer", "AcceleratedScheduler": "scheduler"}
 
 
-def unwrapped(value: Any) -> Any:
-    """The optimizer or scheduler within Accelerate's wrappers, or else the value itself."""
-    while child := _WRAPPED.get(type(value).__name__):
-        value = getattr(value, child)
-    return value
-
-
-def plan_load(optimizer: Optimizer, saved: SavedObject, path: Path, loading: LoadPlan) -> None:
+def plan_load(optimizer: Optimizer, saved: SavedObject, path: Path, plan: LoadPlan) -> None:
     state = saved.state
-    own = type(optimizer).__module__.startswith("torch.optim")
-    if own and isinstance(getattr(torch.optim, saved.kind, None), type):
-        loading.compare(path, saved.kind, type(optimizer).__name__)
+    builtin = type(optimizer).__module__.startswith("torch.optim")
+    if builtin and isinstance(getattr(torch.optim, saved.kind, None), type):
+        plan.compare(path, saved.kind, type(optimizer).__name__)
     if not (isinstance(state, Mapping) and {"state", "param_groups"} <= state.keys()):
-        if own:
-            loading.reject(path, f"saved as a {saved.kind}, but is now an optimizer")
-        loading.actions.append(partial(optimizer.load_state_dict, state))
+        if builtin:
+            plan.reject(path, f"saved as a {saved.kind}, but is now an optimizer")
+        plan.actions.append(partial(optimizer.load_state_dict, state))
         return
     saved_groups, groups = (
         [group["params"] for group in side]
@@ -49,7 +42,7 @@ def plan_load(optimizer: Optimizer, saved: SavedObject, path: Path, loading: Loa
     )
     sizes = [f"groups of {[*map(len, side)]} parameters" for side in (saved_groups, groups)]
     if sizes[0] != sizes[1]:
-        loading.compare(path, *sizes)
+        plan.compare(path, *sizes)
         return
     weights = {
         key: weight
@@ -57,12 +50,12 @@ def plan_load(optimizer: Optimizer, saved: SavedObject, path: Path, loading: Loa
         for key, weight in zip(keys, group, strict=True)
         if key in state["state"]
     }
-    for key, weight in weights.items() if own else ():
+    for key, weight in weights.items() if builtin else ():
         for name, value in state["state"][key].items():
             if isinstance(value, Tensor) and (shape := _shape_of_state(name, weight)) is not None:
                 shapes = f"shape {list(value.shape)}", f"shape {shape}"
-                loading.compare((*path, "state", key, name), *shapes)
-    loading.actions.append(partial(_load, optimizer, state, weights))
+                plan.compare((*path, "state", key, name), *shapes)
+    plan.actions.append(partial(_load, optimizer, state, weights))
 
 
 def _shape_of_state(name: str, weight: Tensor) -> list[int] | None:
@@ -74,7 +67,7 @@ def _shape_of_state(name: str, weight: Tensor) -> list[int] | None:
     return shape
 
 
-@torch.inference_mode(False)  # Training could not update state that was made in that mode.
+@torch.inference_mode(False)  # Training cannot update state made in inference mode.
 def _load(optimizer: Optimizer, state: Any, weights: dict[Any, Tensor]) -> None:
     held = {key: state["state"][key] for key in weights if isinstance(state["state"][key], dict)}
     if type(optimizer).load_state_dict is Optimizer.load_state_dict:
@@ -86,11 +79,11 @@ def _load(optimizer: Optimizer, state: Any, weights: dict[Any, Tensor]) -> None:
 
 
 def _as_saved(loaded: Any, saved: Any, weight: Tensor) -> Any:
-    """torch casts loaded state to the weight's dtype. Keep only its choice of device."""
+    """Undo torch's cast of loaded state to the weight's dtype, but keep its choice of device."""
     if isinstance(saved, Tensor) and isinstance(loaded, Tensor):
         dense = saved.layout is weight.layout is torch.strided
         if dense and saved.shape == weight.shape and not weight.is_contiguous():
-            # Fused optimizers take the state to be laid out like the weight.
+            # Fused optimizers assume that the state has the same memory layout as the weight.
             laid_out = torch.empty_like(weight, dtype=saved.dtype, device=loaded.device)
             tensors.copy_in(laid_out, saved)
             return laid_out

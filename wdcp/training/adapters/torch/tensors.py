@@ -1,4 +1,4 @@
-"""torch tensors: which can be stored, and copying their bits out and back."""
+"""torch tensors and small values: describing them, and copying their bits out and back."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -11,10 +11,11 @@ from torch import Tensor
 
 from wdcp.format.dtypes import ITEM_BYTES, Words, word_type
 from wdcp.format.part import Piece
-from wdcp.format.records import Hasher
-from wdcp.format.tree import Path
-from wdcp.training.adapters.base import Buffer, Copier, LoadPlan, Source, refuse
-from wdcp.training.adapters.numpy import empty_words
+from wdcp.format.tree import Node, Path, unknown_tag
+from wdcp.training.adapters.base import Buffer, Copier, Source, is_instance, unstorable
+from wdcp.training.adapters.numpy.arrays import empty_words
+from wdcp.training.restore.load_plan import LoadPlan
+from wdcp.training.save.flatten import Flattener
 
 DTYPES = {name: getattr(torch, name) for name in ITEM_BYTES if hasattr(torch, name)}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
@@ -34,35 +35,77 @@ _COMPRESSED = {
 }
 
 
+def flatten(value: Any, path: Path, flat: Flattener) -> Node | None:
+    if isinstance(value, torch.Tensor):
+        _check_storable(value, path)
+        if value.layout is not torch.strided:
+            form, parts = _split_sparse(value, path)
+            return ["torch.sparse", flat.flatten(form, path), flat.flatten(parts, path)]
+        frozen = not value.requires_grad and isinstance(value, torch.nn.Parameter)
+        dtype = DTYPE_NAMES[value.dtype]
+        return ["torch.tensor", flat.add("torch", value, path, dtype, frozen=frozen)]
+    if type(value) is torch.Size:
+        return ["torch.size", *value]
+    if type(value) is torch.dtype:
+        return ["torch.dtype", _name(value)]
+    if type(value) is torch.device:
+        return ["torch.device", str(value)]
+    if type(value) is torch.Generator:
+        return ["torch.generator", str(value.device), flat.flatten(value.get_state(), path)]
+    return None
+
+
+@torch.inference_mode(False)  # Training cannot update a tensor made in inference mode.
+def build(tag: str, children: list[Any]) -> Any:
+    try:
+        match tag, children:
+            case "torch.tensor", [(piece, words)]:
+                return from_words(piece, words)
+            case "torch.sparse", [form, parts]:
+                return _join_sparse(form, parts)
+            case "torch.size", sides:
+                return torch.Size(sides)
+            case "torch.dtype", [name] if isinstance(getattr(torch, name), torch.dtype):
+                return getattr(torch, name)
+            case "torch.device", [name]:
+                return torch.device(name)
+            case "torch.generator", [device, state]:
+                return torch.Generator(device).set_state(state)
+    except RuntimeError as error:
+        raise ValueError(error) from error
+    raise unknown_tag(tag)
+
+
 def is_dtensor(value: object) -> bool:
-    # By name, since importing it takes time that a single process should not pay.
-    return type(value).__name__ == "DTensor" and isinstance(value, Tensor)
+    return type(value) not in _PLAIN and is_instance(value, "torch.distributed.tensor", "DTensor")
 
 
 def local(tensor: Tensor) -> Tensor:
-    """What this rank holds of it."""
+    """Return this rank's shard of a DTensor, and any other tensor as it is."""
     return tensor._local_tensor if is_dtensor(tensor) else tensor  # type: ignore[attr-defined]
 
 
-def check(tensor: Tensor, path: Path) -> None:
+def _check_storable(tensor: Tensor, path: Path) -> None:
     tensor = local(tensor)
     if type(tensor) not in _PLAIN:
         if torch.nn.parameter.is_lazy(tensor):
-            raise refuse(path, "not initialised yet", "Run one forward pass before saving.")
+            raise unstorable(path, "not initialised yet", "Run one forward pass before saving.")
         what = f"a {type(tensor).__name__}, a tensor subclass"
-        raise refuse(path, what, "Save plain tensors from which you can rebuild it.")
+        raise unstorable(path, what, "Save plain tensors from which you can rebuild it.")
     if tensor.is_meta:
-        raise refuse(path, "on the meta device, and has no values", "Materialise it first.")
+        raise unstorable(path, "on the meta device, and has no values", "Materialise it first.")
     if tensor.is_nested or tensor.is_mkldnn:
-        raise refuse(path, "a nested or MKL-DNN tensor", "Save .unbind() or .to_dense() instead.")
+        raise unstorable(
+            path, "a nested or MKL-DNN tensor", "Save .unbind() or .to_dense() instead."
+        )
     if tensor.dtype not in DTYPE_NAMES:
         hint = "If it is quantized, save its int_repr() with its scale and zero point."
-        raise refuse(path, f"a tensor of type {tensor.dtype}", hint)
+        raise unstorable(path, f"a tensor of type {tensor.dtype}", hint)
 
 
 def identity(tensor: Any) -> Hashable | None:
     if is_dtensor(tensor):
-        # An empty shard has no address, and must be found to be tied as the other shards are.
+        # An empty shard has no address, but every rank must find the same tensors tied.
         return "sharded", identity(local(tensor)) or id(tensor)
     if (
         type(tensor) not in _PLAIN
@@ -79,33 +122,33 @@ def describe(value: Any) -> str:
         return f"a {type(value).__name__}"
     if value.layout is torch.strided:
         placed = f" placed as {value.placements}" if is_dtensor(value) else ""  # type: ignore[attr-defined]
-        return f"a {_short(value.dtype)} tensor of shape {list(value.shape)}{placed}"
-    (layout, shape, _), parts = _parts(value)
+        return f"a {_name(value.dtype)} tensor of shape {list(value.shape)}{placed}"
+    (layout, shape, _), parts = _sparse_parts(value)
     indices, *_, values = parts.values()
     each = list(values.shape[1 if value.is_sparse else indices.ndim :])
     return (
-        f"a {_short(value.dtype)} {layout} tensor of shape {list(shape)} "
-        f"with {_short(indices.dtype)} indices to values of shape {each}"
+        f"a {_name(value.dtype)} {layout} tensor of shape {list(shape)} "
+        f"with {_name(indices.dtype)} indices to values of shape {each}"
     )
 
 
-def _short(constant: object) -> str:
+def _name(constant: object) -> str:
     return str(constant).removeprefix("torch.")
 
 
-def take_apart(sparse: Tensor, path: Path) -> tuple[tuple[Any, ...], dict[str, Tensor]]:
-    form, parts = _parts(sparse)
+def _split_sparse(sparse: Tensor, path: Path) -> tuple[tuple[Any, ...], dict[str, Tensor]]:
+    form, parts = _sparse_parts(sparse)
     try:
-        # torch makes invalid sparse tensors on request, and loading would not.
-        put_together(form, parts)
+        # torch lets a program make an invalid sparse tensor, which a resume would then refuse.
+        _join_sparse(form, parts)
     except RuntimeError as error:
         what = f"an invalid sparse tensor ({error})"
-        raise refuse(path, what, "Sort its indices, or save .to_dense().") from error
+        raise unstorable(path, what, "Sort its indices, or save .to_dense().") from error
     return form, parts
 
 
-def _parts(sparse: Tensor) -> tuple[tuple[Any, ...], dict[str, Tensor]]:
-    sparse, layout = sparse.detach(), _short(sparse.layout)
+def _sparse_parts(sparse: Tensor) -> tuple[tuple[Any, ...], dict[str, Tensor]]:
+    sparse, layout = sparse.detach(), _name(sparse.layout)
     if sparse.layout is torch.sparse_coo:
         parts = {"indices": sparse._indices(), "values": sparse._values()}
         return (layout, tuple(sparse.shape), sparse.is_coalesced()), parts
@@ -113,7 +156,7 @@ def _parts(sparse: Tensor) -> tuple[tuple[Any, ...], dict[str, Tensor]]:
     return (layout, tuple(sparse.shape), None), parts
 
 
-def put_together(form: tuple[Any, ...], parts: dict[str, Tensor]) -> Tensor:
+def _join_sparse(form: tuple[Any, ...], parts: dict[str, Tensor]) -> Tensor:
     layout, shape, coalesced = form
     options: dict[str, Any] = {"size": shape, "device": "cpu", "check_invariants": True}
     if layout == "sparse_coo":
@@ -146,8 +189,17 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> None:
     target.copy_(source, non_blocking)
 
 
+def copier(deferred: Sequence[Tensor] = ()) -> Copier:
+    # These events mark the present point in each device's stream.
+    devices = {tensor.device for tensor in deferred if tensor.is_cuda}
+    return _copying(
+        {device: torch.cuda.current_stream(device).record_event() for device in devices}
+    )
+
+
 @contextmanager
-def copying() -> Iterator[Callable[[Tensor, Buffer], None]]:
+def _copying(events: dict[torch.device, Any]) -> Iterator[Callable[[Tensor, Buffer], None]]:
+    """Copy on a side stream for each device that has an event, and else on the current stream."""
     devices = set()
 
     def copy_out(tensor: Tensor, buffer: Buffer) -> None:
@@ -155,33 +207,22 @@ def copying() -> Iterator[Callable[[Tensor, Buffer], None]]:
             devices.add(tensor.device)
         _copy(buffer.native, tensor, tensor.is_cuda)
 
-    try:
-        # This mode may write to buffers that were made under any mode.
-        with torch.inference_mode():
-            yield copy_out
-    finally:
-        for device in devices:
-            torch.cuda.current_stream(device).synchronize()
-
-
-def copying_later(tensors: Sequence[Tensor]) -> Copier:
-    devices = {tensor.device for tensor in tensors if tensor.is_cuda}
-    ready = {device: torch.cuda.current_stream(device).record_event() for device in devices}
-
-    @contextmanager
-    def on_side_streams() -> Iterator[Callable[[Tensor, Buffer], None]]:
-        with ExitStack() as stack:
-            for device, event in ready.items():
-                side = torch.cuda.Stream(device)
-                side.wait_event(event)
-                stack.enter_context(torch.cuda.stream(side))
-            yield stack.enter_context(copying())
-
-    return on_side_streams()
+    with ExitStack() as stack:
+        for device, event in events.items():
+            side = torch.cuda.Stream(device)
+            side.wait_event(event)
+            stack.enter_context(torch.cuda.stream(side))
+        try:
+            # Inference mode may write to buffers that were made under any mode.
+            with torch.inference_mode():
+                yield copy_out
+        finally:
+            for device in devices:
+                torch.cuda.current_stream(device).synchronize()
 
 
 def version(tensor: Tensor) -> Hashable | None:
-    """This misses writes through `.data`, through NumPy, and by fused optimizers."""
+    """Return torch's change counters, which miss writes through `.data`, NumPy or fused steps."""
     held = local(tensor)
     return None if held.is_inference() else (held.data_ptr(), held._version, tensor._version)
 
@@ -202,14 +243,10 @@ def copy_in(live: Tensor, saved: Tensor) -> None:
 
 
 def same_bits(first: Tensor, second: Tensor) -> bool:
-    return torch.equal(_bytes(first), _bytes(second))
+    return torch.equal(as_bytes(first), as_bytes(second))
 
 
-def digest(tensor: Tensor) -> bytes:
-    return Hasher(_bytes(tensor.detach()).numpy().data).digest()
-
-
-def _bytes(tensor: Tensor) -> Tensor:
+def as_bytes(tensor: Tensor) -> Tensor:
     tensor = local(tensor)
     dense = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
     _copy(dense, tensor)
@@ -217,7 +254,7 @@ def _bytes(tensor: Tensor) -> Tensor:
 
 
 def _fits_expanded(live: Tensor, saved: Tensor) -> bool:
-    """Whether `saved` repeats itself wherever `live` repeats its memory."""
+    """Return whether `saved` repeats itself wherever `live` repeats its memory."""
     return live.layout is not torch.strided or all(
         same_bits(saved, saved.narrow(axis, 0, 1).expand_as(saved))
         for axis, stride in enumerate(live.stride())
@@ -225,13 +262,13 @@ def _fits_expanded(live: Tensor, saved: Tensor) -> bool:
     )
 
 
-def plan_load(live: Tensor, saved: Any, path: Path, loading: LoadPlan) -> None:
+def plan_load(live: Tensor, saved: Any, path: Path, plan: LoadPlan) -> None:
     if live.is_meta:
-        loading.reject(path, "on the meta device, where it can hold no values")
+        plan.reject(path, "on the meta device, where it can hold no values")
     elif describe(saved) != describe(live):
-        loading.compare(path, describe(saved), describe(live))
+        plan.compare(path, describe(saved), describe(live))
     elif not _fits_expanded(local(live), local(saved)):
-        loading.reject(path, "an expanded view, but saved with values that do not repeat")
+        plan.reject(path, "an expanded view, but saved with values that do not repeat")
     else:
-        loading.claim(path, identity(live), saved, same_bits)
-        loading.actions.append(partial(copy_in, live, saved))
+        plan.claim(path, identity(live), saved, same_bits)
+        plan.actions.append(partial(copy_in, live, saved))

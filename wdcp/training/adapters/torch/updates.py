@@ -1,4 +1,4 @@
-"""What torch's optimizers step, and how, for those that the codec can predict."""
+"""Describing torch's optimizers to the codec: which tensors they step, and by what rule."""
 
 from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
@@ -6,25 +6,35 @@ from typing import Any
 
 import torch
 from torch.optim import SGD, Adam, AdamW, Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from wdcp.codec.predictors.adam import AdamUpdate
 from wdcp.codec.predictors.base import Update
 from wdcp.codec.predictors.sgd import SgdUpdate
-from wdcp.training.adapters.base import OptimizerSpec, Walk
+from wdcp.training.adapters.base import OptimizerSpec
+from wdcp.training.adapters.torch.wrappers import unwrap_accelerated
+from wdcp.training.save.flatten import Flattener
 
 
-def stepped(optimizer: Optimizer, walk: Walk) -> Iterator[OptimizerSpec]:
+def before_each_step(callback: Callable[[], None]) -> Callable[[], None]:
+    return register_optimizer_step_pre_hook(lambda *_: callback()).remove
+
+
+def specs(value: Any, flat: Flattener) -> Iterator[OptimizerSpec]:
+    if not isinstance(value, Optimizer):
+        return
+    optimizer = unwrap_accelerated(value)
     for group in optimizer.param_groups:
         moments, update = _rule(optimizer, group)
         for weight in group["params"]:
             state = optimizer.state.get(weight, {})
             names = {
-                key: walk.name_of(value)
-                for key, value in (state.items() if isinstance(state, dict) else ())
-                if isinstance(value, torch.Tensor)
+                key: flat.name_of(tensor)
+                for key, tensor in (state.items() if isinstance(state, dict) else ())
+                if isinstance(tensor, torch.Tensor)
             }
             counter = names.pop("step", None)
-            bundled = [walk.name_of(weight), *(names.pop(key, None) for key in moments)]
+            bundled = [flat.name_of(weight), *(names.pop(key, None) for key in moments)]
             yield OptimizerSpec(
                 kind=type(optimizer).__name__,
                 weight=bundled[0],
@@ -40,7 +50,7 @@ def stepped(optimizer: Optimizer, walk: Walk) -> Iterator[OptimizerSpec]:
 def _rule(
     optimizer: Optimizer, group: dict[str, Any]
 ) -> tuple[tuple[str, ...], Callable[[float], Update] | None]:
-    """The names of the moments, and the update for a given count of steps."""
+    """Return the moments' keys, and a function from the count of steps to the update."""
     if isinstance(optimizer, Adam | AdamW):
         adam = partial(
             AdamUpdate,

@@ -1,0 +1,75 @@
+"""Reading and restoring torch's live objects, and its global random state."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch.optim import lr_scheduler
+
+from wdcp.format.tree import Path
+from wdcp.training.adapters.base import SavedObject
+from wdcp.training.adapters.torch import distributed, modules, optimizers, tensors
+from wdcp.training.adapters.torch.wrappers import unwrap_accelerated
+from wdcp.training.restore.load_plan import LoadPlan
+
+
+def state_of(value: Any, path: Path) -> Any | None:
+    distributed.check_supported(unwrap_accelerated(value), path)
+    return modules.state_of(value) if isinstance(value, torch.nn.Module) else None
+
+
+def loads_in_place(live: Any) -> bool:
+    return isinstance(live, torch.Tensor | torch.Generator)
+
+
+def plan_load(live: Any, saved: Any, path: Path, plan: LoadPlan) -> bool:
+    live = unwrap_accelerated(live)
+    if isinstance(live, torch.Tensor):
+        tensors.plan_load(live, saved, path, plan)
+    elif isinstance(live, torch.Generator):
+        plan.compare(path, *map(_describe_generator, (saved, live)))
+        plan.actions.append(lambda: live.set_state(saved.get_state()))
+    elif isinstance(live, torch.nn.Module) and isinstance(saved, SavedObject):
+        modules.plan_load(live, saved.state, path, plan)
+    elif isinstance(live, torch.optim.Optimizer) and isinstance(saved, SavedObject):
+        optimizers.plan_load(live, saved, path, plan)
+    elif isinstance(live, lr_scheduler.LRScheduler) and isinstance(saved, SavedObject):
+        # A scheduler would silently accept the state of any other kind.
+        if hasattr(lr_scheduler, saved.kind) and hasattr(lr_scheduler, type(live).__name__):
+            plan.compare(path, saved.kind, type(live).__name__)
+        plan.actions.append(partial(live.load_state_dict, saved.state))
+    elif _is_stateful_loader(live) and isinstance(saved, SavedObject):
+        plan.actions.append(partial(_load_loader, live, saved.state))
+    else:
+        return False
+    return True
+
+
+def random_state() -> Any:
+    # Asking for CUDA's state would initialise CUDA in a job that does not use it.
+    cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+    return {"cpu": torch.get_rng_state(), "cuda": cuda}
+
+
+def set_random_state(state: Any) -> None:
+    torch.set_rng_state(state["cpu"])
+    if state["cuda"] and torch.cuda.is_available():
+        # Before CUDA is initialised, torch queues this call, and a queued `manual_seed` wins.
+        torch.cuda.init()
+        torch.cuda.set_rng_state_all(state["cuda"][: torch.cuda.device_count()])
+
+
+def _is_stateful_loader(value: Any) -> bool:
+    return isinstance(value, torch.utils.data.DataLoader) and hasattr(value, "load_state_dict")
+
+
+def _load_loader(loader: Any, state: Any) -> None:
+    """Restore torchdata's loader. Its restart draws a seed, which the unbroken run does not."""
+    with torch.random.fork_rng(devices=[]):
+        loader.load_state_dict(state)
+        loader.state_dict()  # This makes it restart now.
+
+
+def _describe_generator(value: Any) -> str:
+    where = f" on {value.device.type}" if isinstance(value, torch.Generator) else ""
+    return f"a {type(value).__name__}{where}"
