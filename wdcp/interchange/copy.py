@@ -43,8 +43,8 @@ def _decoded(
         }
     except MemoryError:
         raise WdcpError(
-            f"A copy holds one rank's state, and {stored.summary.state_bytes:,} bytes do not fit in "
-            "memory. Use a larger machine."
+            f"A copy holds one rank's state, and {stored.summary.state_bytes:,} bytes do not fit "
+            "in memory. Use a larger machine."
         ) from None
     snapshot = Snapshot(stored.index.tree, bundles)
     for done in workers.map(
