@@ -4,6 +4,7 @@ import tempfile
 from unittest import mock
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -33,6 +34,7 @@ def load_counting_deltas(url, step):
     return restored, len({call.args[1] for call in opened.call_args_list}) - 1
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(
     events=st.lists(EVENTS, min_size=8, max_size=40),

@@ -30,6 +30,7 @@ def test_threads_and_open_files_level_off_in_trainer_and_server(own_server):
     assert_no_leak(samples, "trainer", "server")
 
 
+@pytest.mark.slow
 def test_saves_to_a_slow_store_build_no_backlog(folder, monkeypatch):
     def snapshots():
         gc.collect()
@@ -46,6 +47,7 @@ def test_saves_to_a_slow_store_build_no_backlog(folder, monkeypatch):
     assert_no_leak(samples, "trainer")
 
 
+@pytest.mark.slow
 def test_a_late_save_asks_no_more_of_the_store_than_an_early_one(folder, monkeypatch):
     work = Counter()
 

@@ -36,6 +36,7 @@ def await_log(caplog, text):
         time.sleep(0.01)
 
 
+@pytest.mark.slow
 def test_a_server_killed_and_restarted_mid_run_costs_nothing(own_server, caplog):
     unbroken = tiny()
     losses = [unbroken.step() for _ in range(12)]
@@ -91,9 +92,9 @@ def test_a_store_that_hangs_and_then_acts_late_harms_no_later_save(folder, state
     real_stage, real_call = getattr(Run, stage), getattr(LocalStore, call)
     recovered, stuck = threading.Event(), queue.Queue()
 
-    def with_short_timeout(*arguments):
+    def with_short_timeout(*arguments, **options):
         with short_timeout(checkpoints):
-            return real_stage(*arguments)
+            return real_stage(*arguments, **options)
 
     def hanging(*arguments, **options):
         stuck.put(threading.current_thread())
@@ -137,6 +138,7 @@ def test_a_listener_that_never_answers_is_an_error_and_not_a_new_run(state, sche
         listener.accept()[0].close()
 
 
+@pytest.mark.slow
 def test_slow_encoding_is_not_taken_for_an_outage():
     def compiling():
         time.sleep(2.5)

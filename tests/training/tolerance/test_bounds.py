@@ -90,6 +90,7 @@ def test_extreme_values_stay_within_their_bounds(dtype, kind, seed, tolerance, h
     assert inexact or tolerance < 0.25
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["fp32-clip", "bf16", "sgd"])
 def test_errors_do_not_add_up_along_a_whole_chain_of_real_training(on_disk, recipe):
     run = tiny(recipe)
