@@ -13,7 +13,7 @@ class Server:
     def __init__(
         self, store: str | os.PathLike[str], *flags: str, log: IO[str] | None = None
     ) -> None:
-        """Without a file for its `log`, it prints only warnings."""
+        """Start a server. It logs every call to `log`, or without one prints only warnings."""
         self.store, self._flags, self._log = os.fspath(store), flags, log
         self.address, self.metrics_address = "127.0.0.1:0", ""
         self.start()
@@ -38,7 +38,7 @@ class Server:
 
     @contextmanager
     def frozen(self) -> Iterator[None]:
-        """Meanwhile the kernel still accepts connections, and nothing answers them."""
+        """Stop the process. The kernel still accepts connections, but nothing answers them."""
         self.process.send_signal(signal.SIGSTOP)
         os.waitpid(self.process.pid, os.WUNTRACED)
         try:

@@ -1,1 +1,1 @@
-"""Does a server hold up under many trainers and readers, and how fast does it take bytes in?"""
+"""Measures a server under many trainers and readers, and its upload throughput."""

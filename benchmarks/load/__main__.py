@@ -1,4 +1,4 @@
-"""Does a server hold up under many trainers and readers, and how fast does it take bytes in?
+"""Measures a server under many trainers and readers, and its upload throughput.
 
 python -m benchmarks.load --megabytes 8
 """
@@ -24,7 +24,7 @@ def show_crowd(load: crowd.Load, seen: crowd.Outcome) -> None:
     print(f"  errors, counting those that a retry hid: {sum(seen.errors.values())}")
     for error, count in seen.errors.items():
         print(f"    {count} x {error}")
-    print(f"  deltas sent again as bases, their replica having lost its room: {seen.resent}")
+    print(f"  deltas sent again as bases, because their cached state was dropped: {seen.resent}")
     print("The server's memory, in MB")
     for what, size in {
         "states of all trainers": load.trainers * load.state_bytes,
@@ -38,7 +38,7 @@ def show_crowd(load: crowd.Load, seen: crowd.Outcome) -> None:
 
 
 def show_ingest(turns: list[ingest.Turn], size: int) -> None:
-    print(f"Ingest without replicas, in MB/s: medians of {len(turns)} turns of {size / MB:g} MB")
+    print(f"Ingest without the cache, in MB/s: medians of {len(turns)} turns of {size / MB:g} MB")
     print(f"  {'bare gRPC stream':50}{median(turn.stream for turn in turns) / MB:7.0f}")
     print(f"  {'bare synced write':50}{median(turn.write for turn in turns) / MB:7.0f}")
     print(f"  {'wdcp':50}{median(turn.wdcp for turn in turns) / MB:7.0f}")

@@ -57,7 +57,7 @@ def measure(store: Path, load: Load) -> Outcome:
     flags = "--memory", str(load.budget), "--metrics", "127.0.0.1:0"
     store.mkdir()
     with (store / ".log").open("w") as log, Server(store, *flags, log=log) as server:
-        # This loads the kernels, which any server that has had an upload holds.
+        # Load the kernels first, so that they count towards the server's fixed memory.
         _train(Load(1, 6, min(load.state_bytes, 100_000)), server.url("first"))
         at_rest, started = memory("VmRSS", server.process.pid), time.perf_counter()
         urls = [server.url(f"load/{number}") for number in range(load.trainers)]
@@ -101,7 +101,7 @@ def _train_all(load: Load, urls: list[str]) -> dict[str, str]:
 
 
 def _train(load: Load, url: str) -> str:
-    """Gradient descent with momentum on a noisy bowl. Each save holds its own digest."""
+    """Run gradient descent with momentum on a noisy quadratic. Each save includes its digest."""
     noise, size = np.random.default_rng(list(url.encode())), load.state_bytes // 8
     weights, momentum = noise.random(size, np.float32), np.zeros(size, np.float32)
     state: dict[str, Any] = {"weights": weights, "momentum": momentum, "digest": ""}

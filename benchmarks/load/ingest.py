@@ -1,4 +1,4 @@
-"""One large upload, in turns with the two things that it cannot beat: gRPC, and the disk."""
+"""Times one large upload against its two upper bounds: a bare gRPC stream and a disk write."""
 
 import multiprocessing
 import os
@@ -19,14 +19,13 @@ from wdcp.format.records import Hasher, digest_of, seal
 from wdcp.repository.grpc import wire
 from wdcp.repository.grpc.client import GrpcRepository
 from wdcp.repository.grpc.stubs import checkpoints_pb2 as pb
-from wdcp.repository.interface import Offer
 
 _TURNS = 7
 _PART = part_name(SaveId(0, "0" * 16, 1), 0, 0)
 
 
 class Turn(NamedTuple):
-    """Bytes a second."""
+    """Speeds in bytes per second."""
 
     stream: float
     write: float
@@ -57,7 +56,7 @@ def measure(store: Path, size: int) -> list[Turn]:
             Turn(
                 speed(lambda: stream(pb.UploadRequest(data=block) for block in blocks)),
                 speed(lambda: _write(bare, blocks), bare),
-                speed(lambda: run.upload(_PART, blocks, Offer(None, size)), stored),
+                speed(lambda: run.upload(_PART, blocks), stored),
             )
             for _ in range(1 + _TURNS)
         ]
@@ -65,7 +64,7 @@ def measure(store: Path, size: int) -> list[Turn]:
 
 
 def _part(size: int) -> list[bytes]:
-    """Random bytes, with the ending that a server wants of a part. Encoding is not timed."""
+    """Random bytes, followed by the index and summary of a valid part. Encoding is not timed."""
     body, index = os.urandom(size), seal(Index(None, 1, [], []))
     summary = seal(
         Summary(_PART, None, (), size, size, Hasher(body).digest(), len(index), digest_of(index))

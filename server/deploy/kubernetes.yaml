@@ -83,7 +83,7 @@ spec:
             timeoutSeconds: 10
             periodSeconds: 15
             failureThreshold: 4
-          # The replicas, and each call's buffers. With S3, those of uploads take 7Gi more.
+          # The cache, and each call's buffers. With S3, those of uploads take 7Gi more.
           resources:
             requests: {cpu: "4", memory: 16Gi}
             limits: {memory: 16Gi}

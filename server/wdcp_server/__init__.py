@@ -1,1 +1,1 @@
-"""The wdcp checkpoint server: gRPC in front of a store. All truth is in the store."""
+"""The wdcp checkpoint server: a gRPC service that keeps all durable state in a store."""

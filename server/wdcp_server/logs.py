@@ -1,8 +1,10 @@
-"""Logs as one JSON object to a line, so that no client's text can forge another line."""
+"""Writes logs as one JSON object per line, so that a client's text cannot forge a line."""
 
 import json
 import logging
 from datetime import UTC, datetime
+
+logger = logging.getLogger("wdcp.server")
 
 
 class _JsonLines(logging.Formatter):

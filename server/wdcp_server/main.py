@@ -1,4 +1,4 @@
-"""The `wdcp-server` command: its flags, checked before anything starts."""
+"""The `wdcp-server` command, which checks all of its flags before it starts the server."""
 
 import os
 import secrets
@@ -7,7 +7,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
-# gRPC's own lines are not JSON.
+# Silence gRPC's own log lines, which are not JSON.
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
 import typer
@@ -17,14 +17,15 @@ from wdcp.repository.stores import open_store
 from wdcp.repository.stores.base import Store, explain
 from wdcp.repository.url import DEFAULT_PORT
 from wdcp.sizes import parse_size
-from wdcp_server import serving
-from wdcp_server.listening import Address, check_exposure, tls_credentials
+from wdcp_server import server
+from wdcp_server.auth.tls import tls_credentials
+from wdcp_server.auth.tokens import Tokens
+from wdcp_server.limits.memory import available_memory
 from wdcp_server.logs import log_as_json
-from wdcp_server.memory import available_memory
-from wdcp_server.tokens import Tokens
+from wdcp_server.server import Address
 
-# Python cannot wait for `inf` seconds, which would show only at the SIGTERM.
-_LONGEST_DRAIN = 24 * 3600
+# Python cannot wait for `inf` seconds, and that error would appear only at shutdown.
+_MAX_DRAIN_SECONDS = 24 * 3600
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
@@ -35,8 +36,8 @@ class Level(StrEnum):
     WARNING = "warning"
 
 
-def _flag(metavar: str, meaning: str, **checks: Any) -> Any:
-    return typer.Option(metavar=metavar, help=meaning, show_default=True, **checks)
+def _flag(metavar: str, description: str, **checks: Any) -> Any:
+    return typer.Option(metavar=metavar, help=description, show_default=True, **checks)
 
 
 @app.command(context_settings={"auto_envvar_prefix": "WDCP_SERVER"})
@@ -51,14 +52,14 @@ def serve(
     insecure: Annotated[
         bool, typer.Option("--insecure", help="Serve other machines without TLS or tokens.")
     ] = False,
-    memory: Annotated[str, _flag("SIZE", "For replicas. By default, a quarter of it all.")] = "",
+    memory: Annotated[str, _flag("SIZE", "For the cache. Default: a quarter of RAM.")] = "",
     max_calls: Annotated[int, _flag("N", "Calls at once, uploads included.", min=2)] = 256,
     max_uploads: Annotated[int, _flag("N", "Uploads at once.", min=1)] = 64,
     max_upload_size: Annotated[str, _flag("SIZE", "Of one rank's save. 0 is no limit.")] = "1TB",
     max_run_size: Annotated[str, _flag("SIZE", "Of a run's parts. 0 is no limit.")] = "0",
     idle_timeout: Annotated[float, _flag("SECONDS", "For a silent client.", min=0.1)] = 120,
     drain_timeout: Annotated[
-        float, _flag("SECONDS", "For calls, on SIGTERM.", min=0, max=_LONGEST_DRAIN)
+        float, _flag("SECONDS", "For calls, on SIGTERM.", min=0, max=_MAX_DRAIN_SECONDS)
     ] = 10,
     log_level: Annotated[Level, typer.Option(help="debug logs every call.")] = Level.INFO,
 ) -> None:
@@ -70,7 +71,7 @@ def serve(
     )
     authenticated = bool(tokens or client_ca)
     check_exposure(address, tls=bool(tls), authenticated=authenticated, insecure=insecure)
-    limits = serving.Limits(
+    limits = server.Limits(
         memory=parse_size("--memory", memory) if memory else available_memory() // 4,
         calls=max_calls,
         uploads=max_uploads,
@@ -80,9 +81,20 @@ def serve(
         drain_seconds=drain_timeout,
     )
     grants = Tokens(Path(tokens).expanduser()) if tokens else None
-    scraped = Address.parse("--metrics", metrics) if metrics else None
+    metrics_address = Address.parse("--metrics", metrics) if metrics else None
     address.check_free("--listen")
-    serving.serve(_writable_root(store), address, scraped, tls, grants, limits)
+    server.serve(_writable_root(store), address, metrics_address, tls, grants, limits)
+
+
+def check_exposure(address: Address, *, tls: bool, authenticated: bool, insecure: bool) -> None:
+    if insecure or address.host.is_loopback:
+        return
+    needs = {"--tls-cert and --tls-key": tls, "--tokens or --client-ca": authenticated}
+    if lacking := [one for one in needs if not needs[one]]:
+        raise UsageError(
+            f"{address.host} is not a loopback address, so others could read and overwrite every "
+            f"run. Add {', and '.join(lacking)}, or pass --insecure."
+        )
 
 
 def _writable_root(location: str) -> Store:

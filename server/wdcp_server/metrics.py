@@ -1,4 +1,4 @@
-"""What the server tells Prometheus."""
+"""The server's Prometheus metrics."""
 
 import threading
 import time
@@ -9,9 +9,9 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 _BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 120, 600)
-# Old runs would otherwise be series for ever.
+# Without these limits, every old run would remain a time series forever.
 _REMEMBERED_SECONDS = 7 * 24 * 3600
-_MOST_RUNS = 10_000
+_MAX_RUNS = 10_000
 
 
 class Metrics:
@@ -24,22 +24,18 @@ class Metrics:
         self.received = self._counter("received_bytes", "Bytes of requests.")
         self.sent = self._counter("sent_bytes", "Bytes of replies.")
         self.seconds = Histogram(
-            "wdcp_call_seconds",
-            "How long calls took.",
-            ["rpc"],
-            registry=self.registry,
-            buckets=_BUCKETS,
+            "wdcp_call_seconds", "Call duration.", ["rpc"], registry=self.registry, buckets=_BUCKETS
         )
         self.active_calls = self._gauge("active_calls", "Calls under way.")
         self.active_uploads = self._gauge("active_uploads", "Uploads under way.")
-        self.memory = self._gauge("replica_bytes", "Memory for replicas and their uploads.")
+        self.memory = self._gauge("replica_bytes", "Memory used by the cache and its uploads.")
         self.budget = self._gauge("replica_budget_bytes", "The limit that --memory sets.")
 
-    def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
-        return Counter(f"wdcp_{name}", meaning, ["rpc", *labels], registry=self.registry)
+    def _counter(self, name: str, description: str, *labels: str) -> Counter:
+        return Counter(f"wdcp_{name}", description, ["rpc", *labels], registry=self.registry)
 
-    def _gauge(self, name: str, meaning: str) -> Gauge:
-        return Gauge(f"wdcp_{name}", meaning, registry=self.registry)
+    def _gauge(self, name: str, description: str) -> Gauge:
+        return Gauge(f"wdcp_{name}", description, registry=self.registry)
 
 
 class NewestSteps(Collector):
@@ -51,7 +47,7 @@ class NewestSteps(Collector):
         with self._lock:
             if replace or run not in self._runs:
                 self._runs[run] = step, saved
-            if len(self._runs) > _MOST_RUNS:
+            if len(self._runs) > _MAX_RUNS:
                 del self._runs[min(self._runs, key=lambda name: self._runs[name][1])]
 
     def collect(self) -> Iterator[GaugeMetricFamily]:

@@ -1,7 +1,6 @@
-"""The RPCs, each a thin layer over the repository. A call has passed the gate by now."""
+"""The RPC handlers: thin layers over a repository, called after the interceptor's checks."""
 
-import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from itertools import chain
 
@@ -12,68 +11,52 @@ from wdcp.errors import LimitError, UsageError, WdcpError
 from wdcp.repository import interface
 from wdcp.repository.grpc import wire
 from wdcp.repository.grpc.stubs import checkpoints_pb2 as pb
-from wdcp.repository.interface import Found, Offer, Range, Repository
+from wdcp.repository.interface import Found, Range, Repository
 from wdcp.repository.store_backed import StoreBackedRepository
 from wdcp.repository.stores.base import Store
 from wdcp.repository.url import check_run_name
+from wdcp_server.cache.pool import CachePool
+from wdcp_server.cache.repository import CachedRepository
+from wdcp_server.limits.quota import QuotaRepository
+from wdcp_server.logs import logger
 from wdcp_server.metrics import NewestSteps
-from wdcp_server.replicas import Replicas
-from wdcp_server.replicating import ReplicatingRepository
 from wdcp_server.uploads import checked_data
 
 _READ_BYTES = 4 << 20
 _READ_CHUNKS = 2
-# Far more than a thousand ranks keep.
-_MOST_LEASED_BYTES = 16 << 20
-# Names are kept in memory, and each of their segments becomes a folder.
-_LONGEST_NAME = 1024
-
-logger = logging.getLogger("wdcp.server")
+# This is far more than the part names of a run with a thousand ranks.
+_MAX_LEASE_BYTES = 16 << 20
 
 
 class Service:
     def __init__(
-        self,
-        root: Store,
-        replicas: Replicas,
-        newest: NewestSteps,
-        *,
-        upload_bytes: int,
-        run_bytes: int,
+        self, root: Store, cache: CachePool, newest: NewestSteps, upload_bytes: int, run_bytes: int
     ) -> None:
-        workers = Workers()
-
-        @lru_cache(maxsize=1024)
-        def repository(run: str) -> Repository:
-            _check_name(run)
-            return ReplicatingRepository(root.within(run), run_bytes, replicas, workers)
-
-        self._repository: Callable[[str], Repository] = repository
-        self._root, self._newest, self._upload_bytes = (
-            StoreBackedRepository(root),
-            newest,
-            upload_bytes,
-        )
+        self._root, self._cache, self._newest = root, cache, newest
+        self._upload_bytes, self._run_bytes = upload_bytes, run_bytes
+        self._workers = Workers()
+        self._repository = lru_cache(maxsize=1024)(self._open)
 
     def Head(self, request: pb.HeadRequest, _: Context) -> Iterator[pb.HeadReply]:
         head = self._repository(request.run).head(check_all=request.check_all)
-        return self._told(request.run, head)
+        return self._report_head(request.run, head)
 
     def Upload(self, requests: Iterator[pb.UploadRequest], _: Context) -> pb.UploadReply:
-        start, offer = next(requests).start, None
-        if start.HasField("offer"):
-            offer = Offer(start.offer.parent or None, start.offer.state_bytes, start.offer.fold)
+        start = next(requests).start
+        repository = self._repository(start.run)
         data = checked_data(start.part, requests, self._upload_bytes)
-        receipt = self._repository(start.run).upload(start.part, data, offer)
-        return pb.UploadReply(replicated=receipt.replicated, folded=receipt.folded)
+        if start.HasField("offer"):
+            return repository.upload_and_cache(start.part, data, start.offer)
+        repository.upload(start.part, data)
+        return pb.UploadReply()
 
     def Commit(self, request: pb.CommitRequest, _: Context) -> Iterator[pb.HeadReply]:
         catalog = self._repository(request.run).commit(wire.change_from_request(request))
-        return self._told(request.run, interface.Head(catalog))
+        return self._report_head(request.run, interface.Head(catalog))
 
     def Read(self, request: pb.ReadRequest, _: Context) -> Iterator[pb.ReadReply]:
         repository = self._repository(request.run)
-        for ranges in _bounded((one.offset, one.size) for one in request.ranges):
+        for ranges in _group_ranges((one.offset, one.size) for one in request.ranges):
             for data in wire.slices(repository.read(request.part, ranges)):
                 yield pb.ReadReply(data=data)
 
@@ -90,10 +73,10 @@ class Service:
     def Lease(self, requests: Iterator[pb.LeaseRequest], _: Context) -> pb.LeaseReply:
         first = next(requests)
         repository = self._repository(first.run)
-        # A token that only reads must not be able to fill the store, or to start a run.
+        # Lease only committed parts, so a read-only token cannot fill the store or create a run.
         committed, held, size = repository.head().catalog.parts, set[str](), 0
         for request in chain([first], requests):
-            if (size := size + request.ByteSize()) > _MOST_LEASED_BYTES:
+            if (size := size + request.ByteSize()) > _MAX_LEASE_BYTES:
                 raise LimitError("A lease names more parts than any run holds.")
             held.update(part for part in request.parts if part in committed)
         return pb.LeaseReply(lease=repository.lease(sorted(held)) if held else None)
@@ -107,42 +90,45 @@ class Service:
             yield pb.SweepReply(path=path)
 
     def Search(self, request: pb.SearchRequest, _: Context) -> Iterator[pb.SearchReply]:
-        for found in (self._repository(request.run) if request.run else self._root).search():
-            runs = [run for run in found.runs if _can_be_named(run.name or request.run)]
+        root = self._repository(request.run) if request.run else StoreBackedRepository(self._root)
+        for found in root.search():
+            runs = [run for run in found.runs if _is_valid_name(run.name or request.run)]
             yield wire.found_to_reply(Found(runs, found.unsearched))
 
     def note_stored_runs(self) -> None:
-        """A run that stopped saving before this server started must still show in its metrics."""
+        """Add stored runs to the metrics, so that one that stopped before a restart shows too."""
         try:
-            for found in self._root.search():
+            for found in StoreBackedRepository(self._root).search():
                 for run in found.runs:
-                    if run.checkpoints and _can_be_named(run.name):
+                    if run.checkpoints and _is_valid_name(run.name):
                         self._newest.note(run.name, run.step, run.time, replace=False)
         except WdcpError as error:
             logger.warning("Metrics leave out the runs that are already stored. %s", error)
 
-    def _told(self, run: str, head: interface.Head) -> Iterator[pb.HeadReply]:
+    def _open(self, run: str) -> CachedRepository:
+        check_run_name(run)
+        store = self._root.within(run)
+        repository: Repository = StoreBackedRepository(store)
+        if self._run_bytes:
+            repository = QuotaRepository(repository, store, self._run_bytes)
+        return CachedRepository(repository, store.root, self._cache, self._workers)
+
+    def _report_head(self, run: str, head: interface.Head) -> Iterator[pb.HeadReply]:
         for newest in head.catalog.timeline[-1:]:
             self._newest.note(run, newest.step, newest.time)
         return wire.head_to_replies(head)
 
 
-def _check_name(run: str) -> None:
-    if len(run) > _LONGEST_NAME:
-        raise UsageError(f"A run's name has at most {_LONGEST_NAME} characters. Shorten it.")
-    check_run_name(run)
-
-
-def _can_be_named(run: str) -> bool:
+def _is_valid_name(run: str) -> bool:
     try:
-        _check_name(run)
+        check_run_name(run)
     except UsageError:
         return False
     return True
 
 
-def _bounded(ranges: Iterable[Range]) -> Iterator[list[Range]]:
-    """Regroup ranges so that no one read needs much memory."""
+def _group_ranges(ranges: Iterable[Range]) -> Iterator[list[Range]]:
+    """Split ranges into groups of at most `_READ_BYTES`, to bound the memory of a read."""
     group: list[Range] = []
     room = _READ_BYTES
     for offset, size in ranges:

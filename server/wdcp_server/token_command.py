@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from wdcp.errors import UsageError, WdcpError
-from wdcp_server.tokens import add_token
+from wdcp_server.auth.tokens import add_token
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 

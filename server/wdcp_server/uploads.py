@@ -1,4 +1,4 @@
-"""Checking an upload as it streams past. A store keeps nothing of a stream that raises."""
+"""Validates an upload as it streams to the store, which keeps nothing if a check fails."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from wdcp.format.part import LENGTH, read_summary
 from wdcp.format.records import DIGEST_BYTES, Hasher, digest_of, unsealed_size
 from wdcp.repository.grpc.stubs import checkpoints_pb2 as pb
 
-# The summary must fit in this. So does the index, up to some 30,000 chunks.
+# The summary must fit in the tail. The index also fits, up to about 30,000 chunks.
 _TAIL_BYTES = 1 << 20
 _SHORT_BLOCK = 4096
 
@@ -31,24 +31,20 @@ class _Tail:
             self.start += len(oldest)
 
     def read(self, offset: int, size: int) -> bytes:
-        return b"".join(self._views(offset, offset + size))
+        if len(self._blocks) != 1:
+            self._blocks = deque([b"".join(self._blocks)])
+        return self._blocks[0][max(offset - self.start, 0) : max(offset + size - self.start, 0)]
 
     def digest_up_to(self, offset: int) -> bytes:
         hasher = self._hasher.copy()
-        for view in self._views(self.start, offset):
-            hasher.update(view)
+        hasher.update(self.read(self.start, offset - self.start))
         return hasher.digest()
-
-    def _views(self, start: int, stop: int) -> Iterator[memoryview]:
-        at = self.start
-        for block in self._blocks:
-            yield memoryview(block)[max(start - at, 0) : max(stop - at, 0)]
-            at += len(block)
 
 
 def checked_data(
-    part: str, requests: Iterator[pb.UploadRequest], most_bytes: int
+    part: str, requests: Iterator[pb.UploadRequest], max_bytes: int
 ) -> Iterator[bytes]:
+    """Yield an upload's data, and raise unless it ends as a complete, valid part."""
     tail = _Tail()
     for request in requests:
         if request.HasField("end"):
@@ -64,9 +60,9 @@ def checked_data(
         if not (data := request.data):
             raise UsageError("Only `data`, never empty, and `end` may follow an upload's `start`.")
         tail.add(data)
-        if most_bytes and tail.end > most_bytes:
+        if max_bytes and tail.end > max_bytes:
             raise LimitError(
-                f"The upload is over the server's limit of {most_bytes:,} bytes for one rank's "
+                f"The upload is over the server's limit of {max_bytes:,} bytes for one rank's "
                 "save. Have --max-upload-size raised, or divide the state among more ranks."
             )
         yield data
@@ -74,7 +70,7 @@ def checked_data(
 
 
 def _check_part(part: str, tail: _Tail) -> None:
-    """Check what needs no more memory than the tail. Only a replica opens the index."""
+    """Run the checks that need only the tail. Parsing the index is left to the cache."""
     if tail.end < LENGTH.size:
         raise DamagedError("it is cut short")
     length = LENGTH.unpack(tail.read(tail.end - LENGTH.size, LENGTH.size))[0] + LENGTH.size

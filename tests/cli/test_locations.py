@@ -1,8 +1,9 @@
-"""Locations as people type them, and what a near miss is told."""
+"""Locations as people type them, and the errors for those that are mistakes."""
 
 import os
 import re
 import shlex
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -113,24 +114,41 @@ def test_spaces_accents_and_a_slash_work_in_every_store(anywhere):
         ("wdcp//SERVER/gpt", "Did you mean wdcp://SERVER/gpt?"),
         ("wdcp:SERVER/gpt", "Did you mean wdcp://SERVER/gpt?"),
         ("wdcp://", "names nothing"),
-        ("runs/gpt\n", "Did you mean runs/gpt?"),
-        ("'runs/gpt'", "Did you mean runs/gpt?"),
-        ("~runs/gpt", "Did you mean ~/runs/gpt?"),
-        ("$HOME/runs/gpt", "Write out its value"),
+        ("trainer-3:7411/gpt", "write wdcp://trainer-3:7411/gpt"),
+        ("127.0.0.1:9000/gpt", "write wdcp://127.0.0.1:9000/gpt"),
         ("weights.pt", "`wdcp import weights.pt weights`"),
-        ("memory://a/last.safetensors", "a run is a folder, such as memory://a/last."),
         ("runs/gpt/parts", "Did you mean runs/gpt?"),
         ("runs/gpt/wdcp-run", "Did you mean runs/gpt?"),
         ("runs/gpt/commits/000000000002.commit", "Did you mean runs/gpt?"),
     ],
 )
-def test_a_near_miss_says_what_to_type_and_changes_nothing(home, server, url, advice):
+def test_a_certain_mistake_says_what_to_type_and_changes_nothing(home, server, url, advice):
     url, advice = (one.replace("SERVER", server.address) for one in (url, advice))
     before = files(home)
 
     for use in (*uses(url), lambda: run("list", url)):
         with pytest.raises(wdcp.WdcpError, match=re.escape(advice)):
             use()
+    assert files(home) == before
+
+
+@pytest.mark.parametrize(
+    ("url", "hint"),
+    [
+        ("runs/gpt\n", "Did you mean runs/gpt?"),
+        ("'runs/gpt'", "Did you mean runs/gpt?"),
+        ("~runs/gpt", "Did you mean ~/runs/gpt?"),
+        ("$HOME/runs/gpt", "Write out its value"),
+        ("trainer-3:9000/gpt", "write wdcp://trainer-3:9000/gpt"),
+        ("memory://a/last.safetensors", "a run is a folder, such as memory://a/last."),
+    ],
+)
+def test_reading_a_missing_run_hints_at_the_likely_mistake(home, url, hint):
+    before = files(home)
+
+    for use in (wdcp.load, *(partial(command, line) for line in COMMANDS)):
+        with pytest.raises(wdcp.NotARunError, match=re.escape(hint)):
+            use(url)
     assert files(home) == before
 
 
@@ -167,8 +185,10 @@ def test_another_tool_s_folder_is_sent_to_import(home):
         run("list", "checkpoint-500")
 
 
-@pytest.mark.parametrize("url", ["last.ckpt/", "./12:30", "./$x", "runs/parts"])
-def test_a_name_that_only_looks_wrong_can_be_had(home, url):
+@pytest.mark.parametrize(
+    "url", ["2026-12-25T16:30", "seed:1234/a", "a@12:30", "last.ckpt", "./$x", "runs/parts"]
+)
+def test_a_name_that_only_looks_wrong_is_accepted(home, url):
     save_each(url, STATE)
 
     assert steps(url) == steps(home / url) == [1]

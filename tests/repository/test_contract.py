@@ -196,7 +196,7 @@ def test_a_lease_that_is_torn_or_from_a_later_release_keeps_everything(
     assert {first, writer.save(2)} == listed(anywhere.files, "parts")
 
 
-def test_a_sweep_deletes_our_debris_and_nothing_else(anywhere, repository):
+def test_a_sweep_deletes_our_garbage_and_nothing_else(anywhere, repository):
     loser, writer = BareWriter(repository), BareWriter(repository)
     kept = writer.save(1)
     writer.upload(2)  # Still in flight.

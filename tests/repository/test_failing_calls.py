@@ -56,7 +56,7 @@ def each_fault(tmp_path, kind, inject, script):
         yield folder, fault.fired, result
 
 
-def assert_training_goes_on_and_leaves_no_debris(folder):
+def assert_training_goes_on_and_leaves_no_garbage(folder):
     train(folder, [9], **OPTIONS)
     held = catalog(folder)
     needed = {"wdcp-run", *(f"parts/{part}" for part in held.parts)}
@@ -66,6 +66,7 @@ def assert_training_goes_on_and_leaves_no_debris(folder):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_a_passing_failure_of_any_call_costs_no_save(tmp_path, kind):
     def script(folder):
         with Trainer(folder, **OPTIONS) as trainer:
@@ -77,11 +78,12 @@ def test_a_passing_failure_of_any_call_costs_no_save(tmp_path, kind):
         assert (steps(folder), catalog(folder).number) == ([4], 4)
         assert_restores(folder, 4)
     assert fired >= {"create", "stream"}
-    assert kind == "full disk" or fired >= {"names", "read", "size", "settle", "delete"}
+    assert kind == "full disk" or fired >= {"names", "read", "size", "sync", "delete"}
 
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("inject", [in_the_store, in_the_system])
+@pytest.mark.slow
 def test_a_lasting_failure_of_any_call_is_told_and_spoils_nothing(
     tmp_path, no_retries, kind, inject
 ):
@@ -101,7 +103,7 @@ def test_a_lasting_failure_of_any_call_is_told_and_spoils_nothing(
     for folder, _, durable in each_fault(tmp_path, kind, inject, script):
         assert 3 <= durable <= resumed(folder)[0]
         assert not verified(folder).damaged
-        assert_training_goes_on_and_leaves_no_debris(folder)
+        assert_training_goes_on_and_leaves_no_garbage(folder)
     assert len(problems) >= 2 * len(STEPS)
     assert all(os.strerror(KINDS[kind]) in problem for problem in problems)
     assert all(("is full" in problem) == (kind == "full disk") for problem in problems)
@@ -112,7 +114,7 @@ def test_a_passing_failure_of_any_read_is_not_damage(tmp_path, caplog):
     runs = each_fault(tmp_path, "error", in_the_store, lambda _: resumed(tmp_path / "run"))
     outcomes = {(call, result) for _, call, result in runs}
 
-    assert outcomes == {(call, (4, 0)) for call in ("names", "settle", "read", "create", "delete")}
+    assert outcomes == {(call, (4, 0)) for call in ("names", "sync", "read", "create", "delete")}
     assert "damaged" not in caplog.text
 
 

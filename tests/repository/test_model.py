@@ -174,5 +174,5 @@ class Machine(RuleBasedStateMachine):
         assert listed(self.url, "parts") >= {*held.parts, *leased}
 
 
-TestAgainstTheModel = Machine.TestCase
+TestAgainstTheModel = pytest.mark.slow(Machine.TestCase)
 TestAgainstTheModel.settings = settings(max_examples=20, stateful_step_count=30)

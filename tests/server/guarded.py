@@ -8,7 +8,7 @@ import grpc
 
 from benchmarks.servers import Server
 from tests.server.certificates import Authority
-from wdcp_server.tokens import add_token
+from wdcp_server.auth.tokens import add_token
 
 
 class Guarded(Server):

@@ -1,4 +1,4 @@
-"""The server's replica: proving uploads, folding bases, and serving without replay."""
+"""The server's cache: checking deltas, compacting them into bases, and serving without replay."""
 
 import logging
 from pathlib import Path
@@ -12,7 +12,9 @@ from benchmarks.servers import Server
 from benchmarks.workloads import Training
 from tests.helpers import assert_same, catalog, files, replays, saved_form, verified
 from wdcp.codec import chunks
+from wdcp.errors import BaseRequiredError
 from wdcp.history import plan
+from wdcp.repository.client import Run
 from wdcp.repository.grpc.client import GrpcRepository
 from wdcp.sizes import parse_size
 
@@ -35,8 +37,9 @@ def load_counting_decodes(url):
         return wdcp.load(url), decode.call_count
 
 
+@pytest.mark.slow
 def test_the_trainer_sends_only_deltas_and_the_server_stores_bases(server):
-    run, url = Training("amp-clip", layers=1), server.url("folded")
+    run, url = Training("amp-clip", layers=1), server.url("compacted")
     for _ in range(20):
         run.step()
     with wdcp.Checkpointer(url, run.state, max_replay=2, keep_every=8) as checkpoints:
@@ -48,7 +51,7 @@ def test_the_trainer_sends_only_deltas_and_the_server_stores_bases(server):
     assert list(replays(url).values()) == [0, 1, 2, 0, 1, 2, 0, 1, 0, 1]
     assert 9 * checkpoints.stats.state_bytes / (checkpoints.stats.sent_bytes - first) > 8
     assert not verified(url).damaged
-    assert_same(wdcp.load(f"{server.store}/folded"), saved_form(run.state))
+    assert_same(wdcp.load(f"{server.store}/compacted"), saved_form(run.state))
 
 
 def test_the_newest_step_is_served_without_replay_and_older_ones_with_it(server):
@@ -64,7 +67,7 @@ def test_the_newest_step_is_served_without_replay_and_older_ones_with_it(server)
     assert_same(wdcp.load(url)["weights"], state["weights"] - 2)
 
 
-def test_a_reader_replays_if_the_next_save_has_overwritten_the_replica(server):
+def test_a_reader_replays_if_the_next_save_has_overwritten_the_cache(server):
     state, url = drifting(), server.url("overtaken")
     with wdcp.Checkpointer(url, state) as checkpoints:
         drift(checkpoints, state, 2)
@@ -102,7 +105,8 @@ def test_a_delta_that_decodes_wrongly_is_refused_and_a_base_is_sent(server, capl
     assert_same(wdcp.load(f"{server.store}/wrong"), state)
 
 
-def test_a_server_that_restarts_just_before_a_fold_gets_a_base_and_folds_again(tmp_path):
+@pytest.mark.slow
+def test_a_server_that_restarts_just_before_a_compaction_gets_a_base_and_compacts_again(tmp_path):
     state = drifting() | {"frozen": np.random.default_rng(1).random(200_000)}
     with Server(tmp_path) as server:
         with wdcp.Checkpointer(server.url("run"), state, max_replay=1) as checkpoints:
@@ -120,7 +124,12 @@ def test_a_server_that_restarts_just_before_a_fold_gets_a_base_and_folds_again(t
     assert_same(wdcp.load(tmp_path / "run"), state)
 
 
-def test_a_fold_does_not_point_into_a_rotten_part(server):
+def test_a_compaction_with_nothing_cached_is_refused_before_the_part_is_made(on_disk):
+    with Run.open(on_disk.url) as run, pytest.raises(BaseRequiredError, match="no cached state"):
+        run.upload(lambda: pytest.fail("The part was made."), compact=True)
+
+
+def test_a_compaction_does_not_point_into_a_rotten_part(server):
     state = drifting() | {"frozen": np.random.default_rng(1).random(200_000)}
     folder = Path(server.store, "rotten")
     with wdcp.Checkpointer(server.url("rotten"), state, max_replay=1) as checkpoints:
@@ -136,19 +145,20 @@ def test_a_fold_does_not_point_into_a_rotten_part(server):
     assert_same(wdcp.load(folder), state)
 
 
-def test_runs_beyond_the_memory_budget_work_without_a_replica(tmp_path):
+@pytest.mark.slow
+def test_runs_beyond_the_memory_budget_work_without_the_cache(tmp_path):
     with Server(tmp_path, "--memory", "2MB") as server:
-        folded = {}
+        compacted = {}
         # The second finds the budget taken, and the third would never fit.
         for name, size in {"first": 200_000, "second": 200_000, "large": 900_000}.items():
             state = drifting(size)
             with wdcp.Checkpointer(server.url(name), state, max_replay=1) as checkpoints:
                 drift(checkpoints, state, 5)
-            folded[name] = sends_only_one_base(checkpoints)
+            compacted[name] = sends_only_one_base(checkpoints)
             assert list(replays(server.url(name)).values()) == [0, 1, 0, 1, 0]
             assert_same(wdcp.load(server.url(name)), state)
 
-    assert folded == {"first": True, "second": False, "large": False}
+    assert compacted == {"first": True, "second": False, "large": False}
 
 
 @pytest.mark.parametrize(

@@ -117,7 +117,7 @@ def test_a_password_in_the_stores_url_is_not_told_to_clients():
     assert "memory://me:***@host/runs/team is not a wdcp run" in said
 
 
-def test_a_replica_does_not_fetch_chunks_from_another_run(confined):
+def test_the_cache_does_not_fetch_chunks_from_another_run(confined):
     theirs = their_part(confined)
     data = Path(confined.store, "theirs/parts", theirs).read_bytes()
 

@@ -25,8 +25,9 @@ from tests.helpers import ROOT, snippets, steps
 from tests.server.certificates import Authority
 from wdcp.repository.grpc import wire
 from wdcp.sizes import parse_size
-from wdcp_server import main, serving
-from wdcp_server.tokens import add_token
+from wdcp_server import main
+from wdcp_server.auth.tokens import add_token
+from wdcp_server.server import _CLEAN_UP_SECONDS
 
 DEPLOY = ROOT / "server/deploy"
 PAGE = (ROOT / "docs/server.md").read_text()
@@ -241,7 +242,7 @@ def test_settings_are_real_with_room_to_write_and_time_to_drain(settings, grace,
     for name in ("WDCP_SERVER_STORE", "NUMBA_CACHE_DIR"):
         assert any(Path(settings[name]).is_relative_to(folder) for folder in writable)
     drain = settings.get(name := "WDCP_SERVER_DRAIN_TIMEOUT", FLAGS[name].default)
-    assert float(grace) > float(drain) + 2 * serving._CLEAN_UP_SECONDS
+    assert float(grace) > float(drain) + 2 * _CLEAN_UP_SECONDS
 
 
 def test_the_job_reaches_the_pod_through_the_service():
@@ -300,12 +301,13 @@ def test_the_page_lists_every_flag_with_its_variable_and_default():
 
 
 def test_the_page_lists_every_variable_of_a_client():
-    source = (ROOT / "wdcp/repository/credentials.py").read_text()
+    source = (ROOT / "wdcp/repository/grpc/credentials.py").read_text()
     variable = r"WDCP_(?!SERVER_)[A-Z_]+"
     assert set(re.findall(f"`({variable})`", PAGE)) == set(re.findall(variable, source))
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="openssl is not installed")
+@pytest.mark.slow
 def test_the_pages_commands_list_a_run_over_tls(tmp_path):
     shutil.copytree(SOME_RUN, tmp_path / "runs/team/gpt")
     with socket.create_server(("127.0.0.1", 0)) as free:

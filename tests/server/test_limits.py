@@ -19,10 +19,11 @@ from wdcp.format.part import Index
 from wdcp.format.records import seal
 from wdcp.repository.client import Run
 from wdcp.repository.grpc.stubs import checkpoints_pb2 as pb
+from wdcp.repository.store_backed import StoreBackedRepository
 from wdcp.repository.stores import open_store
-from wdcp_server.gate import OPEN_CALLS
-from wdcp_server.quota import LimitedRepository
-from wdcp_server.slots import Slots
+from wdcp_server.interceptor import MAX_PUBLIC_CALLS
+from wdcp_server.limits.quota import QuotaRepository
+from wdcp_server.limits.semaphore import FairSemaphore
 
 
 @pytest.fixture(scope="module")
@@ -37,6 +38,10 @@ def small(_small):
     yield _small
     _small.hang_up()
     _small.reaches("active_calls", 0)
+
+
+def with_quota(store, max_bytes):
+    return QuotaRepository(StoreBackedRepository(store), store, max_bytes)
 
 
 def endless_read(client, run):
@@ -72,6 +77,7 @@ def test_a_client_with_stuck_uploads_gets_half_and_others_go_on(small):
     assert not all(one.call.done() for one in stuck)
 
 
+@pytest.mark.slow
 def test_a_trainer_that_meets_a_busy_server_is_slowed_and_then_succeeds(small, caplog):
     stuck = [Paused(small.client(), upload(part(), f"busy-{at}")) for at in range(2)]
     small.reaches("active_uploads", 2)
@@ -85,9 +91,9 @@ def test_a_trainer_that_meets_a_busy_server_is_slowed_and_then_succeeds(small, c
     assert_same(wdcp.load(small.url("patient")), state)
 
 
-def test_calls_without_a_token_take_no_place_from_trainers(small):
+def test_calls_without_a_token_take_no_permit_from_trainers(small):
     health = health_pb2_grpc.HealthStub(small.channel())
-    watches = [health.Watch(health_pb2.HealthCheckRequest()) for _ in range(OPEN_CALLS // 2)]
+    watches = [health.Watch(health_pb2.HealthCheckRequest()) for _ in range(MAX_PUBLIC_CALLS // 2)]
     for watch in watches:
         next(watch)
 
@@ -95,16 +101,16 @@ def test_calls_without_a_token_take_no_place_from_trainers(small):
     assert small.metric("active_calls") == 0
 
 
-def test_the_queue_for_a_place_is_no_longer_than_the_places():
-    slots, leave = Slots(1, "uploads", wait_seconds=300), threading.Event()
+def test_the_queue_for_a_permit_is_no_longer_than_the_number_of_permits():
+    semaphore, leave = FairSemaphore(1, "uploads", wait_seconds=300), threading.Event()
 
     def take(client):
-        with slots.holding(client):
+        with semaphore.acquire(client):
             leave.wait()
 
     with ThreadPoolExecutor() as threads, ExitStack() as stack:
         stack.callback(leave.set)
-        stack.enter_context(slots.holding("first"))
+        stack.enter_context(semaphore.acquire("first"))
         later = [threads.submit(take, client) for client in ("second", "third")]
         until(lambda: any(one.done() for one in later))
     assert {type(one.exception()) for one in later} == {UnavailableError, type(None)}
@@ -129,7 +135,7 @@ def test_a_stuck_upload_takes_the_room_of_what_it_sent_and_not_of_what_it_claims
     assert small.metric("replica_bytes") < reserved + 2000
 
 
-def test_the_plain_values_of_replicas_count_against_the_budget(tmp_path):
+def test_the_plain_values_of_cached_states_count_against_the_budget(tmp_path):
     data = part(index=seal(Index(["list", *[["list"]] * 15_000], 1 << 18, [], [])))
     with Watched(tmp_path, "--memory=16MiB") as server:
         client = server.client()
@@ -137,6 +143,7 @@ def test_the_plain_values_of_replicas_count_against_the_budget(tmp_path):
     assert kept == [True, True, False, False]
 
 
+@pytest.mark.slow
 def test_a_client_that_stops_sending_or_reading_is_cut_off(tmp_path):
     with Watched(tmp_path, "--idle-timeout=1", "--memory=0") as server:
         (tmp_path / "read/parts").mkdir(parents=True)
@@ -156,6 +163,7 @@ def test_a_client_that_stops_sending_or_reading_is_cut_off(tmp_path):
         assert refusal(lambda: reading).startswith("CANCELLED")
 
 
+@pytest.mark.slow
 def test_a_full_run_keeps_its_steps_and_saves_again_once_some_are_unpinned(tmp_path):
     noise, state = np.random.default_rng(0), {}
 
@@ -186,7 +194,7 @@ def test_a_full_run_keeps_its_steps_and_saves_again_once_some_are_unpinned(tmp_p
 def test_a_run_that_unfinished_saves_have_filled_is_told_the_way_out(tmp_path):
     train(tmp_path, [1])
     kept = sum(one.size for one in catalog(tmp_path).parts.values())
-    run = LimitedRepository(open_store(str(tmp_path)), kept + 100)
+    run = with_quota(open_store(str(tmp_path)), kept + 100)
     killed, restarted = (f"1-{writer * 16}-1-r0-a0.part" for writer in "ab")
     run.upload(killed, [bytes(60)])
     run.sweep(dry_run=False)
@@ -207,12 +215,13 @@ def test_uploads_under_way_count_towards_a_run_once(tmp_path):
         if name == "stream" and path.endswith(PART):
             for other, size in others:
                 try:
-                    outcomes.append(bool(run.upload(other, [bytes(size)])))
+                    run.upload(other, [bytes(size)])
+                    outcomes.append(True)
                 except LimitError:
                     outcomes.append(False)
         return result
 
     store = Intercepted(open_store(str(tmp_path)), others_arrive_just_after_the_first)
-    run = LimitedRepository(store, 100)
+    run = with_quota(store, 100)
     run.upload(PART, [bytes(60)])
     assert outcomes == [True, False]

@@ -6,6 +6,7 @@ from benchmarks.load.__main__ import main
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
+@pytest.mark.slow
 def test_the_load_benchmark_runs_with_no_error(tmp_path, capsys):
     status = main(["--trainers=4", "--megabytes=0.5", "--steps=7", f"--folder={tmp_path}"])
 

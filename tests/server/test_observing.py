@@ -38,7 +38,7 @@ def guarded(shared, monkeypatch):
 @pytest.fixture
 def grpcurl(guarded):
     if not GRPCURL.exists():
-        reason = "no grpcurl: `make test` installs it if micromamba, mamba or conda is there"
+        reason = "no grpcurl: `make test-all` installs it if micromamba, mamba or conda is there"
         (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
     def run(*words, data=None, token=None):
@@ -51,6 +51,7 @@ def grpcurl(guarded):
     return run
 
 
+@pytest.mark.extra
 def test_grpcurl_lists_the_services_and_checks_health_without_a_token(grpcurl):
     assert {SERVICE.full_name, "grpc.health.v1.Health"} <= set(grpcurl("list").split())
     assert set(grpcurl("list", SERVICE.full_name).split()) == {
@@ -62,6 +63,7 @@ def test_grpcurl_lists_the_services_and_checks_health_without_a_token(grpcurl):
     assert "NotFound" in grpcurl("grpc.health.v1.Health/Check", data={"service": "other"})
 
 
+@pytest.mark.extra
 def test_grpcurl_reads_and_writes_with_a_token(guarded, grpcurl):
     save_each(guarded.url("curled/run"), {"value": 1}, {"value": 2})
     search, commit = (f"{SERVICE.full_name}/{rpc}" for rpc in ("Search", "Commit"))
@@ -98,6 +100,7 @@ def settled(server):
     return scrape_when(server, lambda samples: not samples["wdcp_active_calls",])
 
 
+@pytest.mark.slow
 def test_the_metrics_agree_with_a_training_run_and_survive_a_restart(guarded, monkeypatch):
     name, run, before = 'team/"gpt" é', tiny(), settled(guarded)
     url, started = guarded.url(name), time.time()

@@ -36,11 +36,11 @@ def shared(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def no_replicas(tmp_path_factory):
+def no_cache(tmp_path_factory):
     yield from started(tmp_path_factory, 0)
 
 
-@pytest.fixture(params=["shared", "no_replicas"])
+@pytest.fixture(params=["shared", "no_cache"])
 def unharmed(request):
     """A server whose store, and whose share of --memory in use, the test must leave alone."""
     server = request.getfixturevalue(request.param)
@@ -109,6 +109,7 @@ def test_the_upload_that_those_are_made_from_is_taken_even_in_tiny_messages(shar
 
 
 @on_linux
+@pytest.mark.slow
 def test_refused_and_abandoned_uploads_leave_memory_level(unharmed):
     pid, requests = unharmed.process.pid, upload(bytes(32 * MIB), "other", state_bytes=MIB)
     before = memory("VmRSS", pid)
@@ -122,7 +123,7 @@ def test_refused_and_abandoned_uploads_leave_memory_level(unharmed):
         until(lambda: memory("VmRSS", pid) < before + 16 * MIB)
 
 
-def test_a_replica_refuses_an_index_that_makes_no_sense(shared):
+def test_the_cache_refuses_an_index_that_makes_no_sense(shared):
     chunkless = Bundle((Piece("x", "uint8", (1 << 50,)),), [])
     for index in (expanding(MIB), seal(Index(["dict"], 1 << 18, [], [chunkless]))):
         requests = upload(part(index=index), "senseless")

@@ -1,1 +1,1 @@
-"""Where a run lives: one interface, on a store and over gRPC."""
+"""Access to a stored run: one interface, implemented on a store and over gRPC."""

@@ -1,48 +1,41 @@
-"""A client's handle on one run: a repository whose calls are retried, and never hang."""
+"""A client's handle on one run: a repository whose calls are retried and time out."""
 
 import math
 import os
 import secrets
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from itertools import islice
-from typing import Protocol, Self, TypeVar
+from typing import Protocol, Self, TypeVar, runtime_checkable
 
 from wdcp.errors import BaseRequiredError, NotARunError, UsageError, WdcpError
 from wdcp.format.catalog import Catalog
 from wdcp.format.names import SaveId
 from wdcp.history import plan
 from wdcp.history.changes import Change, Pin, Rollback
-from wdcp.repository import url_hints
-from wdcp.repository.interface import ChunkId, Found, Head, Offer, Range, Repository
+from wdcp.repository.interface import ChunkId, Found, Head, Part, Range, Repository
 from wdcp.repository.retry import Attempt, Retrier
-from wdcp.repository.url import (
-    Location,
-    StorageOptions,
-    open_repository,
-    run_identity,
-    run_url,
-)
+from wdcp.repository.url import Location, StorageOptions, open_repository, run_identity, run_url
+from wdcp.repository.url_hints import guess_mistake, list_command, nothing_saved
 
 DEFAULT_TIMEOUT = 300.0
-# A mistyped address should not take the whole timeout to show.
+# A mistyped address should fail well before the full timeout.
 _FIRST_CONTACT_SECONDS = 10.0
-# Enough of a search to tell a root of runs from a folder of other things.
-_GLANCE_REPORTS = 4
-
-
-class Part(Protocol):
-    """A part that is encoded as it is iterated."""
-
-    name: str
-    # The part that it is a delta against, or None for a base.
-    parent_name: str | None
-    state_bytes: int
-
-    def __iter__(self) -> Iterator[bytes]: ...
-
+# A search this short is enough to tell a root of runs from an unrelated folder.
+_QUICK_SEARCH_BATCHES = 4
 
 P = TypeVar("P", bound=Part)
+
+
+@runtime_checkable
+class _Server(Protocol):
+    """What the gRPC repository adds to the interface, because its server caches decoded state."""
+
+    can_compact: bool
+
+    def upload_and_cache(self, part: Part, blocks: Iterable[bytes], *, compact: bool) -> None: ...
+
+    def read_decoded(self, part: str, digest: bytes, chunks: Sequence[ChunkId]) -> bytes | None: ...
 
 
 class Run:
@@ -50,7 +43,8 @@ class Run:
         self.name, self.identity = name, run_identity(name)
         self.retrier = Retrier(name, timeout)
         self._repository = repository
-        self._reached = self._replicated = False
+        self._server = repository if isinstance(repository, _Server) else None
+        self._reached = False
 
     @classmethod
     def open(
@@ -74,8 +68,8 @@ class Run:
                 retry_for=None if self._reached else _FIRST_CONTACT_SECONDS,
             )
         except NotARunError:
-            if advice := self._what_to_type():
-                raise NotARunError(advice) from None
+            if hint := self._location_hint():
+                raise NotARunError(hint) from None
             raise
         self._reached = True
         return head
@@ -83,17 +77,15 @@ class Run:
     def existing_head(self, *, check_all: bool = False) -> Head:
         head = self.head(check_all=check_all)
         if not head.catalog.number:
-            raise NotARunError(
-                url_hints.inside_a_run(self.name) or url_hints.nothing_saved(self.name)
-            )
+            raise NotARunError(nothing_saved(self.name))
         return head
 
-    def search(self, most_reports: int | None = None) -> Found:
-        """The runs here and beneath, by name. It may outlast the timeout while it gets on."""
+    def search(self, max_batches: int | None = None) -> Found:
+        """Find the runs at and under this location. Each batch found restarts the timeout."""
 
         def gather(attempt: Attempt) -> list[Found]:
             reports = []
-            for report in islice(self._repository.search(), most_reports):
+            for report in islice(self._repository.search(), max_batches):
                 attempt.advance()
                 reports.append(report)
             return reports
@@ -103,19 +95,20 @@ class Run:
         return Found(runs, sum(one.unsearched for one in reports))
 
     def upload(self, make_part: Callable[[], P], *, compact: bool = False) -> P:
-        """Upload a part, making it anew for each attempt, and return the one that was stored.
+        """Upload a part, calling `make_part` for each attempt, and return the one stored.
 
         With `compact`, the part is a delta that the repository must store as a base. If it
         cannot, it raises `BaseRequiredError`, where possible before the part is encoded.
         """
-        if compact and not self._replicated:
-            raise BaseRequiredError("There is no replica to make a base from.")
+        if compact and not (self._server and self._server.can_compact):
+            raise BaseRequiredError("There is no cached state to make a base from.")
 
         def send(attempt: Attempt) -> P:
             part = make_part()
-            offer = Offer(part.parent_name, part.state_bytes, compact)
-            receipt = self._repository.upload(part.name, attempt.watch(part), offer)
-            self._replicated = receipt.replicated
+            if self._server:
+                self._server.upload_and_cache(part, attempt.watch(part), compact=compact)
+            else:
+                self._repository.upload(part.name, attempt.watch(part))
             return part
 
         return self.retrier.call(send)
@@ -127,13 +120,16 @@ class Run:
         return self.retrier.call(lambda _: self._repository.read(part, ranges))
 
     def read_decoded(self, part: str, digest: bytes, chunks: Sequence[ChunkId]) -> bytes | None:
-        return self.retrier.call(lambda _: self._repository.read_decoded(part, digest, chunks))
+        """Return chunks from a server's cache, or None. Check their digests: a save may race."""
+        if not (server := self._server):
+            return None
+        return self.retrier.call(lambda _: server.read_decoded(part, digest, chunks))
 
     def lease(self, parts: Sequence[str]) -> str | None:
         return self.retrier.call(lambda _: self._repository.lease(parts))
 
     def release(self, lease: str) -> None:
-        # It expires anyway, which is better than sitting out an outage a second time.
+        # During an outage, let the lease expire instead of waiting for the store again.
         if not self.retrier.degraded:
             self.retrier.call(lambda _: self._repository.release(lease), retry_for=0)
 
@@ -153,11 +149,14 @@ class Run:
         self.retrier.cancel()
         self._repository.close()
 
-    def _what_to_type(self) -> str | None:
+    def _location_hint(self) -> str | None:
         with suppress(WdcpError):
-            if runs := self.search(_GLANCE_REPORTS).runs:
-                return url_hints.holds_runs(self.name, run_url(self.name, runs[0].name))
-        return url_hints.inside_a_run(self.name)
+            if runs := self.search(_QUICK_SEARCH_BATCHES).runs:
+                return (
+                    f"{self.name} is not a wdcp run, but holds runs. Name one, such as "
+                    f"{run_url(self.name, runs[0].name)}; {list_command(self.name)} shows them all."
+                )
+        return guess_mistake(self.name)
 
     def __enter__(self) -> Self:
         return self

@@ -1,4 +1,4 @@
-"""Finding the runs under a root, which may be any tree at all."""
+"""Finds the runs under a root, which may be an arbitrary and very large tree."""
 
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -13,10 +13,10 @@ from wdcp.repository.interface import Found, Head, RunSummary
 from wdcp.repository.stores.base import Store
 from wdcp.repository.tasks import Task
 
-# Of folders that turn out not to be runs, and of the entries in any one folder.
+# Limits on the folders visited that are not runs, and on the entries read from one folder.
 MOST_FOLDERS = 2_000
 MOST_ENTRIES = 20_000
-_AT_ONCE = 16
+_BATCH_SIZE = 16
 
 ReadHead = Callable[[Store], Head]
 
@@ -24,33 +24,33 @@ ReadHead = Callable[[Store], Head]
 class _Visit(NamedTuple):
     run: RunSummary | None
     folders: list[str]
-    whole: bool
+    complete: bool
 
 
 def search(root: Store, read_head: ReadHead) -> Iterator[Found]:
-    """Look at the nearest folders first, and report after every few."""
+    """Search breadth first, and yield a result after each batch of folders."""
     first = _visit(root, read_head, "")
-    yield Found([first.run] if first.run else [], unsearched=int(not first.whole))
+    yield Found([first.run] if first.run else [], unsearched=int(not first.complete))
     waiting, misses = deque(first.folders), 0
     while waiting and misses < MOST_FOLDERS:
-        names = [waiting.popleft() for _ in range(min(len(waiting), _AT_ONCE))]
-        started = [Task(partial(_try, root, read_head, one), "wdcp-search") for one in names]
-        visits = [one.result() for one in started]
+        names = [waiting.popleft() for _ in range(min(len(waiting), _BATCH_SIZE))]
+        tasks = [Task(partial(_try_visit, root, read_head, one), "wdcp-search") for one in names]
+        visits = [task.result() for task in tasks]
         unsearched = 0
         for visit in visits:
             taken = visit.folders[: max(MOST_ENTRIES - len(waiting), 0)]
             waiting += taken
             misses += not visit.run
-            unsearched += (not visit.whole) + len(visit.folders) - len(taken)
+            unsearched += (not visit.complete) + len(visit.folders) - len(taken)
         yield Found([visit.run for visit in visits if visit.run], unsearched)
     yield Found([], len(waiting))
 
 
-def _try(root: Store, read_head: ReadHead, name: str) -> _Visit:
+def _try_visit(root: Store, read_head: ReadHead, name: str) -> _Visit:
     try:
         return _visit(root, read_head, name)
     except OSError:
-        return _Visit(None, [], whole=False)
+        return _Visit(None, [], complete=False)
 
 
 def _visit(root: Store, read_head: ReadHead, name: str) -> _Visit:
@@ -60,14 +60,14 @@ def _visit(root: Store, read_head: ReadHead, name: str) -> _Visit:
         try:
             run = _summary(name, read_head(root.within(name)))
         except WdcpError as error:
-            # Other people have folders called `commits` too.
+            # Without the marker, this may be an unrelated folder that has a `commits` in it.
             run = RunSummary(name, problem=str(error)) if MARKER in entries else None
     folders = [
         f"{name}/{child}" if name else child
         for child, is_folder in sorted(entries.items())
         if is_folder and not child.startswith(".") and child not in (*FOLDERS, "lost+found")
     ]
-    return _Visit(run, folders, whole=len(entries) <= MOST_ENTRIES)
+    return _Visit(run, folders, complete=len(entries) <= MOST_ENTRIES)
 
 
 def _summary(name: str, head: Head) -> RunSummary | None:

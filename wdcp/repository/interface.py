@@ -1,8 +1,8 @@
-"""What a folder, a bucket and a server all offer."""
+"""The repository interface, which folders, buckets and servers all implement."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 from wdcp.errors import DamagedError
 from wdcp.format.catalog import Catalog, Checkpoint
@@ -13,29 +13,13 @@ from wdcp.history.retention import find_best
 LEASE_SECONDS = 300
 # An offset and a size.
 Range = tuple[int, int]
-# A bundle's place in a part's index, and a chunk's in that bundle.
+# A bundle's position in a part's index, and a chunk's position in that bundle.
 ChunkId = tuple[int, int]
 
 
 @dataclass(frozen=True)
-class Offer:
-    """What a server needs to know ahead, to keep a replica of an upload."""
-
-    parent: str | None
-    state_bytes: int
-    # The upload is a delta where a base is due, and may be stored only as that base.
-    fold: bool = False
-
-
-@dataclass(frozen=True)
-class Receipt:
-    replicated: bool = False
-    folded: bool = False
-
-
-@dataclass(frozen=True)
 class Selection:
-    """The checkpoint with this id, or of this step, or the best, or else the newest."""
+    """Chooses a checkpoint by id, by step, or as the best. By default it chooses the newest."""
 
     step: int | None = None
     id: int | None = None
@@ -66,7 +50,7 @@ class Head:
 
 @dataclass(frozen=True)
 class RunSummary:
-    """A run under some root, by its newest checkpoint. One that cannot be read has none."""
+    """Describes a run by its newest checkpoint. An unreadable run has 0 checkpoints."""
 
     name: str
     checkpoints: int = 0
@@ -80,40 +64,55 @@ class RunSummary:
 @dataclass(frozen=True)
 class Found:
     runs: Sequence[RunSummary]
-    # Folders that were left out, or not read to their end.
+    # How many folders were skipped, or only partly listed.
     unsearched: int = 0
 
 
+class Part(Protocol):
+    """A part that is encoded as it is iterated."""
+
+    name: str
+    # The part that it is a delta against, or None for a base.
+    parent_name: str | None
+    state_bytes: int
+
+    def __iter__(self) -> Iterator[bytes]: ...
+
+
 class Repository(Protocol):
-    """One run. Every call can be repeated after an `UnavailableError`."""
+    """Stores one run. Any call can safely be repeated after an `UnavailableError`."""
 
     def head(self, *, check_all: bool = False) -> Head:
-        """Read the newest commit; with `check_all`, its stand-ins too. A new run is empty."""
+        """Read the newest commit, empty for a new run. `check_all` checks the older ones too."""
 
-    def upload(self, part: str, blocks: Iterable[bytes], offer: Offer | None = None) -> Receipt:
+    def upload(self, part: str, blocks: Iterable[bytes]) -> None:
         """Store a part durably. Nothing refers to it until a commit does."""
 
     def commit(self, change: Change) -> Catalog:
-        """Make a change durable, delete what it frees, and return the run as it then stands."""
+        """Make a change durable, delete the files that it frees, and return the new catalog."""
 
     def read(self, part: str, ranges: Sequence[Range]) -> bytes:
-        """The bytes of these ranges, joined."""
-
-    def read_decoded(self, part: str, digest: bytes, chunks: Sequence[ChunkId]) -> bytes | None:
-        """These chunks of a committed part from a replica, joined, or None if there is none.
-
-        The next save may be overwriting them, so the caller must check their digests.
-        """
+        """Return these ranges of a part, concatenated."""
 
     def lease(self, parts: Sequence[str]) -> str | None:
-        """Keep parts from deletion for `LEASE_SECONDS`. None if the store cannot be written."""
+        """Protect parts from deletion for `LEASE_SECONDS`. Return None on a read-only store."""
 
     def release(self, lease: str) -> None: ...
 
     def sweep(self, *, dry_run: bool) -> list[str]:
-        """Delete the files that nothing needs, and return their paths within the run."""
+        """Collect garbage: delete unneeded files, and return their paths within the run."""
 
     def search(self) -> Iterator[Found]:
-        """The runs here and beneath, a few folders at a time. This need not be a run itself."""
+        """Yield the runs at and under this location, which need not be a run, in batches."""
 
     def close(self) -> None: ...
+
+
+class RepositoryWrapper:
+    """Wraps another repository, and forwards to it every call that a subclass does not define."""
+
+    def __init__(self, inner: Repository) -> None:
+        self._inner = inner
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._inner, name)

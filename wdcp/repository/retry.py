@@ -1,4 +1,4 @@
-"""Bounded waits: retry what may pass, and walk away from a call that never returns."""
+"""Retries transient failures, and abandons calls that make no progress within a timeout."""
 
 import logging
 import math
@@ -19,7 +19,7 @@ logger = logging.getLogger("wdcp")
 
 
 class Attempt:
-    """One try at a call. It is given up once it has made no progress for a whole timeout."""
+    """One try at a call, which is abandoned after a whole timeout without progress."""
 
     def __init__(self, last_progress: float) -> None:
         self.abandoned = False
@@ -35,13 +35,11 @@ class Attempt:
         self._last_progress = time.monotonic()
 
     def watch(self, blocks: Iterable[bytes]) -> Iterator[bytes]:
-        # The clock stands still while we make a block: compiling a kernel is not an outage.
+        # Stop the clock while a block is encoded, since compiling a kernel is not an outage.
         self._last_progress = math.inf
         for block in blocks:
-            # The caller has moved on, and may be overwriting what these blocks are made from.
-            if self.abandoned:
-                raise StorageError("The upload was given up.")
-            self._last_progress = time.monotonic()
+            # Once the caller has given up, it may overwrite the buffers behind these blocks.
+            self.advance()
             yield block
             self._last_progress = math.inf
         self._last_progress = time.monotonic()
@@ -50,7 +48,7 @@ class Attempt:
 class Retrier:
     def __init__(self, subject: str, timeout: float) -> None:
         self.timeout = timeout
-        # Set from a call's first failure, or long silence, until any call succeeds.
+        # True from a call's first failure or long silence until any call succeeds.
         self.degraded = False
         self._subject = subject
         self._cancelled = Flag()
@@ -59,7 +57,7 @@ class Retrier:
         retry_for = self.timeout if retry_for is None else min(retry_for, self.timeout)
         failing_since, pause, cancelled = None, 0.05, self._cancelled
         while True:
-            # The clock is not wound back for a retry, or the wait could double.
+            # A retry does not restart the timeout, or the total wait could double.
             attempt = Attempt(failing_since or time.monotonic())
             try:
                 result = self._attempt(function, attempt, cancelled)
@@ -67,7 +65,7 @@ class Retrier:
                 failing_since = failing_since or attempt.last_progress
                 left = failing_since + retry_for - time.monotonic()
                 if left > 0 and not cancelled.is_set:
-                    self._worry(f"{error} Trying again for up to {retry_for:g} s.")
+                    self._degrade(f"{error} Trying again for up to {retry_for:g} s.")
                 self.degraded = True
                 if left <= 0 or cancelled.wait(min(pause, left)):
                     raise
@@ -77,49 +75,49 @@ class Retrier:
                 return result
 
     def until(self, condition: Callable[[], bool], seconds: float | None = None) -> bool:
-        """Poll for up to the timeout, or these seconds if they are given."""
+        """Poll until the condition holds. Return False after `seconds`, or else the timeout."""
         start, pause, cancelled = time.monotonic(), 0.0005, self._cancelled
         while not condition():
             waited = time.monotonic() - start
             if waited >= (self.timeout if seconds is None else seconds):
                 return False
             if waited > _WORRYING_SECONDS:
-                self._worry(f"Other ranks have not caught up. Waiting up to {self.timeout:g} s.")
+                self._degrade(f"Other ranks have not caught up. Waiting up to {self.timeout:g} s.")
             if cancelled.wait(pause := min(2 * pause, _POLL_SECONDS / 4)):
                 raise StorageError("The wait for other ranks was cancelled.")
         return True
 
     def cancel(self) -> None:
-        """End every wait, now and until `renew`."""
+        """End all current waits, and all new ones until `renew` is called."""
         self._cancelled.is_set = True
 
     def renew(self) -> None:
-        """Let new calls wait again. Those that were cancelled stay so."""
+        """Let new calls wait again. Calls that were cancelled stay cancelled."""
         if self._cancelled.is_set:
             self._cancelled = Flag()
 
-    def _worry(self, message: str) -> None:
+    def _degrade(self, message: str) -> None:
         if not self.degraded:
             logger.warning("%s", message)
         self.degraded = True
 
     def _attempt(self, function: Callable[[Attempt], T], attempt: Attempt, cancelled: Flag) -> T:
-        # A thread stuck in the kernel cannot be interrupted, only left behind.
+        # A thread stuck in the kernel cannot be interrupted, only abandoned.
         outcome = Task(lambda: function(attempt), "wdcp-call")
-        least = time.monotonic() + min(self.timeout, _LONGEST_PAUSE)
+        earliest_timeout = time.monotonic() + min(self.timeout, _LONGEST_PAUSE)
         try:
             while not outcome.ends_within(_POLL_SECONDS):
                 if cancelled.is_set:
                     raise StorageError(f"The wait for {self._subject} was cancelled.")
                 now = time.monotonic()
                 silence = now - attempt.last_progress
-                if silence > self.timeout and now > least:
+                if silence > self.timeout and now > earliest_timeout:
                     raise UnavailableError(
                         f"{self._subject} has not answered for {self.timeout:g} s. Check that "
                         "it is up, or allow a longer timeout."
                     )
                 if silence > _WORRYING_SECONDS:
-                    self._worry(
+                    self._degrade(
                         f"{self._subject} is not answering. Waiting up to {self.timeout:g} s."
                     )
             return outcome.result()

@@ -1,11 +1,11 @@
-"""A run in a store. `docs/architecture.md` gives the order of writes, and what a crash leaves."""
+"""A repository on a store. `docs/architecture.md` explains the order of writes and crashes."""
 
 import logging
 import secrets
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import TypeVar
 
 from wdcp.errors import (
@@ -25,13 +25,13 @@ from wdcp.format.records import seal, unseal
 from wdcp.history import changes, garbage
 from wdcp.history.changes import Change, Pin, Rollback, Save
 from wdcp.repository import discovery
-from wdcp.repository.interface import LEASE_SECONDS, ChunkId, Found, Head, Offer, Range, Receipt
-from wdcp.repository.stores.base import Store, explain
+from wdcp.repository.interface import LEASE_SECONDS, Found, Head, Range
+from wdcp.repository.stores.base import Store, explaining_errors
 from wdcp.repository.url_hints import CHECKPOINT_SUFFIXES
 
 _MARKER_TEXT = b"This is a wdcp run. `wdcp list` shows its checkpoints.\n"
-_RACES_TO_LOSE = 32
-_AT_ONCE = 32
+_MAX_RACE_RETRIES = 32
+_PARALLEL_REQUESTS = 32
 
 T = TypeVar("T")
 
@@ -44,35 +44,32 @@ class StoreBackedRepository:
         self._marked = False
 
     def head(self, *, check_all: bool = False) -> Head:
-        with self._explained():
+        with explaining_errors(self._store):
             return self._head(check_all)[0]
 
-    def upload(self, part: str, blocks: Iterable[bytes], offer: Offer | None = None) -> Receipt:
-        if offer and offer.fold:
-            raise BaseRequiredError("There is no replica to make a base from.")
-        with self._explained():
+    def upload(self, part: str, blocks: Iterable[bytes]) -> None:
+        with explaining_errors(self._store):
             try:
                 self._store.stream(_part_path(part), blocks)
             except FileExistsError:
                 raise UsageError(f"The part {part} exists, and parts never change.") from None
-        return Receipt()
 
     def commit(self, change: Change) -> Catalog:
-        with self._explained():
+        with explaining_errors(self._store):
             head = self._commit(change)
         if not head.catalog.number:
             return head.catalog
         try:
-            with self._explained():
-                self._marked &= head.catalog.number > 1  # The run may have been made anew.
-                self._mark()
+            with explaining_errors(self._store):
+                self._marked &= head.catalog.number > 1  # The run may have been recreated.
+                self._write_marker()
                 self._delete(self._garbage(head))
         except StorageError as error:
             logger.warning("Old files were not cleaned up; the next save tries again. %s", error)
         return head.catalog
 
     def read(self, part: str, ranges: Sequence[Range]) -> bytes:
-        with self._explained():
+        with explaining_errors(self._store):
             try:
                 data = self._store.read(_part_path(part), ranges)
             except FileNotFoundError:
@@ -80,9 +77,6 @@ class StoreBackedRepository:
         if len(data) != sum(size for _, size in ranges):
             raise DamagedError("it is cut short")
         return data
-
-    def read_decoded(self, part: str, digest: bytes, chunks: Sequence[ChunkId]) -> bytes | None:
-        return None
 
     def lease(self, parts: Sequence[str]) -> str | None:
         for part in parts:
@@ -101,7 +95,7 @@ class StoreBackedRepository:
             self._store.delete(f"{LEASES}/{lease}")
 
     def sweep(self, *, dry_run: bool) -> list[str]:
-        with self._explained():
+        with explaining_errors(self._store):
             head = self._head()[0]
             if head.damaged:
                 raise DamagedError(
@@ -115,36 +109,21 @@ class StoreBackedRepository:
         return paths
 
     def search(self) -> Iterator[Found]:
-        with self._explained():
-            yield from discovery.search(
-                self._store, lambda store: StoreBackedRepository(store).head()
-            )
+        with explaining_errors(self._store):
+            yield from discovery.search(self._store, lambda store: type(self)(store).head())
 
     def close(self) -> None:
         pass
 
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except NotADirectoryError as error:
-            raise NotARunError(
-                f"{self._store.root} is a file, or lies inside one, and a run is a folder. "
-                "Give the folder that was passed to Checkpointer, or make a run from another "
-                "tool's file with `wdcp import FILE URL`."
-            ) from error
-        except OSError as error:
-            raise explain(error, self._store.root) from error
-
     def _head(self, check_all: bool = False) -> tuple[Head, int]:
-        """The head, and the highest commit number in use."""
-        for _ in range(_RACES_TO_LOSE):
+        """Return the head, and the highest commit number in use, readable or not."""
+        for _ in range(_MAX_RACE_RETRIES):
             if not (numbers := self._commit_numbers()) and self._is_new():
                 return Head(Catalog()), 0
-            # A commit that vanishes was swept, because newer ones have come.
+            # If a listed commit is gone, newer commits have replaced it, so list again.
             with suppress(FileNotFoundError):
                 if numbers:
-                    self._store.settle(COMMITS)
+                    self._store.sync(COMMITS)
                     return self._read_commits(numbers, check_all), numbers[0]
         raise UnavailableError(f"The newest commit of {self._store.root} keeps vanishing.")
 
@@ -155,7 +134,7 @@ class StoreBackedRepository:
     def _is_new(self) -> bool:
         present = set(self._store.names(""))
         if MARKER in present:
-            # The marker is written after the first commit, which may have come just now.
+            # The marker is written after the first commit, which may be newer than our listing.
             if self._commit_numbers():
                 return False
             raise DamagedError(
@@ -177,7 +156,7 @@ class StoreBackedRepository:
         readable: list[Catalog] = []
         damaged = {}
         for number in numbers:
-            # Any lower number may be a sleeping writer's, which never counted.
+            # A lower number may have been reused by a stalled writer, and was never valid.
             if number <= numbers[0] - garbage.COMMITS_KEPT or (readable and not check_all):
                 break
             path = f"{COMMITS}/{names.commit_name(number)}"
@@ -198,28 +177,28 @@ class StoreBackedRepository:
 
     def _commit(self, change: Change) -> Head:
         entries: list[PartEntry] = []
-        for _ in range(_RACES_TO_LOSE):
+        for _ in range(_MAX_RACE_RETRIES):
             head, highest = self._head()
-            catalog = self._changed(head.catalog, highest + 1, change, entries)
+            catalog = self._apply_change(head.catalog, highest + 1, change, entries)
             if catalog is head.catalog:
                 return head
             sealed = seal(catalog)
             with suppress(FileExistsError):
                 self._store.create(f"{COMMITS}/{names.commit_name(catalog.number)}", sealed)
-                # The number may have been free only because retention had freed it. If there
-                # is a higher one, go round again to see whether that shows our change.
+                # The number may have been free only because garbage collection deleted it. If a
+                # higher commit exists, loop to check whether that one includes our change.
                 if self._commit_numbers()[:1] == [catalog.number]:
                     return Head(read_catalog(sealed))
         raise UnavailableError(f"Others keep committing to {self._store.root} first.")
 
-    def _changed(
+    def _apply_change(
         self, catalog: Catalog, number: int, change: Change, entries: list[PartEntry]
     ) -> Catalog:
         match change:
             case Save():
                 changes.check_save(change)
                 if not entries and changes.may_commit(change.id, catalog):
-                    entries += _each(self._describe, change.parts)
+                    entries += _map_files(self._describe, change.parts)
                 return changes.save(catalog, number, change, entries, time.time())
             case Rollback():
                 return changes.rollback(catalog, number, change)
@@ -227,7 +206,7 @@ class StoreBackedRepository:
                 return changes.pin(catalog, number, change)
 
     def _describe(self, part: str) -> PartEntry:
-        """Take what a part needs from the part itself, not from its writer's word."""
+        """Build a part's catalog entry from the stored file, without trusting its writer."""
         try:
             size = self._store.size(_part_path(part))
             summary, digest = read_summary(part, size, lambda *where: self.read(part, [where]))
@@ -237,7 +216,7 @@ class StoreBackedRepository:
             ) from error
         return PartEntry(size, digest, summary.state_bytes, summary.parent, summary.sources)
 
-    def _mark(self) -> None:
+    def _write_marker(self) -> None:
         if not self._marked:
             if MARKER not in self._store.names(""):
                 with suppress(FileExistsError):
@@ -248,7 +227,7 @@ class StoreBackedRepository:
         if head.damaged:
             return []
         catalog, now, store = head.catalog, time.time(), self._store
-        # Leases are listed after the commit: a reader that is missed here will see that commit.
+        # List leases after committing, so that any reader whose lease we miss sees the commit.
         leases = store.names(LEASES)
         expired = [file for file in leases if garbage.lease_is_garbage(file, now)]
         parts = [
@@ -268,26 +247,24 @@ class StoreBackedRepository:
     def _not_leased(self, parts: list[str], lease: str) -> list[str]:
         try:
             held = set(unseal(self._read_record(f"{LEASES}/{lease}"), Lease).parts)
-        except FileNotFoundError:
-            # Released, or just renewed under a name that our listing missed.
-            return []
-        except (DamagedError, VersionError):
+        except (FileNotFoundError, DamagedError, VersionError):
+            # Keep everything: a missing lease may have been renewed under a name that we missed.
             return []
         return [part for part in parts if part not in held]
 
     def _read_record(self, path: str) -> bytes:
-        """A file too long to be a record is not read to its end, and so fails its digest."""
+        """Read at most a record's maximum size. A longer file then fails its digest check."""
         return self._store.read(path, [(0, limits.MAX_RECORD_BYTES)])
 
     def _delete(self, paths: Sequence[str]) -> None:
-        _each(self._store.delete, paths)
+        _map_files(self._store.delete, paths)
 
 
-def _each(request: Callable[[str], T], files: Sequence[str]) -> list[T]:
-    """With many ranks, an object store's latency would add up to more than a step."""
-    if len(files) <= _AT_ONCE:
+def _map_files(request: Callable[[str], T], files: Sequence[str]) -> list[T]:
+    """Make a request for each file, in parallel if there are so many that latency adds up."""
+    if len(files) <= _PARALLEL_REQUESTS:
         return [request(file) for file in files]
-    with ThreadPoolExecutor(_AT_ONCE) as pool:
+    with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
         return list(pool.map(request, files))
 
 

@@ -1,6 +1,6 @@
-"""Waits that Ctrl-C may land in at any point.
+"""A flag and a background task that are safe to wait on when Ctrl-C arrives.
 
-It can leave the lock of an `Event` or a `Future` held, and whoever sets that next waits for ever.
+Ctrl-C can leave the lock of an `Event` or a `Future` held, and the next setter then hangs.
 """
 
 import threading
@@ -11,7 +11,7 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-_NAP_SECONDS = 0.025
+_POLL_SECONDS = 0.025
 
 
 class Flag:
@@ -21,12 +21,12 @@ class Flag:
     def wait(self, seconds: float) -> bool:
         deadline = time.monotonic() + seconds
         while not self.is_set and (left := deadline - time.monotonic()) > 0:
-            time.sleep(min(left, _NAP_SECONDS))
+            time.sleep(min(left, _POLL_SECONDS))
         return self.is_set
 
 
 class Task(Future[T]):
-    """Runs in a new thread, which the interpreter will not wait for at exit."""
+    """Runs a function in a daemon thread, which the interpreter does not wait for at exit."""
 
     def __init__(self, function: Callable[[], T], name: str) -> None:
         super().__init__()
@@ -36,7 +36,7 @@ class Task(Future[T]):
         threading.Thread(target=self._run, args=(function,), name=name, daemon=True).start()
 
     def ends_within(self, seconds: float) -> bool:
-        """Unlike the methods of a `Future`, this takes no lock that the task needs to end."""
+        """Wait for the task. Unlike `Future.result`, this takes no lock that the task needs."""
         return self._ended or self._running.acquire(timeout=seconds) or self._ended
 
     def _run(self, function: Callable[[], T]) -> None:

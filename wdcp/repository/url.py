@@ -1,4 +1,4 @@
-"""From what people type to a repository."""
+"""Parses a run's location, and opens the matching repository."""
 
 import os
 import re
@@ -18,6 +18,8 @@ StorageOptions = Mapping[str, Any] | None
 
 DEFAULT_PORT = 7411
 _SERVER_SCHEMES = ("wdcp://", "wdcps://")
+# A server keeps names in memory, and makes a folder for each of their segments.
+_MAX_NAME_LENGTH = 1024
 _EXAMPLE = f"wdcp://localhost:{DEFAULT_PORT}/my-run"
 
 
@@ -28,10 +30,10 @@ def open_repository(
     *,
     as_root: bool = False,
 ) -> Repository:
-    """With `as_root` it is only to be searched, so a server's URL needs no name."""
+    """Open a location. With `as_root` it is only searched, so a server's URL may omit the run."""
     if not isinstance(location, str | os.PathLike) or not (url := os.fsdecode(location)):
         raise UsageError(f"A run is a folder or a URL such as {_EXAMPLE}, not {location!r}.")
-    if mistake := url_hints.misspelling(url):
+    if mistake := url_hints.certain_mistake(url):
         raise UsageError(mistake)
     if is_whole_server(url) and not as_root:
         raise UsageError(
@@ -52,14 +54,16 @@ def is_whole_server(url: str) -> bool:
 
 
 def run_url(root: str, name: str) -> str:
-    """What to type for a run that was found under a root."""
+    """Return the location of a run that was found under a root."""
     if root.lower().startswith(("file:/", "local:/")):
         name = quote(name, errors="surrogateescape")
     return f"{root.removesuffix('/')}/{name}" if name else root
 
 
 def check_run_name(name: str) -> None:
-    """A name must stay under the server's root, and out of every other run's files."""
+    """Refuse a name that could leave the server's root, or reach another run's files."""
+    if len(name) > _MAX_NAME_LENGTH:
+        raise UsageError(f"A run's name has at most {_MAX_NAME_LENGTH} characters. Shorten it.")
     for segment in name.split("/"):
         if (
             not 0 < len(segment.encode(errors="replace")) <= 255
@@ -75,7 +79,7 @@ def check_run_name(name: str) -> None:
 
 
 def run_identity(url: str) -> str:
-    """The same for all who name one run, though each may reach it by other servers."""
+    """Return a key that is equal for all spellings of a run, whichever servers they name."""
     if url.startswith(_SERVER_SCHEMES):
         return f"wdcp:///{_addresses_and_run(url)[1]}"
     return local_path(url) or url.rstrip("/")

@@ -1,4 +1,4 @@
-"""Locations that are almost right, and what to type instead."""
+"""Messages for locations that look like mistakes, each suggesting the correct form."""
 
 import os
 import re
@@ -9,28 +9,31 @@ from wdcp.format.names import FOLDERS, MARKER
 CHECKPOINT_SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors", ".bin", ".distcp")
 
 _SCHEMES = "wdcps?|s3a?|gs|gcs|abfs|az"
-# `Path("s3://bucket")` has lost a slash, and would quietly become a local folder.
+# `Path("s3://bucket")` drops a slash, and the result would silently name a local folder.
 _MANGLED_URL = re.compile(rf"({_SCHEMES})(:[/\\]{{0,2}}|//)(.*)", re.IGNORECASE | re.DOTALL)
 _OTHER_PROTOCOL = re.compile(r"(?:https?|grpcs?|tcp)://(.*)", re.IGNORECASE)
-_BARE_ADDRESS = re.compile(r"([\w.-]+,)*([\w.-]+|\[[0-9a-fA-F:]+\]):[0-9]{2,5}(/|,|$)")
+_HOST_AND_PORT = re.compile(r"[\w.,-]+:\d{2,5}(/|,|$)")
+# Only addresses that no one would choose as a folder's name, unlike `2026-12-25T16:30`.
+_HOST = r"localhost|\d{1,3}(\.\d{1,3}){3}|\[[0-9a-fA-F:]+\]|([a-z][\w-]*\.){2,}[a-z]+"
+_ADDRESS = rf"([\w.-]+,)*(({_HOST}):\d{{2,5}}|[\w.-]+:7411)(/|,|$)"
 _MAY_HOLD_A_TOKEN = re.compile(
     r"""[\s"']*(wdcps?|https?|grpcs?|tcp)(:|//)[/\\]*([^/]*@|.*[?#])"""
-    r"|[^/]*@[\w.-]+:[0-9]{2,5}(/|,|$)",
+    rf"|[^/]*@{_ADDRESS}|wdcp_[\w-]{{43}}@",
     re.IGNORECASE,
 )
 _INSIDE_A_RUN = re.compile(rf"(.+?)/({MARKER}|({'|'.join(FOLDERS)})(/[^/]*)?)/*")
 
 
-def misspelling(url: str) -> str | None:
-    """What is wrong with a location that would otherwise be taken for some new run."""
-    if _MAY_HOLD_A_TOKEN.match(url):  # So this message alone does not quote it.
+def certain_mistake(url: str) -> str | None:
+    """Explain a location that is clearly a malformed URL, and so must not become a folder."""
+    if _MAY_HOLD_A_TOKEN.match(url):  # This message must not quote the URL.
         return (
             "A server's URL is a host and a run's name, like wdcps://HOST:7411/my-run, with no "
             "@, ? or #. A token goes in WDCP_TOKEN, or in the file that WDCP_TOKEN_FILE names."
         )
     if "\0" in url:
         return f"{url!r} holds a NUL character, which no location can."
-    if _BARE_ADDRESS.match(url):
+    if re.match(_ADDRESS, url):
         return f"For a server write wdcp://{url}, and for a folder ./{url}."
     if (mangled := _MANGLED_URL.fullmatch(url)) and not mangled[3]:
         return f"{url} names nothing. Write it like {mangled[1].lower()}://HOST-OR-BUCKET/my-run."
@@ -38,14 +41,23 @@ def misspelling(url: str) -> str | None:
         return f"Did you mean {meant}? Give a URL as a string."
     if other := _OTHER_PROTOCOL.match(url):
         return f"For a server write wdcp://{other[1]}, and for a bucket s3://BUCKET/my-run."
+    return None
+
+
+def guess_mistake(url: str) -> str | None:
+    """Guess what was meant by a valid location that turned out to hold no run."""
+    if inside := _INSIDE_A_RUN.fullmatch(url):
+        return f"{url} is named like a run's own files. Did you mean {inside[1]}?"
     if os.path.isdir(os.path.expanduser(url)):
         return None
+    if _HOST_AND_PORT.match(url):
+        return f"For a server write wdcp://{url}."
     bare = url.strip()
     bare = bare[1:-1] if re.fullmatch(r"""(["']).*\1""", bare) else bare
     if bare != url:
         return f"{url!r} has spaces or quotes around it. Did you mean {bare or 'a folder'}?"
     if url.startswith("$"):
-        return f"{url} starts with a variable. Write out its value, or for that very name ./{url}."
+        return f"{url} starts with a variable. Write out its value."
     if os.path.expanduser(url).startswith("~"):
         return f"{url} is in no user's home. Did you mean ~/{url[1:].lstrip('/')}?"
     if url.lower().endswith(CHECKPOINT_SUFFIXES):
@@ -61,19 +73,9 @@ def list_command(root: str) -> str:
     return f"`wdcp list {shlex.quote(root)}`"
 
 
-def holds_runs(root: str, example: str) -> str:
-    return (
-        f"{root} is not a wdcp run, but holds runs. Name one, such as {example}; "
-        f"{list_command(root)} shows them all."
-    )
-
-
-def inside_a_run(url: str) -> str | None:
-    inside = _INSIDE_A_RUN.fullmatch(url)
-    return f"{url} is named like a run's own files. Did you mean {inside[1]}?" if inside else None
-
-
 def nothing_saved(url: str) -> str:
+    if hint := guess_mistake(url):
+        return f"There is no run at {url!r}. {hint}"
     parent = os.path.dirname(url.rstrip("/")) or "."
     beside = "" if parent.endswith(":") else f": {list_command(parent)} shows the runs beside it"
     return f"There is no run at {url}: nothing has been saved there. Check the name{beside}."

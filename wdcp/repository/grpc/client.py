@@ -1,9 +1,8 @@
-"""A run behind a wdcp server."""
+"""A repository that reaches a run through a wdcp server."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
 from typing import Any
 
 # gRPC's fork handlers hang or crash forked DataLoader workers, which never use it anyway.
@@ -19,7 +18,8 @@ from wdcp.repository.grpc import wire
 from wdcp.repository.grpc.credentials import Credentials
 from wdcp.repository.grpc.stubs import checkpoints_pb2 as pb
 from wdcp.repository.grpc.stubs.checkpoints_pb2_grpc import CheckpointsStub
-from wdcp.repository.interface import ChunkId, Found, Head, Offer, Range, Receipt
+from wdcp.repository.grpc.tls import connection_hint, handshake_fault
+from wdcp.repository.interface import ChunkId, Found, Head, Part, Range
 
 _OPTIONS = {
     "grpc.enable_http_proxy": 0,
@@ -28,7 +28,7 @@ _OPTIONS = {
     "grpc.keepalive_timeout_ms": 2 * wire.KEEPALIVE_MS,
     "grpc.http2.ping_timeout_ms": 2 * wire.KEEPALIVE_MS,
     "grpc.http2.max_pings_without_data": 0,
-    # Notice a restarted server soon, whatever other channels have been through.
+    # Reconnect quickly to a restarted server, without sharing other channels' backoff.
     "grpc.initial_reconnect_backoff_ms": 100,
     "grpc.max_reconnect_backoff_ms": 1000,
     "grpc.use_local_subchannel_pool": 1,
@@ -37,38 +37,29 @@ _ERRORS = {kind.__name__: kind for kind in wire.STATUS_CODES}
 
 
 class GrpcRepository:
-    """It keeps to one server, which then has its replica, and moves on when that one fails."""
+    """Uses one server, so that its cache stays current, and fails over to the next."""
 
     def __init__(
         self, addresses: Sequence[str], run: str, first: int = 0, *, tls: bool = False
     ) -> None:
         self._addresses, self._run, self._current = addresses, run, first % len(addresses)
         self._channels: list[grpc.Channel] = []
-        self._use(Credentials.from_environment(tls=tls))
+        # Whether the server cached the last upload, and so can compact the next delta into a base.
+        self.can_compact = False
+        self._open_channels(Credentials.from_environment(tls=tls))
 
     def head(self, *, check_all: bool = False) -> Head:
         with self._calling() as call:
             request = pb.HeadRequest(run=self._run, check_all=check_all)
             return wire.head_from_replies(call("Head", request))
 
-    def upload(self, part: str, blocks: Iterable[bytes], offer: Offer | None = None) -> Receipt:
-        start = pb.UploadStart(run=self._run, part=part, offer=asdict(offer) if offer else None)
-        failures: list[Exception] = []
+    def upload(self, part: str, blocks: Iterable[bytes]) -> None:
+        self._upload(pb.UploadStart(run=self._run, part=part), blocks)
 
-        def requests() -> Iterator[pb.UploadRequest]:
-            # gRPC would swallow an exception. Without an `end`, the server stores nothing.
-            try:
-                yield from _upload_requests(start, blocks)
-            except Exception as error:
-                failures.append(error)
-
-        try:
-            with self._calling() as call:
-                reply = call("Upload", requests())
-            return Receipt(reply.replicated, reply.folded)
-        finally:
-            if failures:
-                raise failures[0]
+    def upload_and_cache(self, part: Part, blocks: Iterable[bytes], *, compact: bool) -> None:
+        """Upload a part for the server to decode and cache, and with `compact` store as a base."""
+        offer = pb.Offer(parent=part.parent_name, state_bytes=part.state_bytes, fold=compact)
+        self._upload(pb.UploadStart(run=self._run, part=part.name, offer=offer), blocks)
 
     def commit(self, change: Change) -> Catalog:
         with self._calling() as call:
@@ -116,8 +107,25 @@ class GrpcRepository:
         for channel in self._channels:
             channel.close()
 
-    def _use(self, credentials: Credentials) -> None:
-        # A channel connects only when it is first used. Earlier ones may have calls under way.
+    def _upload(self, start: pb.UploadStart, blocks: Iterable[bytes]) -> None:
+        failures: list[Exception] = []
+
+        def requests() -> Iterator[pb.UploadRequest]:
+            # gRPC would swallow an exception. Without an `end`, the server stores nothing.
+            try:
+                yield from _upload_requests(start, blocks)
+            except Exception as error:
+                failures.append(error)
+
+        try:
+            with self._calling() as call:
+                self.can_compact = call("Upload", requests()).replicated
+        finally:
+            if failures:
+                raise failures[0]
+
+    def _open_channels(self, credentials: Credentials) -> None:
+        # Channels connect on first use. Earlier channels stay open for their calls in flight.
         channels = [credentials.channel(one, _OPTIONS) for one in self._addresses]
         self._channels += channels
         self._stubs = [CheckpointsStub(channel) for channel in channels]
@@ -138,23 +146,21 @@ class GrpcRepository:
             raise explained from None
 
     def _explain(self, error: grpc.RpcError, address: str, used: Credentials) -> WdcpError:
-        code, details = error.code(), error.details()
+        code, details = error.code(), error.details() or ""
         if kind := _ERRORS.get(dict(error.trailing_metadata() or ()).get(wire.ERROR_KEY, "")):
             if kind is UnauthenticatedError:
-                details += f" {used.token_advice(address)}"
+                details += f" {used.token_hint(address)}"
             return kind(details)
         if code == grpc.StatusCode.UNIMPLEMENTED:
             return VersionError(f"{address} is not a wdcp server, or is too old for this client.")
         # A long job can outlive the certificates that it started with.
         if (renewed := used.renewed()) != self._credentials:
-            self._use(renewed)
-        if renewed == used and (problem := used.tls_problem(address, details or "")):
+            self._open_channels(renewed)
+        if renewed == used and (problem := handshake_fault(details)):
             return AccessError(f"Cannot use the wdcp server at {address}: {problem}.")
-        # The server names all of its own errors. A broken connection can have any status.
-        return UnavailableError(
-            f"Cannot reach the wdcp server at {address} ({details}). "
-            "Check the address, and that `wdcp-server` is running."
-        )
+        # The server names all of its own errors, so this is a broken connection, whatever its code.
+        hint = connection_hint(details, tls=bool(used.tls))
+        return UnavailableError(f"Cannot reach the wdcp server at {address} ({details}). {hint}")
 
 
 def _upload_requests(start: pb.UploadStart, blocks: Iterable[bytes]) -> Iterator[pb.UploadRequest]:

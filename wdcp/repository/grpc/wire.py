@@ -1,4 +1,4 @@
-"""How changes, heads and errors cross gRPC. Client and server both use this."""
+"""Converts changes, heads and errors to and from gRPC messages, for client and server."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, fields
@@ -17,7 +17,7 @@ MESSAGE_BYTES = 1 << 20
 NAMES_PER_MESSAGE = 4096
 KEEPALIVE_MS = 10_000
 ERROR_KEY, PROTOCOL_KEY, TOKEN_KEY = "wdcp-error", "wdcp-protocol", "authorization"
-# Raised only by a change that an older peer would misunderstand.
+# Increase this only for a change that an older peer would misunderstand.
 PROTOCOL = "1"
 
 STATUS_CODES: dict[type[errors.WdcpError], grpc.StatusCode] = {
@@ -36,8 +36,8 @@ STATUS_CODES: dict[type[errors.WdcpError], grpc.StatusCode] = {
 }
 
 
-def slices(data: bytes) -> Iterator[bytes]:
-    return (data[at : at + MESSAGE_BYTES] for at in range(0, len(data), MESSAGE_BYTES))
+def slices(data: bytes | bytearray) -> Iterator[bytes]:
+    return (bytes(data[at : at + MESSAGE_BYTES]) for at in range(0, len(data), MESSAGE_BYTES))
 
 
 def head_to_replies(head: Head) -> Iterator[pb.HeadReply]:

@@ -17,7 +17,7 @@ _PASSWORD = re.compile(r"(://[^/:]*:)[^/]*@")
 
 
 def local_path(location: str) -> str | None:
-    """The absolute path of a folder, however it is written, or None if it is elsewhere."""
+    """Return a local location's absolute path, or None if the location is not local."""
     if url := _FILE_URL.fullmatch(location):
         location = unquote(url[1], errors="surrogateescape")
     elif "://" in location:
@@ -29,12 +29,12 @@ def open_store(location: str, storage_options: Mapping[str, Any] | None = None) 
     if path := local_path(location):
         return LocalStore(path)
 
-    import fsspec  # Slow to import, and a folder does without it.
+    import fsspec  # It is slow to import, and a local folder does not need it.
 
     is_s3 = location.startswith(("s3://", "s3a://"))
     options = {**(storage_options or {}), "use_listings_cache": False}
     if is_s3:
-        # We retry ourselves. botocore's retries draw on the training's own `random` state.
+        # wdcp does the retrying, because botocore's would advance the trainer's `random` state.
         config = options.get("config_kwargs") or {}
         options["config_kwargs"] = {"retries": {"total_max_attempts": 1}, **config}
     # Errors name the root, and a server passes them on to its clients.

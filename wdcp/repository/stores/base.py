@@ -1,51 +1,71 @@
+"""The store interface: immutable files under one root."""
+
 import errno
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Protocol
 
-from wdcp.errors import StorageError, UnavailableError
+from wdcp.errors import NotARunError, StorageError, UnavailableError
 from wdcp.repository.interface import Range
 
-_LASTING = {errno.EROFS, errno.ENAMETOOLONG, errno.ENOTDIR, errno.EISDIR, errno.ELOOP}
+_PERMANENT = {errno.EROFS, errno.ENAMETOOLONG, errno.ENOTDIR, errno.EISDIR, errno.ELOOP}
 
 
 class Store(Protocol):
-    """Files under one root. Failures are `OSError`s; a file is never changed once it exists."""
+    """Files under one root. Failures are `OSError`s, and a file never changes once it exists."""
 
     root: str
 
-    def names(self, folder: str) -> list[str]:
-        """What a folder holds, which is nothing if it does not exist."""
-
     def entries(self, folder: str) -> Iterator[tuple[str, bool]]:
-        """The same, no sooner than they are asked for, and whether each is a folder."""
+        """Lazily yield each name in a folder, and whether it is a folder too."""
+
+    def names(self, folder: str) -> list[str]:
+        """List a folder. A folder that does not exist is empty."""
+        return [name for name, _ in self.entries(folder)]
 
     def within(self, folder: str) -> "Store": ...
 
     def read(self, path: str, ranges: Sequence[Range]) -> bytes:
-        """These ranges of a file, joined; fewer bytes if the file is shorter."""
+        """Return these ranges of a file, concatenated, or fewer bytes if the file is too short."""
 
     def size(self, path: str) -> int: ...
 
     def create(self, path: str, data: bytes, *, durable: bool = True) -> None:
-        """Write a small file whole or not at all. Of racing writers all but one get
-        `FileExistsError`."""
+        """Write a small file atomically. If writers race, all but one get `FileExistsError`."""
 
     def stream(self, path: str, blocks: Iterable[bytes]) -> None:
-        """Write a large file durably, whole or not at all, under a name that is not in use."""
+        """Write a large file atomically and durably, under a name that is not in use."""
 
-    def settle(self, folder: str) -> None:
-        """Make what a folder holds durable, in case a writer died just before doing so."""
+    def sync(self, folder: str) -> None:
+        """Make a folder's entries durable, in case a writer died just before it did that."""
+        return  # In an object store they already are.
 
     def delete(self, path: str) -> None:
         """Delete a file if it exists."""
 
     def unfinished(self, folder: str) -> list[str]:
-        """Broken-off uploads that take up room though `names` does not show them."""
+        """List interrupted uploads that use space but do not appear in `names`."""
+        return []
+
+
+@contextmanager
+def explaining_errors(store: Store) -> Iterator[None]:
+    """Turn the `OSError`s of a run's store into wdcp's own errors."""
+    try:
+        yield
+    except NotADirectoryError as error:
+        raise NotARunError(
+            f"{store.root} is a file, or lies inside one, and a run is a folder. "
+            "Give the folder that was passed to Checkpointer, or make a run from another "
+            "tool's file with `wdcp import FILE URL`."
+        ) from error
+    except OSError as error:
+        raise explain(error, store.root) from error
 
 
 def explain(error: OSError, root: str) -> StorageError:
     cause = error.strerror or str(error) or type(error).__name__
-    if isinstance(error, PermissionError) or error.errno in _LASTING:
+    if isinstance(error, PermissionError) or error.errno in _PERMANENT:
         return StorageError(f"Cannot use {root}: {cause}. Check the location and its permissions.")
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
         return UnavailableError(f"{root} is full: {cause}. Free some room; saved steps are intact.")

@@ -1,4 +1,4 @@
-"""Any fsspec file system, on the footing of an object store: a finished write is durable."""
+"""A store on any fsspec file system. As in an object store, a finished write is durable."""
 
 import errno
 import logging
@@ -10,13 +10,14 @@ from typing import Any, Self
 from wdcp.errors import WdcpError
 from wdcp.format.names import LEASES, lease_name
 from wdcp.repository.interface import Range
+from wdcp.repository.stores.base import Store
 
 logger = logging.getLogger("wdcp")
 
 
 @contextmanager
 def as_os_errors() -> Iterator[None]:
-    """Backends let their SDK's own exceptions through."""
+    """Convert to `OSError` the SDK exceptions that fsspec's backends let through."""
     try:
         yield
     except (OSError, WdcpError):
@@ -26,14 +27,11 @@ def as_os_errors() -> Iterator[None]:
         raise OSError(code, f"{type(error).__name__}: {error}") from error
 
 
-class FsspecStore:
+class FsspecStore(Store):
     def __init__(self, root: str, filesystem: Any, prefix: str) -> None:
         self.root = root
         self._fs, self._prefix = filesystem, prefix.rstrip("/")
         self._probed = False
-
-    def names(self, folder: str) -> list[str]:
-        return [name for name, _ in self.entries(folder)]
 
     def entries(self, folder: str) -> Iterator[tuple[str, bool]]:
         with as_os_errors(), suppress(FileNotFoundError):
@@ -46,14 +44,17 @@ class FsspecStore:
 
     @as_os_errors()
     def read(self, path: str, ranges: Sequence[Range]) -> bytes:
-        path = self._path(path)
+        path, ranges = self._path(path), [(at, size) for at, size in ranges if size]
+        starts, ends = [at for at, _ in ranges], [at + size for at, size in ranges]
         try:
-            return b"".join(
-                self._fs.cat_file(path, start=at, end=at + size) for at, size in ranges if size
-            )
+            blocks = self._fs.cat_ranges([path] * len(ranges), starts, ends) if ranges else []
+            for block in blocks:
+                if isinstance(block, Exception):  # `cat_ranges` returns its errors.
+                    raise block
+            return b"".join(blocks)
         except OSError:
-            # A range that starts past the end is an error here, and must not pass for an outage.
-            if self._fs.size(path) <= max(at for at, _ in ranges):
+            # Object stores reject a range that starts past the end. That is not an outage.
+            if self._fs.size(path) <= max(starts):
                 return b""
             raise
 
@@ -72,7 +73,7 @@ class FsspecStore:
         if self._fs.exists(self._path(path)):
             raise FileExistsError(errno.EEXIST, "The file exists", path)
         self._make_parent(path)
-        # Not `with`: that would publish half a file after an exception.
+        # A `with` block would publish a truncated file after an exception.
         file = self._fs.open(self._path(path), "wb")
         try:
             for block in blocks:
@@ -87,16 +88,10 @@ class FsspecStore:
                 self._fs.rm_file(self._path(path))
             raise
 
-    def settle(self, folder: str) -> None:
-        pass
-
     @as_os_errors()
     def delete(self, path: str) -> None:
         with suppress(FileNotFoundError):
             self._fs.rm_file(self._path(path))
-
-    def unfinished(self, folder: str) -> list[str]:
-        return []
 
     def _path(self, path: str) -> str:
         return f"{self._prefix}/{path}" if path else self._prefix
@@ -115,7 +110,7 @@ class FsspecStore:
             raise
 
     def _probe(self) -> None:
-        # Named as an expired lease, so that a sweep removes it if we die here.
+        # Test conditional writes on an expired lease, which a sweep removes if we die here.
         path = f"{LEASES}/{lease_name(0, secrets.token_hex(8))}"
         self._create(path, b"probe")
         with suppress(FileExistsError):

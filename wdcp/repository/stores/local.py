@@ -1,4 +1,4 @@
-"""A folder. fsspec's own local files are neither atomic nor synced, so this uses the OS."""
+"""A store in a local folder. It avoids fsspec, whose writes are neither atomic nor synced."""
 
 import errno
 import fcntl
@@ -12,6 +12,7 @@ from typing import BinaryIO
 
 from wdcp.format.names import MARKER, unfinished_name
 from wdcp.repository.interface import Range
+from wdcp.repository.stores.base import Store
 
 _NO_HARD_LINKS = {errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP}
 _NO_FOLDER_SYNC = {errno.EINVAL, errno.EROFS, errno.EACCES, errno.EOPNOTSUPP}
@@ -20,7 +21,7 @@ _WRITE_BEHIND_BYTES = 4 << 20
 logger = logging.getLogger("wdcp")
 
 
-class LocalStore:
+class LocalStore(Store):
     def __init__(self, root: str) -> None:
         self.root = root
         self._durable_folders: set[str] = set()
@@ -34,7 +35,7 @@ class LocalStore:
     def entries(self, folder: str) -> Iterator[tuple[str, bool]]:
         with suppress(FileNotFoundError), os.scandir(self._path(folder)) as entries:
             for entry in entries:
-                # Any other link might lead in a circle, or to all of another disk.
+                # Follow only links to runs. Others could form a cycle, or lead to a whole disk.
                 to_a_run = entry.is_symlink() and os.path.exists(os.path.join(entry, MARKER))
                 yield entry.name, to_a_run or entry.is_dir(follow_symlinks=False)
 
@@ -58,15 +59,12 @@ class LocalStore:
     def stream(self, path: str, blocks: Iterable[bytes]) -> None:
         self._write(self._path(path), blocks, durable=True)
 
-    def settle(self, folder: str) -> None:
+    def sync(self, folder: str) -> None:
         _sync_folder(self._path(folder))
 
     def delete(self, path: str) -> None:
         with suppress(FileNotFoundError):
             os.unlink(self._path(path))
-
-    def unfinished(self, folder: str) -> list[str]:
-        return []
 
     def _path(self, path: str) -> str:
         return os.path.join(self.root, path) if path else self.root
@@ -127,7 +125,7 @@ def _warn_of_no_links(root: str) -> None:
 
 
 def _write_behind(file: BinaryIO, blocks: Iterable[bytes]) -> None:
-    """Have the disk at work while later blocks are made, so that little is left for the sync."""
+    """Write blocks, and start flushing them early so that the final sync has little to do."""
     begun = written = 0
     for block in blocks:
         written += file.write(block)

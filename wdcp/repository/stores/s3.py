@@ -1,4 +1,4 @@
-"""S3, where fsspec's general calls say too little."""
+"""A store on S3, which also detects a missing bucket and cleans up multipart uploads."""
 
 import hashlib
 from collections.abc import Iterator
@@ -42,10 +42,10 @@ class S3Store(FsspecStore):
         return f"{self._path(folder)}/".partition("/")[2]
 
     def _make_parent(self, path: str) -> None:
-        """S3 has no folders, and `makedirs` would create a mistyped bucket."""
+        """Do nothing: S3 has no folders, and `makedirs` would create a mistyped bucket."""
 
     def _uploads(self, folder: str) -> dict[str, dict[str, str]]:
-        """Open multipart uploads, each under the name that an unfinished file would have."""
+        """Return open multipart uploads, keyed by the name of an equivalent unfinished file."""
         prefix = self._key_prefix(folder)
         return {
             unfinished_name(

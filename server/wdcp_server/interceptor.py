@@ -1,4 +1,4 @@
-"""What every call passes through: version, token, limits, and then its log line and metrics."""
+"""Wraps every call: checks its protocol version, token and limits, then logs and counts it."""
 
 import logging
 import time
@@ -15,19 +15,18 @@ from google.protobuf.message import DecodeError
 from wdcp.errors import StorageError, UnavailableError, UsageError, VersionError, WdcpError
 from wdcp.repository.grpc import wire
 from wdcp.repository.grpc.stubs import checkpoints_pb2 as pb
-from wdcp_server.idling import Watchdog
+from wdcp_server.auth.tokens import Grant, Tokens
+from wdcp_server.limits.semaphore import FairSemaphore
+from wdcp_server.limits.watchdog import Watchdog
+from wdcp_server.logs import logger
 from wdcp_server.metrics import Metrics
-from wdcp_server.slots import Slots
-from wdcp_server.tokens import Grant, Tokens
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Checkpoints"].full_name
-# A new RPC needs a token that writes, until it is listed here.
-_READING = {"Head", "Read", "ReadDecoded", "Lease", "Release", "Search"}
+# Any RPC that is not listed here needs a token with write access.
+_READ_ONLY_RPCS = {"Head", "Read", "ReadDecoded", "Lease", "Release", "Search"}
 _QUEUE_SECONDS = 5
-# Health and reflection need no token, so they have places of their own.
-OPEN_CALLS = 16
-
-logger = logging.getLogger("wdcp.server")
+# Health and reflection need no token, so they have a separate limit.
+MAX_PUBLIC_CALLS = 16
 
 
 @dataclass(eq=False)
@@ -40,25 +39,26 @@ class _Call:
     idle: bool = False
     started: float = field(default_factory=time.monotonic)
 
-    def give_up(self) -> None:
+    def cancel_as_idle(self) -> None:
         self.idle = True
         self.context.cancel()
 
 
-class Gate(grpc.ServerInterceptor):  # type: ignore[misc]
+class Interceptor(grpc.ServerInterceptor):  # type: ignore[misc]
     def __init__(
         self, tokens: Tokens | None, metrics: Metrics, *, calls: int, uploads: int, idle: float
     ) -> None:
         self._tokens, self._metrics, self._watchdog = tokens, metrics, Watchdog(idle)
-        self._calls = Slots(calls, "calls")
-        self._open_calls = Slots(OPEN_CALLS, "health and reflection calls")
-        self._uploads = Slots(uploads, "uploads", wait_seconds=_QUEUE_SECONDS)
+        self._calls = FairSemaphore(calls, "calls")
+        self._public_calls = FairSemaphore(MAX_PUBLIC_CALLS, "health and reflection calls")
+        self._uploads = FairSemaphore(uploads, "uploads", wait_seconds=_QUEUE_SECONDS)
+        self.last_call_ended = 0.0
         metrics.active_calls.set_function(lambda: self._calls.taken)
         metrics.active_uploads.set_function(lambda: self._uploads.taken)
 
     def intercept_service(self, continuation: Callable[[Any], Any], details: Any) -> Any:
-        # On the wire every call is two streams. For a unary one, gRPC itself would tie up a
-        # thread waiting for the request, from anyone and for ever.
+        # Serve every RPC as a pair of streams, which is what it is on the wire. For a unary RPC,
+        # gRPC would block a thread on the request before any token check, with no timeout.
         handler = continuation(details)
         return handler and grpc.stream_stream_rpc_method_handler(
             partial(self._serve, handler, *details.method.split("/")[1:])
@@ -69,19 +69,19 @@ class Gate(grpc.ServerInterceptor):  # type: ignore[misc]
     ) -> Iterator[bytes]:
         call, outcome, problem = _Call(service, rpc, context), "cancelled", None
         try:
-            with ExitStack() as places:
-                self._admit(call, places)
+            with ExitStack() as permits:
+                self._admit(call, permits)
                 for reply in _replies(handler, self._received(call, handler, incoming), context):
                     data = handler.response_serializer(reply)
                     self._metrics.sent.labels(rpc).inc(len(data))
-                    with self._watchdog.waiting(call.give_up):
+                    with self._watchdog.waiting(call.cancel_as_idle):
                         yield data
             outcome = "ok"
         except grpc.RpcError as error:
-            # The client has gone. gRPC keeps the error in a cycle, and its frames hold the upload.
+            # The client disconnected. The traceback is in a reference cycle, and holds the upload.
             error.__traceback__ = None
         except WdcpError as error:
-            problem = _kind(error)(str(error))  # Likewise without its frames.
+            problem = _wire_class(error)(str(error))  # A copy has no traceback to hold memory.
         except Exception as error:
             logger.exception("A call failed.", extra={"fields": {"rpc": rpc, "run": call.run}})
             problem = StorageError(f"The server failed with {type(error).__name__}. See its log.")
@@ -93,28 +93,28 @@ class Gate(grpc.ServerInterceptor):  # type: ignore[misc]
             details = str(problem).encode(errors="replace")[:2000].decode(errors="ignore")
             context.abort(wire.STATUS_CODES[type(problem)], details)
 
-    def _admit(self, call: _Call, places: ExitStack) -> None:
+    def _admit(self, call: _Call, permits: ExitStack) -> None:
         metadata, client = dict(call.context.invocation_metadata()), call.context.peer()
         if call.service != SERVICE:
-            host = client.rpartition(":")[0]  # Anyone can open more connections.
-            places.enter_context(self._open_calls.holding(host))
+            host = client.rpartition(":")[0]  # Limit by host, since connections are free.
+            permits.enter_context(self._public_calls.acquire(host))
             return
-        if (theirs := metadata.get(wire.PROTOCOL_KEY, wire.PROTOCOL)) != wire.PROTOCOL:
+        if (version := metadata.get(wire.PROTOCOL_KEY, wire.PROTOCOL)) != wire.PROTOCOL:
             raise VersionError(
-                f"The client speaks version {theirs:.16} of the protocol, and the server version "
+                f"The client speaks version {version:.16} of the protocol, and the server version "
                 f"{wire.PROTOCOL}. Upgrade wdcp on the side with the lower number."
             )
         if self._tokens:
             call.grant = self._tokens.authenticate(metadata.get(wire.TOKEN_KEY, ""))
             client = call.grant.sha256
-        places.enter_context(self._calls.holding(client))
+        permits.enter_context(self._calls.acquire(client))
         if call.rpc == "Upload":
-            places.enter_context(self._uploads.holding(client))
+            permits.enter_context(self._uploads.acquire(client))
 
     def _received(self, call: _Call, handler: Any, incoming: Iterator[bytes]) -> Iterator[Any]:
         received = self._metrics.received.labels(call.rpc)
         while True:
-            with self._watchdog.waiting(call.give_up):
+            with self._watchdog.waiting(call.cancel_as_idle):
                 data = next(incoming, None)
             if data is None:
                 return
@@ -128,7 +128,8 @@ class Gate(grpc.ServerInterceptor):  # type: ignore[misc]
             yield request
 
     def _record(self, call: _Call, outcome: str, problem: WdcpError | None) -> None:
-        seconds, outcome = time.monotonic() - call.started, "idle" if call.idle else outcome
+        self.last_call_ended = time.monotonic()
+        seconds, outcome = self.last_call_ended - call.started, "idle" if call.idle else outcome
         self._metrics.calls.labels(call.rpc, outcome).inc()
         self._metrics.seconds.labels(call.rpc).observe(seconds)
         fields = {
@@ -145,7 +146,7 @@ class Gate(grpc.ServerInterceptor):  # type: ignore[misc]
 
 
 def _authorise(call: _Call, request: Any) -> None:
-    """The first message names the run, and no later one may name another."""
+    """Check the token's access to the run that a message names. A call may name only one."""
     if isinstance(request, pb.UploadRequest):
         if call.run is not None:
             return
@@ -156,8 +157,8 @@ def _authorise(call: _Call, request: Any) -> None:
         raise UsageError("One call cannot name two runs.")
     call.run = request.run
     if call.grant:
-        only_looks = isinstance(request, pb.SweepRequest) and request.dry_run
-        call.grant.check(request.run, writing=not (call.rpc in _READING or only_looks))
+        is_dry_run = isinstance(request, pb.SweepRequest) and request.dry_run
+        call.grant.check(request.run, writing=not (call.rpc in _READ_ONLY_RPCS or is_dry_run))
 
 
 def _replies(handler: Any, requests: Iterator[Any], context: Any) -> Iterator[Any]:
@@ -171,5 +172,5 @@ def _replies(handler: Any, requests: Iterator[Any], context: Any) -> Iterator[An
     yield from result if handler.response_streaming else [result]
 
 
-def _kind(error: WdcpError) -> type[WdcpError]:
+def _wire_class(error: WdcpError) -> type[WdcpError]:
     return next((one for one in type(error).__mro__ if one in wire.STATUS_CODES), UsageError)

@@ -27,7 +27,7 @@ from wdcp.repository.grpc.credentials import Credentials
 from wdcp.repository.grpc.stubs import checkpoints_pb2 as pb
 from wdcp.repository.url import open_repository
 from wdcp_server import token_command
-from wdcp_server.tokens import Tokens
+from wdcp_server.auth.tokens import Tokens
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Checkpoints"]
 WRITING = {"Upload", "Commit", "Sweep"}
@@ -139,6 +139,7 @@ def test_a_client_of_another_protocol_is_told_both_versions(guarded, monkeypatch
         wdcp.load(guarded.url(RUN))
 
 
+@pytest.mark.slow
 def test_training_resumes_and_the_commands_work(guarded, tokens, monkeypatch, tmp_path):
     url, unbroken = guarded.url("other/trained"), tiny()
     for _ in range(4):
@@ -285,7 +286,7 @@ def test_a_token_leaves_the_machine_only_under_tls_and_is_in_no_repr(monkeypatch
         assert plain.token_for(address) == SECRET
     for address in ("host.invalid:1", "localhost.invalid:1", "192.0.2.1:1"):
         assert (plain.token_for(address), private.token_for(address)) == ("", SECRET)
-        assert "only over wdcps://" in plain.token_advice(address)
+        assert "only over wdcps://" in plain.token_hint(address)
     assert SECRET not in repr([plain, private])
 
 

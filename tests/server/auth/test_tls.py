@@ -1,4 +1,4 @@
-"""TLS and mutual TLS. What cannot pass fails at once with its cause, and the rest is an outage."""
+"""TLS and mutual TLS. A fault that gRPC names fails at once, and a hang-up is an outage."""
 
 import socket
 import ssl
@@ -11,16 +11,15 @@ import grpc
 import numpy as np
 import pytest
 from cryptography import x509
-from cryptography.hazmat.primitives.asymmetric import rsa
+from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 
 import wdcp
 from benchmarks.servers import Server
 from tests.helpers import steps
 from tests.server.certificates import Authority
 from wdcp.errors import AccessError, UnavailableError, UsageError
-from wdcp.repository.grpc import handshakes, pem
 from wdcp.repository.url import open_repository
-from wdcp_server.listening import tls_credentials
+from wdcp_server.auth.tls import tls_credentials
 
 EXPIRED, EARLY = {"days": (-2, -1)}, {"days": (1, 2)}
 
@@ -86,31 +85,31 @@ def test_an_untrusted_server_certificate_is_named(mutual, monkeypatch, tmp_path,
         one_call(mutual.url("new"))
 
 
-@pytest.mark.parametrize(("fault", "cause"), [(EXPIRED, "has expired"), (EARLY, "not yet valid")])
-def test_a_client_certificate_that_is_out_of_date_is_named(mutual, authority, fault, cause):
+@pytest.mark.parametrize("fault", [EXPIRED, EARLY])
+def test_a_client_certificate_that_is_out_of_date_gets_a_hint(mutual, authority, fault):
     authority.issue("client", **fault)
-    with pytest.raises(AccessError, match=f"WDCP_CERT_FILE.*{cause}"):
+    with pytest.raises(UnavailableError, match=r"WDCP_CERT_FILE.*in date"):
         one_call(mutual.url("new"))
 
 
 @pytest.mark.parametrize("issuer", ["authority", "another"])
-def test_an_untrusted_client_certificate_is_named(mutual, monkeypatch, tmp_path, issuer):
+def test_an_untrusted_client_certificate_gets_a_hint(mutual, monkeypatch, tmp_path, issuer):
     present(Authority(tmp_path, issuer).issue("client"), monkeypatch)
-    with pytest.raises(AccessError, match="does not trust the certificate in WDCP_CERT_FILE"):
+    with pytest.raises(UnavailableError, match=r"WDCP_CERT_FILE.*from its --client-ca"):
         one_call(mutual.url("new"))
 
 
-def test_a_missing_client_certificate_is_named(mutual, monkeypatch):
+def test_a_missing_client_certificate_gets_a_hint(mutual, monkeypatch):
     monkeypatch.delenv("WDCP_CERT_FILE")
     with pytest.raises(UsageError, match="both WDCP_CERT_FILE and WDCP_KEY_FILE"):
         one_call(mutual.url("new"))
     monkeypatch.delenv("WDCP_KEY_FILE")
-    with pytest.raises(AccessError, match="wants a client certificate"):
+    with pytest.raises(UnavailableError, match="want a client certificate"):
         one_call(mutual.url("new"))
 
 
 def test_the_wrong_scheme_is_named(mutual, server):
-    with pytest.raises(AccessError, match="Write wdcps://"):
+    with pytest.raises(UnavailableError, match="Write wdcps://"):
         one_call(f"wdcp://{mutual.address}/new")
     with pytest.raises(AccessError, match="does not speak TLS"):
         one_call(f"wdcps://{server.address}/new")
@@ -136,13 +135,14 @@ def test_a_half_renewed_certificate_leaves_the_earlier_one_in_use(authority, cap
         for _ in range(2):
             plain = socket.create_connection(("127.0.0.1", port))
             context.wrap_socket(plain, server_hostname="localhost").close()
-        with pytest.raises(AccessError, match="Write wdcps://"):
+        with pytest.raises(UnavailableError, match="Write wdcps://"):
             one_call(f"wdcp://127.0.0.1:{port}/new")
     finally:
         bare.stop(0).wait()
     assert caplog.text.count("The earlier certificate stays in use") == 1
 
 
+@pytest.mark.slow
 def test_a_trainer_outlasts_a_restart_and_takes_up_its_renewed_certificate(
     mutual, authority, monkeypatch, tmp_path
 ):
@@ -192,7 +192,7 @@ def test_a_proxy_that_hangs_up_is_an_outage(mutual, authority, when):
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=authority.certificate)
     context.verify_mode, context.verify_flags = ssl.CERT_REQUIRED, ssl.VERIFY_DEFAULT
     context.set_alpn_protocols(["h2"])
-    pem.load_identity(context, *authority.issue("proxy"))
+    context.load_cert_chain(*authority.issue("proxy"))
 
     def after(connection):
         if when != "at once":
@@ -203,8 +203,15 @@ def test_a_proxy_that_hangs_up_is_an_outage(mutual, authority, when):
     assert taken
 
 
-def test_a_hang_up_that_does_not_recur_is_an_outage(mutual, authority):
-    report = "failed to connect to all addresses; last error: UNAVAILABLE: Socket closed"
-    good, bad = authority.issue("good"), authority.issue("bad", **EXPIRED)
-    assert handshakes.problem(mutual.address, report, tls=True, identity=bad)
-    assert not handshakes.problem(mutual.address, report, tls=True, identity=good)
+@pytest.mark.parametrize(
+    "make_key",
+    [ed25519.Ed25519PrivateKey.generate, lambda: ec.generate_private_key(ec.SECP521R1())],
+)
+def test_a_key_that_grpc_cannot_use_is_named_on_either_side(mutual, authority, make_key):
+    authority.issue("client", key=make_key())
+    with pytest.raises(AccessError, match="Give an RSA or P-256 key"):
+        one_call(mutual.url("new"))
+    authority.issue("client")
+    authority.issue("server", key=make_key())
+    with pytest.raises(UnavailableError, match="its own key may not be RSA"):
+        one_call(mutual.url("new"))

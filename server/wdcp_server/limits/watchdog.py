@@ -1,4 +1,4 @@
-"""Ending calls whose client has stopped sending, or stopped reading."""
+"""Cancels calls whose client has stopped sending or reading."""
 
 import threading
 import time
@@ -13,18 +13,18 @@ class Watchdog:
         threading.Thread(target=self._watch, name="wdcp-watchdog", daemon=True).start()
 
     @contextmanager
-    def waiting(self, give_up: Callable[[], None]) -> Iterator[None]:
-        """Only waits for the client are timed, so a slow store costs no client its call."""
-        self._deadlines[give_up] = time.monotonic() + self.seconds
+    def waiting(self, on_timeout: Callable[[], None]) -> Iterator[None]:
+        """Time one wait for the client. Waits for the store are not timed."""
+        self._deadlines[on_timeout] = time.monotonic() + self.seconds
         try:
             yield
         finally:
-            del self._deadlines[give_up]
+            del self._deadlines[on_timeout]
 
     def _watch(self) -> None:
         while True:
             time.sleep(min(self.seconds / 4, 1))
             now = time.monotonic()
-            for give_up, deadline in self._deadlines.copy().items():
+            for on_timeout, deadline in self._deadlines.copy().items():
                 if deadline < now:
-                    give_up()
+                    on_timeout()

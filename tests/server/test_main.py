@@ -9,15 +9,15 @@ from unittest import mock
 
 import pytest
 import typer
-from cryptography.hazmat.primitives.asymmetric import ec, ed25519
 
 import wdcp
 from tests.cli.helpers import save_each
 from tests.server.certificates import Authority
 from wdcp.errors import UsageError
-from wdcp_server import main, serving
-from wdcp_server.listening import Address, check_exposure
-from wdcp_server.tokens import add_token
+from wdcp_server import main, server
+from wdcp_server.auth.tokens import add_token
+from wdcp_server.main import check_exposure
+from wdcp_server.server import Address
 
 COMMAND = typer.main.get_command(main.app)
 WITHOUT_THE_EXTRA = """
@@ -33,13 +33,11 @@ def refusal(tmp_path, monkeypatch, capsys):
     """Runs the command among good and bad files, and returns its one line. It cannot listen."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(main, "log_as_json", lambda _: None)
-    monkeypatch.setattr(serving, "serve", lambda *_: pytest.fail("It started."))
+    monkeypatch.setattr(server, "serve", lambda *_: pytest.fail("It started."))
     authority = Authority(tmp_path)
     authority.issue("good")
     authority.issue("other")
     authority.issue("locked", password=b"password")
-    authority.issue("edwards", key=ed25519.Ed25519PrivateKey.generate())
-    authority.issue("p521", key=ec.generate_private_key(ec.SECP521R1()))
     add_token(Path("tokens"), "admin", [""], write=True)
     Path("typo").write_text(Path("tokens").read_text().replace("prefixes", "prefix"))
     Path("escape").write_text(Path("tokens").read_text().replace('[""]', '[".."]'))
@@ -72,10 +70,8 @@ def refusal(tmp_path, monkeypatch, capsys):
         ("--tls-cert good.pem --tls-key empty", "--tls-key: empty is not the PEM key"),
         ("--tls-cert good.pem --tls-key other.key", "other.key is not the PEM key of good.pem"),
         ("--tls-cert locked.pem --tls-key locked.key", "locked.key is encrypted"),
-        ("--tls-cert edwards.pem --tls-key edwards.key", "Give an RSA or P-256 key"),
         ("--tls-cert good.pem --tls-key good.key --client-ca .", "--client-ca names: Is a dir"),
         ("--tls-cert good.pem --tls-key good.key --client-ca empty", "--client-ca: empty holds no"),
-        ("--tls-cert p521.pem --tls-key p521.key", "Give an RSA or P-256 key"),
         ("--tokens gone", "--tokens names: No such file"),
         ("--tokens empty", "empty is empty"),
         ("--tokens junk", "Line 1 of junk"),
@@ -170,6 +166,7 @@ def test_every_flag_has_a_variable(flag, monkeypatch):
     assert parsed() == flagged != default
 
 
+@pytest.mark.slow
 def test_it_serves_from_variables_alone_and_without_the_server_extra(tmp_path, monkeypatch):
     monkeypatch.setenv("WDCP_TOKEN", add_token(tmp_path / "tokens", "admin", [""], write=True))
     monkeypatch.setenv("WDCP_SERVER_TOKENS", str(tmp_path / "tokens"))

@@ -1,4 +1,4 @@
-"""How much memory the server may use, and keeping the allocator from taking more."""
+"""Finds how much memory the server may use, and keeps the allocator from hoarding it."""
 
 import ctypes
 import os
@@ -7,14 +7,14 @@ from pathlib import Path
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
-# Asking the kernel anew for each message's buffers would cost as much as receiving it.
+# Buffers up to this size are reused. Mapping new ones would cost as much as receiving the data.
 _REUSED_BYTES = 32 << 20
 _LIBC = ctypes.CDLL(None)
 _IS_GLIBC = hasattr(_LIBC, "gnu_get_libc_version")
 
 
 def available_memory() -> int:
-    """The machine's memory, or its container's limit if that is lower."""
+    """Return the machine's memory, or its container's limit if that is lower."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     for path in _CONTAINER_LIMITS:
         with suppress(OSError, ValueError):
@@ -23,7 +23,7 @@ def available_memory() -> int:
 
 
 def use_one_heap() -> None:
-    """glibc gives threads heaps of their own, and each stays as large as its largest upload."""
+    """Make all threads share a heap. Per-thread heaps each stay as large as their peak."""
     if _IS_GLIBC:
         _LIBC.mallopt(_M_ARENA_MAX, 1)
         _LIBC.mallopt(_M_MMAP_THRESHOLD, _REUSED_BYTES)

@@ -1,7 +1,6 @@
-"""Bearer tokens: a file of their hashes, and what each allows."""
+"""Bearer tokens: a file of their hashes, and the access that each token grants."""
 
 import hashlib
-import logging
 import os
 import secrets
 from pathlib import Path
@@ -10,18 +9,17 @@ from typing import Annotated, Literal
 import msgspec
 
 from wdcp.errors import AccessError, UnauthenticatedError, UnavailableError, UsageError
-from wdcp.repository.grpc.pem import read_file
+from wdcp.repository.grpc.tls import read_file
 from wdcp.repository.url import check_run_name
+from wdcp_server.logs import logger
 
 _HEADING = b"# wdcp tokens, one to a line. Delete a line to revoke its token.\n"
-
-logger = logging.getLogger("wdcp.server")
 
 
 class Grant(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     name: Annotated[str, msgspec.Meta(min_length=1)]
     access: Literal["read", "write"]
-    # Whole segments: `team` covers `team/gpt`, and not `teams/gpt`. An empty one covers all.
+    # Prefixes match whole segments: `team` covers `team/gpt`, not `teams/gpt`. "" covers all.
     prefixes: Annotated[tuple[str, ...], msgspec.Meta(min_length=1)]
     sha256: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{64}\Z")]
 
@@ -40,7 +38,7 @@ class Grant(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Tokens:
-    """The file is read for each call, so a change counts from the next."""
+    """The token file. It is read for each call, so a change takes effect at once."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -61,9 +59,9 @@ class Tokens:
         try:
             grants, self._problem = self.grants(), ""
         except UsageError as error:
-            # The old grants may hold what was being revoked. Trainers can wait for the repair.
+            # The old grants may include a token that was being revoked, so do not use them.
             if self._problem != str(error):
-                logger.error("%s All calls are refused until it is mended.", error)
+                logger.error("%s All calls are refused until it is fixed.", error)
             self._problem = str(error)
             raise UnavailableError("The server cannot read its tokens. See its log.") from None
         if not (grant := grants.get(_hashed(token))):
@@ -88,12 +86,12 @@ def add_token(path: Path, name: str, prefixes: list[str], *, write: bool) -> str
 
 
 def _hashed(token: str) -> str:
-    """A token is 256 random bits, so it needs neither salt nor a slow hash."""
+    """Hash a token. It has 256 random bits, so it needs neither a salt nor a slow hash."""
     return hashlib.sha256(token.encode()).hexdigest()
 
 
 def _parse(text: bytes, path: Path) -> dict[str, Grant]:
-    if not text:  # As for a moment while an editor saves it.
+    if not text:  # The file is briefly empty while an editor saves it.
         raise UsageError(f"{path} is empty. Add a token with `wdcp-token`.")
     grants: dict[str, Grant] = {}
     for number, line in enumerate(text.removeprefix(b"\xef\xbb\xbf").splitlines(), 1):

@@ -1,0 +1,1 @@
+"""Authentication and authorisation: TLS certificates and bearer tokens."""

@@ -1,0 +1,58 @@
+"""A repository wrapper that limits the total size of a run's parts."""
+
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+
+from wdcp.errors import LimitError
+from wdcp.format.names import PARTS, parse_part
+from wdcp.repository.interface import Repository, RepositoryWrapper
+from wdcp.repository.stores.base import Store, explaining_errors
+
+
+class QuotaRepository(RepositoryWrapper):
+    """A part counts towards the limit from its first byte, whether or not it is committed."""
+
+    def __init__(self, inner: Repository, store: Store, max_bytes: int) -> None:
+        super().__init__(inner)
+        self._store, self._max_bytes = store, max_bytes
+        self._stored: dict[str, int] = {}
+        self._arriving: dict[tuple[str, object], int] = {}
+        self._lock = threading.Lock()
+
+    def upload(self, part: str, blocks: Iterable[bytes]) -> None:
+        key = part, object()  # Two uploads can have the same name.
+        with self._lock, explaining_errors(self._store):
+            self._recount()
+            self._arriving[key] = 0
+        try:
+            self._inner.upload(part, self._counted(key, blocks))
+            with self._lock:
+                self._stored[part] = self._arriving.pop(key)
+        finally:
+            with self._lock:
+                self._arriving.pop(key, None)
+
+    def _recount(self) -> None:
+        """List the stored parts again, because retention and other servers change them too."""
+        sizes = {}
+        # A part appears in the store just before its upload ends, and must not count twice.
+        arriving = {part for part, _ in self._arriving} - self._stored.keys()
+        for name in filter(parse_part, set(self._store.names(PARTS)) - arriving):
+            with suppress(FileNotFoundError):
+                sizes[name] = self._stored.get(name) or self._store.size(f"{PARTS}/{name}")
+        self._stored = sizes
+
+    def _counted(self, key: tuple[str, object], blocks: Iterable[bytes]) -> Iterator[bytes]:
+        for block in blocks:
+            with self._lock:
+                self._arriving[key] += len(block)
+                total = sum(self._stored.values()) + sum(self._arriving.values())
+            if total > self._max_bytes:
+                raise LimitError(
+                    f"This would take the run past the server's limit of {self._max_bytes:,} "
+                    "bytes. Its saved steps are intact. Unpin some, `wdcp rollback` to the newest "
+                    "to drop saves that never finished, `wdcp copy` it to a new run and keep "
+                    "fewer there, or have --max-run-size raised."
+                )
+            yield block
