@@ -16,6 +16,12 @@ STEPS = (1, 2, 3, 4)
 KINDS = {"error": errno.EIO, "full disk": errno.ENOSPC, "lost reply": errno.ECONNRESET}
 
 
+@pytest.fixture(autouse=True)
+def quick_fsync(monkeypatch):
+    """Skip the wait for the disk. No power is cut here, and an fsync can still be made to fail."""
+    monkeypatch.setattr(os, "fsync", lambda _: None)
+
+
 class Fault:
     """Fails one call, by its number."""
 

@@ -217,11 +217,10 @@ class StoreBackedRepository:
         return PartEntry(size, digest, summary.state_bytes, summary.parent, summary.sources)
 
     def _write_marker(self) -> None:
-        if not self._marked:
-            if MARKER not in self._store.names(""):
-                with suppress(FileExistsError):
-                    self._store.create(MARKER, _MARKER_TEXT)
-            self._marked = True
+        if not self._marked and MARKER not in self._store.names(""):
+            with suppress(FileExistsError):
+                self._store.create(MARKER, _MARKER_TEXT)
+        self._marked = True
 
     def _garbage(self, head: Head, unfinished: Sequence[str] = ()) -> list[str]:
         if head.damaged:
