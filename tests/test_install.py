@@ -57,14 +57,16 @@ def test_the_readme_and_the_example_run_from_a_wheel(wheel, tmp_path):
     (script,) = snippets("README.md", "python")
 
     run(programs / "python", "-c", script + snippets("docs/api.md", "python")[0], cwd=tmp_path)
-    installing, using = (block.splitlines() for block in snippets("README.md", "sh"))
+    lines = "".join(snippets("README.md", "sh")).splitlines()
+    commands = [words for line in lines if (words := shlex.split(line, comments=True))]
     # `install` has done the first, and the demo has a test of its own.
-    assert [line.partition("#")[0].strip() for line in installing] == [
-        'pip install ".[torch]"',
-        "wdcp demo",
-    ]
-    for program, *arguments in map(shlex.split, using):
-        run(programs / program, *arguments, cwd=tmp_path)
+    for covered in (["pip", "install", ".[torch]"], ["wdcp", "demo"]):
+        commands.remove(covered)
+    for program, *arguments in commands:
+        if program == "make":
+            run("make", "--dry-run", *arguments, cwd=ROOT)
+        else:
+            run(programs / program, *arguments, cwd=tmp_path)
     example = run(programs / "python", ROOT / "examples/train.py", cwd=tmp_path)
 
     assert (tmp_path / "step95.pt").exists()
