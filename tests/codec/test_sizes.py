@@ -9,6 +9,7 @@ import torch
 import wdcp
 from benchmarks.workloads import RECIPES, Training
 from tests.helpers import assert_same, catalog, files, replays, saved_form
+from wdcp.codec.predictors.gradient import find_scale
 from wdcp.history import plan
 
 
@@ -173,3 +174,13 @@ def test_a_small_constant_does_not_keep_an_old_base_on_disk(folder):
             state["moving"].normal_()
 
     assert len(catalog(folder).parts) == 1
+
+
+def test_the_clipping_scale_is_found_when_some_gradients_are_not_short():
+    generator = torch.Generator().manual_seed(0)
+    for _ in range(400):
+        scale = 1 + torch.rand((), generator=generator)
+        gradients = torch.randn(32, generator=generator)
+        gradients[2:] = gradients[2:].bfloat16()
+
+        assert find_scale((gradients * scale).numpy()) == pytest.approx(scale.item(), rel=1e-6)

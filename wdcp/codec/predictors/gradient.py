@@ -95,14 +95,13 @@ def find_scale(gradients: Array) -> float:
     convincing = 4 * gradients.size  # Random values average one zero bit each.
     if _shortness(gradients, 1.0) >= convincing:
         return 1.0
+    best, best_scale = convincing, 0.0
+    # Any one gradient may be a sum of short floats, and then suggests a wrong scale.
     for pivot in gradients[:6]:
-        best, best_scale = convincing, 0.0
         for odd in range(1, 2048, 2):
             scale = abs(np.float64(pivot)) / odd
             if _shortness(gradients[-8:], scale) >= 24:
                 shortness = _shortness(gradients, scale)
                 if shortness > best:
                     best, best_scale = shortness, scale
-        if best_scale:
-            return float(best_scale / 2 ** np.floor(np.log2(best_scale)))
-    return 0.0
+    return float(best_scale / 2 ** np.floor(np.log2(best_scale))) if best_scale else 0.0
