@@ -72,7 +72,7 @@ def _run(name: str, folder: Path) -> dict[str, Any]:
         "safetensors export": restores.command_peak(
             "restore", run, "-o", folder / "out.safetensors"
         ),
-        "server without replicas": _server_peak(job, folder),
+        "server without a cache": _server_peak(job, folder),
     }
     return {"step": step, "costs": costs, "sizes": stored, "restore": restore, "peaks": peaks}
 

@@ -118,7 +118,7 @@ def plot(results: Results, path: Path) -> None:
 
     times = result["restore"]
     restore.plot([times[f"depth {n}"] for n in range(CHAIN)], marker="o", label="wdcp, from disk")
-    restore.axhline(times["replica"], linestyle="--", label="wdcp, from a replica")
+    restore.axhline(times["cache"], linestyle="--", label="wdcp, from the cache")
     restore.axhline(times["torch.save"], color="0.4", label="torch.load")
     restore.set(xlabel="deltas replayed", ylabel="s", ylim=0, title="Restore")
     for axes in (size, restore):

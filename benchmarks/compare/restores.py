@@ -54,7 +54,7 @@ def measure(folder: Path, server: Server, newest: int) -> dict[str, Any]:
         "safetensors": (_load_safetensors, folder / "safetensors"),
         "dcp.save": (_load_dcp, folder / "dcp.save"),
         "XOR + zstd, each delta": (apply_xor, folder / "xor-1"),
-        "replica": (load, server.url("served")),
+        "cache": (load, server.url("served")),
         **{f"depth {n}": (load, folder / "every-1", base + n) for n in range(CHAIN)},
     }
     context = multiprocessing.get_context("forkserver")

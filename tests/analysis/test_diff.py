@@ -12,7 +12,7 @@ import wdcp
 from tests.cli.helpers import by_name, printed, save_each
 from tests.helpers import saved_form, tiny
 from tests.interchange.helpers import run, run_without_torch
-from tests.training.distributed.launch import assert_passed, torchrun
+from tests.training.distributed.launch import assert_passed, fork_ranks
 from wdcp.analysis import diff
 from wdcp.format.dtypes import word_type
 from wdcp.format.numbers import as_numbers
@@ -242,7 +242,7 @@ def sharded_anew_at_each_step(folder):
 
 @pytest.mark.slow
 def test_shards_are_compared_whole_and_every_rank_s_own_tensors_count(tmp_path, monkeypatch):
-    output, _ = torchrun(2, tmp_path, [sharded_anew_at_each_step])
+    output, _ = fork_ranks(2, tmp_path, [sharded_anew_at_each_step])
     assert_passed(2, tmp_path, sharded_anew_at_each_step, output)
     url = tmp_path / "sharded_anew_at_each_step"
     monkeypatch.setattr(diff, "BLOCK_BYTES", 20)

@@ -13,7 +13,7 @@ import wdcp
 from tests.helpers import assert_same, catalog, files, replays, saved_form, tiny, verified
 from tests.interchange.helpers import run
 from tests.training.distributed.jobs import copied, gathered
-from tests.training.distributed.launch import assert_passed, torchrun
+from tests.training.distributed.launch import assert_passed, fork_ranks
 from wdcp.repository.client import Run
 
 
@@ -133,7 +133,7 @@ def sharded_dcp_resumes_sharded(folder):
 @pytest.mark.slow
 def test_two_ranks_resume_from_a_copy_and_from_dcp(tmp_path):
     functions = [copy_keeps_every_ranks_state, sharded_dcp_resumes_sharded, trainer_ranks_draw_on]
-    output, _ = torchrun(2, tmp_path, functions)
+    output, _ = fork_ranks(2, tmp_path, functions)
     for function in functions:
         assert_passed(2, tmp_path, function, output)
 

@@ -14,7 +14,7 @@ from wdcp.format.records import Hasher, digest_of, seal
 from wdcp.history.changes import Save
 from wdcp.repository import url
 from wdcp.repository.stores import open_store
-from wdcp.training.load import read_values
+from wdcp.training.restore.unflatten import read_values
 
 
 @cache

@@ -4,10 +4,10 @@
 """
 
 import inspect
-import sys
 from collections.abc import Mapping
 from typing import Any
 
+from wdcp.training.adapters.wrappers import unwrap
 from wdcp.training.checkpointer import Checkpointer
 from wdcp.training.data.random_state import RandomState
 from wdcp.training.options import numeric_metrics
@@ -21,12 +21,3 @@ def split_options(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str,
     """Split a user's options into those for `Checkpointer` and those for `start_loop`."""
     loop = {name: value for name, value in options.items() if name in _LOOP_OPTIONS}
     return {name: value for name, value in options.items() if name not in loop}, loop
-
-
-def unwrap(value: Any) -> Any:
-    """Return a module, optimizer or scheduler without DDP's, compile's or Accelerate's wrappers."""
-    if "torch" not in sys.modules:
-        return value
-    from wdcp.training.adapters.torch import wrappers
-
-    return wrappers.unwrap_module(wrappers.unwrap_accelerated(value))

@@ -60,7 +60,7 @@ def test_a_late_save_asks_no_more_of_the_store_than_an_early_one(folder, monkeyp
 
         return call
 
-    for name in ("names", "read", "size", "create", "stream", "settle", "delete"):
+    for name in ("names", "read", "size", "create", "stream", "sync", "delete"):
         monkeypatch.setattr(LocalStore, name, counted(name, getattr(LocalStore, name)))
     state, periods = {"weights": np.random.default_rng(0).random(1000)}, []
     with wdcp.Checkpointer(folder, state, window=4, max_replay=4) as checkpoints:

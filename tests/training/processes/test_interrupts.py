@@ -22,7 +22,7 @@ def freeze():
     retry._WORRYING_SECONDS = 0.3
 
 def freeze_while_decoding(method="read_decoded"):
-    read, once = getattr(remote.RemoteRepository, method), threading.Lock()
+    read, once = getattr(remote.GrpcRepository, method), threading.Lock()
 
     def reading(*arguments):
         decoding = any(one.name.startswith("wdcp-codec") for one in threading.enumerate())
@@ -30,7 +30,7 @@ def freeze_while_decoding(method="read_decoded"):
             freeze()
         return read(*arguments)
 
-    setattr(remote.RemoteRepository, method, reading)
+    setattr(remote.GrpcRepository, method, reading)
 
 def resumed():
     checkpoints = wdcp.Checkpointer(url, state)

@@ -6,10 +6,8 @@ from typing import Any
 from wdcp.format import tree
 from wdcp.format.tree import Node, Path
 from wdcp.training.adapters import active_adapters
+from wdcp.training.adapters.wrappers import plain_key
 from wdcp.training.save.flatten import is_stateful
-
-# The segments that DDP and `torch.compile` add to keys.
-_WRAPPERS = ("module", "_orig_mod")
 
 
 def items_of(node: Node) -> list[tuple[Node, Node]] | None:
@@ -38,17 +36,13 @@ def remap_keys(node: Node, live: Any, path: Path) -> Node:
 
 def _fit_names(saved: dict[str, Node], memory: Mapping[str, Any], path: Path) -> dict[str, Node]:
     """Drop wrappers' prefixes, and fill in tied names, which safetensors leaves out."""
-    by_plain_name = {_plain(name): name for name in memory}
+    by_plain_name = {plain_key(name): name for name in memory}
     for key in [key for key in saved if key not in memory]:
-        if (name := by_plain_name.get(_plain(key))) and name not in saved:
+        if (name := by_plain_name.get(plain_key(key))) and name not in saved:
             saved[name] = _named(saved.pop(key), (*path, name))
     held = {memory[name]: node for name, node in saved.items() if memory.get(name)}
     tied = {name: held[place] for name, place in memory.items() if place in held}
     return {name: _named(node, (*path, name)) for name, node in tied.items()} | saved
-
-
-def _plain(name: str) -> str:
-    return ".".join(segment for segment in name.split(".") if segment not in _WRAPPERS)
 
 
 def _locate_moments(saved: dict[str, Node], path: Path) -> None:

@@ -17,7 +17,7 @@ from wdcp.format.tree import Path, dotted
 from wdcp.training.adapters.base import Region, Shard, unstorable
 from wdcp.training.adapters.torch import modules
 from wdcp.training.adapters.torch.tensors import as_bytes, is_dtensor
-from wdcp.training.adapters.torch.wrappers import unwrap_accelerated
+from wdcp.training.adapters.wrappers import unwrap
 from wdcp.training.distributed.coordinator import Coordinator
 
 # These shard their state without saying so in their `state_dict`, so it cannot be reassembled.
@@ -103,7 +103,7 @@ def _replicated_by_ddp(objects: Sequence[Any]) -> dict[Tensor, Any]:
         for name, weight in wrapper.module.named_parameters()
         if name not in wrapper.parameters_to_ignore and not is_dtensor(weight)
     }
-    for optimizer in map(unwrap_accelerated, objects):
+    for optimizer in map(unwrap, objects):
         # Only torch's own optimizers are known to keep the same state on every rank.
         is_builtin = type(optimizer).__module__.startswith("torch.optim")
         if is_builtin and isinstance(optimizer, torch.optim.Optimizer):

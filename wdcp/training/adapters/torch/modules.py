@@ -10,21 +10,8 @@ from torch import nn
 
 from wdcp.format.tree import Path
 from wdcp.training.adapters.torch import tensors
-from wdcp.training.adapters.torch.wrappers import unwrap_module, wrapped_child
+from wdcp.training.adapters.wrappers import plain_key, unwrap
 from wdcp.training.restore.load_plan import LoadPlan
-
-
-def _plain_name(root: nn.Module, key: str) -> str:
-    """Return a `state_dict` key without the segments that wrappers within `root` have added."""
-    if "module" not in key and "_orig_mod" not in key:
-        return key
-    kept = []
-    module: Any = root
-    for segment in key.split("."):
-        if segment != wrapped_child(module):
-            kept.append(segment)
-        module = getattr(module, "_modules", {}).get(segment)
-    return ".".join(kept)
 
 
 def _live_state(module: nn.Module) -> Any:
@@ -35,22 +22,22 @@ def _live_state(module: nn.Module) -> Any:
 
 
 def state_of(module: nn.Module) -> Any:
-    module = unwrap_module(module)
+    module = unwrap(module)
     live = _live_state(module)
-    state: Any = OrderedDict((_plain_name(module, key), value) for key, value in live.items())
+    state: Any = OrderedDict((plain_key(key, module), value) for key, value in live.items())
     if metadata := getattr(live, "_metadata", None):
         # A wrapper and its child get the same plain name. The child comes later, and so wins.
-        state._metadata = {_plain_name(module, key): value for key, value in metadata.items()}
+        state._metadata = {plain_key(key, module): value for key, value in metadata.items()}
     return state
 
 
 def plan_load(module: nn.Module, saved: Any, path: Path, plan: LoadPlan) -> None:
-    module = unwrap_module(module)
+    module = unwrap(module)
     live = _live_state(module)
     if not isinstance(saved, Mapping):
         plan.reject(path, f"saved as a {type(saved).__name__}, but is now a module")
         return
-    keys = {_plain_name(module, key): key for key in live}
+    keys = {plain_key(key, module): key for key in live}
     for name in saved.keys() - keys.keys():
         plan.reject((*path, name), "saved, but not in the model")
     state: Any = OrderedDict((key, saved.get(name)) for name, key in keys.items())
@@ -65,7 +52,7 @@ def plan_load(module: nn.Module, saved: Any, path: Path, plan: LoadPlan) -> None
 
     versions = getattr(saved, "_metadata", {})
     state._metadata = {
-        key: versions.get(_plain_name(module, key), {}) for key in getattr(live, "_metadata", ())
+        key: versions.get(plain_key(key, module), {}) for key in getattr(live, "_metadata", ())
     }
     plan.actions.append(partial(_load, module, state))
 

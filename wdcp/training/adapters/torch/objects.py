@@ -9,12 +9,12 @@ from torch.optim import lr_scheduler
 from wdcp.format.tree import Path
 from wdcp.training.adapters.base import SavedObject
 from wdcp.training.adapters.torch import distributed, modules, optimizers, tensors
-from wdcp.training.adapters.torch.wrappers import unwrap_accelerated
+from wdcp.training.adapters.wrappers import unwrap
 from wdcp.training.restore.load_plan import LoadPlan
 
 
 def state_of(value: Any, path: Path) -> Any | None:
-    distributed.check_supported(unwrap_accelerated(value), path)
+    distributed.check_supported(unwrap(value), path)
     return modules.state_of(value) if isinstance(value, torch.nn.Module) else None
 
 
@@ -23,7 +23,7 @@ def loads_in_place(live: Any) -> bool:
 
 
 def plan_load(live: Any, saved: Any, path: Path, plan: LoadPlan) -> bool:
-    live = unwrap_accelerated(live)
+    live = unwrap(live)
     if isinstance(live, torch.Tensor):
         tensors.plan_load(live, saved, path, plan)
     elif isinstance(live, torch.Generator):

@@ -12,7 +12,7 @@ from wdcp.codec.predictors.adam import AdamUpdate
 from wdcp.codec.predictors.base import Update
 from wdcp.codec.predictors.sgd import SgdUpdate
 from wdcp.training.adapters.base import OptimizerSpec
-from wdcp.training.adapters.torch.wrappers import unwrap_accelerated
+from wdcp.training.adapters.wrappers import unwrap
 from wdcp.training.save.flatten import Flattener
 
 
@@ -23,7 +23,7 @@ def before_each_step(callback: Callable[[], None]) -> Callable[[], None]:
 def specs(value: Any, flat: Flattener) -> Iterator[OptimizerSpec]:
     if not isinstance(value, Optimizer):
         return
-    optimizer = unwrap_accelerated(value)
+    optimizer = unwrap(value)
     for group in optimizer.param_groups:
         moments, update = _rule(optimizer, group)
         for weight in group["params"]:

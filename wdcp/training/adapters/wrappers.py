@@ -1,0 +1,44 @@
+"""Seeing through the wrappers that DDP, `torch.compile` and Accelerate add."""
+
+from typing import Any
+
+from wdcp.training.adapters.base import is_instance
+
+# The module and name of each wrapper's class, and the attribute that holds what it wraps.
+_WRAPPERS = (
+    ("torch.nn.parallel", "DistributedDataParallel", "module"),
+    ("torch.nn.parallel", "DataParallel", "module"),
+    ("torch._dynamo.eval_frame", "OptimizedModule", "_orig_mod"),
+    ("accelerate.optimizer", "AcceleratedOptimizer", "optimizer"),
+    ("accelerate.scheduler", "AcceleratedScheduler", "scheduler"),
+)
+_KEY_SEGMENTS = {"module", "_orig_mod"}
+
+
+def unwrap(value: Any) -> Any:
+    """Return the module, optimizer or scheduler within any wrappers, or else the value itself."""
+    while attribute := _wrapped_attribute(value):
+        value = getattr(value, attribute)
+    return value
+
+
+def plain_key(key: str, root: Any = None) -> str:
+    """Return a `state_dict` key without the segments that wrappers have added.
+
+    Give the module that the key came from, if there is one. A submodule that merely has such a
+    name then keeps it.
+    """
+    if _KEY_SEGMENTS.isdisjoint(segments := key.split(".")):
+        return key
+    kept, module = [], root
+    for segment in segments:
+        if segment not in (_KEY_SEGMENTS if root is None else [_wrapped_attribute(module)]):
+            kept.append(segment)
+        module = getattr(module, "_modules", {}).get(segment)
+    return ".".join(kept)
+
+
+def _wrapped_attribute(value: object) -> str | None:
+    return next(
+        (held for module, name, held in _WRAPPERS if is_instance(value, module, name)), None
+    )
