@@ -46,7 +46,7 @@ bench: .venv/has-test-tools
 
 .venv/has-test-tools: .venv/has-wdcp
 	$(INSTALL) -e ".[server]" pytest pytest-timeout pytest-xdist hypothesis \
-		cryptography huggingface-hub psutil pyyaml safetensors
+		huggingface-hub psutil pyyaml safetensors
 	touch $@
 
 .venv/has-linters: .venv/has-test-tools

@@ -143,9 +143,7 @@ def _bind(server: grpc.Server, address: Address, tls: grpc.ServerCredentials | N
         where = str(address)
         port = server.add_secure_port(where, tls) if tls else server.add_insecure_port(where)
     except RuntimeError:
-        raise UsageError(
-            f"Cannot listen on {address}. Check that it is free, and that any key is RSA or P-256."
-        ) from None
+        raise UsageError(f"Cannot listen on {address}. Check that it is free.") from None
     return address._replace(port=port)
 
 

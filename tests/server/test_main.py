@@ -9,6 +9,7 @@ from unittest import mock
 
 import pytest
 import typer
+from cryptography.hazmat.primitives.asymmetric import ec, ed25519
 
 import wdcp
 from tests.cli.helpers import save_each
@@ -38,6 +39,8 @@ def refusal(tmp_path, monkeypatch, capsys):
     authority.issue("good")
     authority.issue("other")
     authority.issue("locked", password=b"password")
+    authority.issue("edwards", key=ed25519.Ed25519PrivateKey.generate())
+    authority.issue("p521", key=ec.generate_private_key(ec.SECP521R1()))
     add_token(Path("tokens"), "admin", [""], write=True)
     Path("typo").write_text(Path("tokens").read_text().replace("prefixes", "prefix"))
     Path("escape").write_text(Path("tokens").read_text().replace('[""]', '[".."]'))
@@ -70,6 +73,8 @@ def refusal(tmp_path, monkeypatch, capsys):
         ("--tls-cert good.pem --tls-key empty", "--tls-key: empty is not the PEM key"),
         ("--tls-cert good.pem --tls-key other.key", "other.key is not the PEM key of good.pem"),
         ("--tls-cert locked.pem --tls-key locked.key", "locked.key is encrypted"),
+        ("--tls-cert edwards.pem --tls-key edwards.key", "Give an RSA or P-256 key"),
+        ("--tls-cert p521.pem --tls-key p521.key", "Give an RSA or P-256 key"),
         ("--tls-cert good.pem --tls-key good.key --client-ca .", "--client-ca names: Is a dir"),
         ("--tls-cert good.pem --tls-key good.key --client-ca empty", "--client-ca: empty holds no"),
         ("--tokens gone", "--tokens names: No such file"),

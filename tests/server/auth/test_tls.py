@@ -85,10 +85,10 @@ def test_an_untrusted_server_certificate_is_named(mutual, monkeypatch, tmp_path,
         one_call(mutual.url("new"))
 
 
-@pytest.mark.parametrize("fault", [EXPIRED, EARLY])
-def test_a_client_certificate_that_is_out_of_date_gets_a_hint(mutual, authority, fault):
+@pytest.mark.parametrize(("fault", "cause"), [(EXPIRED, "has expired"), (EARLY, "not yet valid")])
+def test_a_client_certificate_that_is_out_of_date_is_named(mutual, authority, fault, cause):
     authority.issue("client", **fault)
-    with pytest.raises(UnavailableError, match=r"WDCP_CERT_FILE.*in date"):
+    with pytest.raises(AccessError, match=f"WDCP_CERT_FILE.*{cause}"):
         one_call(mutual.url("new"))
 
 
@@ -207,11 +207,13 @@ def test_a_proxy_that_hangs_up_is_an_outage(mutual, authority, when):
     "make_key",
     [ed25519.Ed25519PrivateKey.generate, lambda: ec.generate_private_key(ec.SECP521R1())],
 )
-def test_a_key_that_grpc_cannot_use_is_named_on_either_side(mutual, authority, make_key):
+def test_a_clients_key_that_grpc_cannot_use_is_refused(mutual, authority, make_key):
     authority.issue("client", key=make_key())
-    with pytest.raises(AccessError, match="Give an RSA or P-256 key"):
+    with pytest.raises(UsageError, match=r"WDCP_KEY_FILE.*Give an RSA or P-256 key"):
         one_call(mutual.url("new"))
-    authority.issue("client")
-    authority.issue("server", key=make_key())
-    with pytest.raises(UnavailableError, match="its own key may not be RSA"):
-        one_call(mutual.url("new"))
+
+
+def test_p384_keys_pass_on_both_sides(mutual, authority):
+    for side in ("client", "server"):
+        authority.issue(side, key=ec.generate_private_key(ec.SECP384R1()))
+    assert one_call(mutual.url("new")).catalog.number == 0

@@ -156,7 +156,7 @@ class GrpcRepository:
         # A long job can outlive the certificates that it started with.
         if (renewed := used.renewed()) != self._credentials:
             self._open_channels(renewed)
-        if renewed == used and (problem := handshake_fault(details)):
+        if renewed == used and (problem := handshake_fault(details, used.chain)):
             return AccessError(f"Cannot use the wdcp server at {address}: {problem}.")
         # The server names all of its own errors, so this is a broken connection, whatever its code.
         hint = connection_hint(details, tls=bool(used.tls))

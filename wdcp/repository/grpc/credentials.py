@@ -52,6 +52,11 @@ class Credentials:
         token_file = _TokenFile(file) if file else None
         return cls(certificates, files, token and _checked(token, "WDCP_TOKEN"), token_file)
 
+    @property
+    def chain(self) -> bytes | None:
+        """The client's own certificate chain, if it has one."""
+        return self.tls[2] if len(self.tls) > 2 else None
+
     def renewed(self) -> Self:
         """Reread the certificate files, but keep the old contents if the files are invalid."""
         with suppress(UsageError):
