@@ -44,6 +44,44 @@ tests:
     alert_rule_test:
       - {alertname: WdcpRunStoppedSaving, eval_time: 10m}
 
+  - name: a finished run raises nothing, unless it has trained on through another server
+    interval: 1m
+    input_series:
+      - series: wdcp_run_step_age_seconds{job="wdcp", instance="a", run="team/done"}
+        values: 0x10 60+60x50
+      - series: wdcp_run_finished{job="wdcp", instance="a", run="team/done"}
+        values: 0x9 1x51
+      - series: wdcp_run_step_age_seconds{job="wdcp", instance="a", run="team/gpt"}
+        values: 0x10 60+60x50
+      - series: wdcp_run_finished{job="wdcp", instance="a", run="team/gpt"}
+        values: 0x61
+      - series: wdcp_run_step_age_seconds{job="wdcp", instance="b", run="team/gpt"}
+        values: 600+60x61
+      - series: wdcp_run_finished{job="wdcp", instance="b", run="team/gpt"}
+        values: 1x61
+    alert_rule_test: [*stopped]
+
+  - name: a diverged run alerts until any server sees a later, finite save
+    interval: 1m
+    input_series:
+      - series: wdcp_run_step_age_seconds{job="wdcp", instance="a", run="team/gpt"}
+        values: 0x10 60+60x10
+      - series: wdcp_run_diverged{job="wdcp", instance="a", run="team/gpt"}
+        values: 0x4 1x16
+      - series: wdcp_run_step_age_seconds{job="wdcp", instance="b", run="team/gpt"}
+        values: _x15 0x5
+      - series: wdcp_run_diverged{job="wdcp", instance="b", run="team/gpt"}
+        values: _x15 0x5
+    alert_rule_test:
+      - {alertname: WdcpRunDiverged, eval_time: 3m}
+      - alertname: WdcpRunDiverged
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {job: wdcp, run: team/gpt, severity: critical}
+            exp_annotations:
+              summary: team/gpt holds NaN or infinity. `wdcp list` names the step to go back to.
+      - {alertname: WdcpRunDiverged, eval_time: 18m}
+
   - name: a Job that succeeded raises nothing, even once deleted, and one that failed does
     interval: 1m
     input_series:

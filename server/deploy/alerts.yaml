@@ -7,13 +7,20 @@ groups:
       - record: wdcp:run_saved:timestamp_seconds
         expr: max by (job, run) (timestamp(wdcp_run_step_age_seconds) - wdcp_run_step_age_seconds)
 
-      # A server cannot tell a finished run from a dead one. For a run named NAMESPACE/JOB, this
-      # takes the word of KubeRay or kube-state-metrics. Add your own scheduler's with `or`. The
-      # Job that submits a RayJob only follows its log, so its success says nothing.
+      # Present for the servers that have seen a run's latest save, and whose view of it counts.
+      - record: wdcp:run_seen_last
+        expr: |
+          timestamp(wdcp_run_step_age_seconds) - wdcp_run_step_age_seconds + 5
+          >= on (job, run) group_left wdcp:run_saved:timestamp_seconds
+
+      # A run is finished once its loop has reached its total. For a job that ends in another way,
+      # and a run named NAMESPACE/JOB, this also takes the word of KubeRay or kube-state-metrics.
+      # The Job that submits a RayJob only follows its log, so its success says nothing.
       - record: wdcp:run_finished
         expr: |
           max by (run) (
-            label_join(
+            wdcp_run_finished > 0 and wdcp:run_seen_last
+            or label_join(
               kuberay_job_deployment_status{deployment_status="Complete"},
               "run", "/", "namespace", "name"
             )
@@ -37,6 +44,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.run }} has saved nothing for {{ $value | humanizeDuration }}."
+
+      - alert: WdcpRunDiverged
+        expr: max by (job, run) (wdcp_run_diverged > 0 and wdcp:run_seen_last)
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.run }} holds NaN or infinity. `wdcp list` names the step to go back to."
 
   - name: wdcp-servers
     interval: 1m

@@ -2,16 +2,24 @@
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from wdcp.repository.interface import RunSummary
+
 _BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 120, 600)
 # Without these limits, every old run would remain a time series forever.
 _REMEMBERED_SECONDS = 7 * 24 * 3600
 _MAX_RUNS = 10_000
+_RUN_GAUGES: dict[str, tuple[str, Callable[[RunSummary], float]]] = {
+    "step": ("The newest durable step.", lambda run: run.step),
+    "step_age_seconds": ("How long ago that step was saved.", lambda run: time.time() - run.time),
+    "diverged": ("1 if that step holds NaN or infinity.", lambda run: run.diverged),
+    "finished": ("1 if training came to its planned end at that step.", lambda run: run.finished),
+}
 
 
 class Metrics:
@@ -39,25 +47,24 @@ class Metrics:
 
 
 class NewestSteps(Collector):
+    """Reports each run's newest checkpoint, as this server last saw it."""
+
     def __init__(self) -> None:
-        self._runs: dict[str, tuple[int, float]] = {}
+        self._runs: dict[str, RunSummary] = {}
         self._lock = threading.Lock()
 
-    def note(self, run: str, step: int, saved: float, *, replace: bool = True) -> None:
+    def note(self, run: RunSummary, *, replace: bool = True) -> None:
         with self._lock:
-            if replace or run not in self._runs:
-                self._runs[run] = step, saved
+            if replace or run.name not in self._runs:
+                self._runs[run.name] = run
             if len(self._runs) > _MAX_RUNS:
-                del self._runs[min(self._runs, key=lambda name: self._runs[name][1])]
+                del self._runs[min(self._runs, key=lambda name: self._runs[name].time)]
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        steps = GaugeMetricFamily("wdcp_run_step", "The newest durable step.", labels=["run"])
-        ages = GaugeMetricFamily(
-            "wdcp_run_step_age_seconds", "How long ago that step was saved.", labels=["run"]
-        )
         now = time.time()
-        for run, (step, saved) in self._runs.copy().items():
-            if now - saved < _REMEMBERED_SECONDS:
-                steps.add_metric([run], step)
-                ages.add_metric([run], now - saved)
-        yield from (steps, ages)
+        runs = [run for run in self._runs.copy().values() if now - run.time < _REMEMBERED_SECONDS]
+        for name, (description, value) in _RUN_GAUGES.items():
+            gauge = GaugeMetricFamily(f"wdcp_run_{name}", description, labels=["run"])
+            for run in runs:
+                gauge.add_metric([run.name], value(run))
+            yield gauge

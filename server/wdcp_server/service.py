@@ -9,6 +9,7 @@ from grpc import ServicerContext as Context
 from wdcp.codec.workers import Workers
 from wdcp.errors import LimitError, UsageError, WdcpError
 from wdcp.repository import interface
+from wdcp.repository.discovery import summarize
 from wdcp.repository.grpc import wire
 from wdcp.repository.grpc.stubs import checkpoints_pb2 as pb
 from wdcp.repository.interface import Found, Range, Repository
@@ -101,7 +102,7 @@ class Service:
             for found in StoreBackedRepository(self._root).search():
                 for run in found.runs:
                     if run.checkpoints and _is_valid_name(run.name):
-                        self._newest.note(run.name, run.step, run.time, replace=False)
+                        self._newest.note(run, replace=False)
         except WdcpError as error:
             logger.warning("Metrics leave out the runs that are already stored. %s", error)
 
@@ -114,8 +115,8 @@ class Service:
         return CachedRepository(repository, store.root, self._cache, self._workers)
 
     def _report_head(self, run: str, head: interface.Head) -> Iterator[pb.HeadReply]:
-        for newest in head.catalog.timeline[-1:]:
-            self._newest.note(run, newest.step, newest.time)
+        if summary := summarize(run, head):
+            self._newest.note(summary)
         return wire.head_to_replies(head)
 
 

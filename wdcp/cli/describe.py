@@ -32,6 +32,7 @@ def checkpoint_json(catalog: Catalog, checkpoint: Checkpoint) -> dict[str, Any]:
         "replay": replay,
         "exact": checkpoint.exact,
         "tolerance": checkpoint.tolerance,
+        "finite": checkpoint.finite,
         "state_bytes": plan.state_bytes(catalog, checkpoint),
         "stored_bytes": plan.stored_bytes(catalog, checkpoint),
         "ranks": len(checkpoint.parts),
@@ -52,6 +53,7 @@ def table_row(catalog: Catalog, checkpoint: Checkpoint, time: Callable[[float], 
 
 def marks(checkpoint: Checkpoint) -> list[str]:
     found = [f"abandoned (id {checkpoint.id})"] if checkpoint.abandoned else []
+    found += ["not finite"] if checkpoint.non_finite else []
     found += [] if checkpoint.exact else [f"approximate ({checkpoint.tolerance:g})"]
     return found + (["pinned"] if checkpoint.pinned else [])
 

@@ -34,7 +34,7 @@ def list_checkpoints(
     if isinstance(found, Found):
         _print_runs(url, found, as_json)
     else:
-        _print_checkpoints(found, show_all, as_json)
+        _print_checkpoints(run.name, found, show_all, as_json)
 
 
 def _catalog_or_runs(run: Run) -> Catalog | Found:
@@ -62,7 +62,7 @@ def _search(root: Run) -> Found:
     return found
 
 
-def _print_checkpoints(catalog: Catalog, show_all: bool, as_json: bool) -> None:
+def _print_checkpoints(url: str, catalog: Catalog, show_all: bool, as_json: bool) -> None:
     shown = catalog.checkpoints if show_all else catalog.timeline
     if as_json:
         print_json([checkpoint_json(catalog, checkpoint) for checkpoint in shown])
@@ -73,6 +73,10 @@ def _print_checkpoints(catalog: Catalog, show_all: bool, as_json: bool) -> None:
     state = plan.state_bytes(catalog, catalog.timeline[-1])
     print()
     say(f"{count(len(shown), 'checkpoint')} in {size(stored)}. The state is {size(state)}.")
+    if catalog.finished:
+        say("Training has finished.")
+    if catalog.timeline[-1].non_finite:
+        say(plan.describe_divergence(catalog, catalog.timeline[-1], url))
 
 
 def _print_runs(root: str, found: Found, as_json: bool) -> None:
@@ -80,7 +84,7 @@ def _print_runs(root: str, found: Found, as_json: bool) -> None:
         print_json([_run_json(root, run) for run in found.runs])
         return
     if found.runs:
-        headings = ["Run", ">Step", ">Kept", ">State", ">Stored", "Saved"]
+        headings = ["Run", ">Step", ">Kept", ">State", ">Stored", "Saved", "Notes"]
         print_table(headings, map(_run_row, found.runs))
         print()
     for run in found.runs:
@@ -97,6 +101,8 @@ def _run_json(root: str, run: RunSummary) -> dict[str, Any]:
         "state_bytes": run.state_bytes,
         "stored_bytes": run.stored_bytes,
         "time": iso_time(run.time),
+        "diverged": run.diverged,
+        "finished": run.finished,
     }
     return {
         "name": run.name,
@@ -108,6 +114,7 @@ def _run_json(root: str, run: RunSummary) -> dict[str, Any]:
 
 def _run_row(run: RunSummary) -> list[object]:
     if not run.checkpoints:
-        return [run.name, *"????", "unreadable"]
+        return [run.name, *"????", "unreadable", ""]
     sizes = size(run.state_bytes), size(run.stored_bytes)
-    return [run.name, run.step, run.checkpoints, *sizes, local_time(run.time)]
+    notes = ["not finite"] * run.diverged + ["finished"] * run.finished
+    return [run.name, run.step, run.checkpoints, *sizes, local_time(run.time), ", ".join(notes)]

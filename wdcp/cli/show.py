@@ -33,6 +33,7 @@ def show(
         tensors = inventory(reader)
     catalog, checkpoint = reader.reader.catalog, reader.checkpoint
     shown = checkpoint_json(catalog, checkpoint) | {
+        "non_finite": checkpoint.non_finite,
         "entries": _entries(list(reader.state), tensors),
         "tensors": [_tensor_json(tensor) for tensor in tensors],
         "chain": _chain(catalog, checkpoint),
@@ -107,6 +108,8 @@ def _print(shown: Mapping[str, Any], checkpoint: Checkpoint, tensors: Sequence["
     )
     if remarks := notes(checkpoint):
         say(remarks)
+    if checkpoint.non_finite:
+        say(f"NaN or infinity is in {', '.join(map(repr, checkpoint.non_finite))}.")
 
 
 def _tensor_row(tensor: "Tensor") -> list[object]:

@@ -9,6 +9,7 @@ from wdcp.codec import chunks
 from wdcp.codec.calibration import predictions
 from wdcp.codec.choice import choose
 from wdcp.codec.chunks import CHUNK_ELEMENTS
+from wdcp.codec.finite import is_finite
 from wdcp.codec.snapshot import Arrays, Snapshot
 from wdcp.codec.workers import Span, Workers, batches
 from wdcp.format.part import (
@@ -70,6 +71,8 @@ class PartEncoder:
         # The predictors that may fit each bundle, and the chunks that were written, by number.
         self.predictions: dict[Pieces, list[Term]] = {}
         self.written: dict[Pieces, dict[int, ChunkRef]] = defaultdict(dict)
+        # Those of the checked pieces that hold NaN or infinity.
+        self.non_finite: set[Piece] = set()
         self.size, self.digest = 0, b""
         self.snapshot, self.parent, self._workers = snapshot, parent, workers
         self._hasher = Hasher()
@@ -118,6 +121,7 @@ class PartEncoder:
 
     def _encode(self, span: Span, known: dict[Pieces, list[ChunkRef]]) -> Iterator[_Encoded]:
         pieces, recipe = span.pieces, None
+        checked = pieces[: self.snapshot.bundles[pieces].checked]
         new, old = self.snapshot.bundles[pieces].words, self.parent.arrays.get(pieces)
         before, changing = known.get(pieces), False
         for number in span.chunks:
@@ -128,6 +132,9 @@ class PartEncoder:
             # hashing cannot, so encode first if the previous chunk had changed.
             data = chunks.encode(recipe, old_words, words) if recipe and changing else None
             digest = chunks.digest(words)
+            for piece, values in zip(checked, words, strict=False):
+                if not is_finite(values, piece.dtype):
+                    self.non_finite.add(piece)
             changing = not (
                 before and before[number].digest == digest and self._can_reuse(before[number])
             )

@@ -21,6 +21,8 @@ class Arrays:
     unchanged: bool = False
     # The first piece is a weight that an optimizer trains.
     trained: bool = False
+    # How many of the first pieces are checked for NaN and infinity.
+    checked: int = 0
     # Set by quantising: the grids that the values have been moved onto.
     grids: tuple[Term, ...] = ()
 

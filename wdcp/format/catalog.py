@@ -44,6 +44,13 @@ class Checkpoint(Struct, frozen=True, omit_defaults=True):
     saves_until_expiry: Count | None = field(default=None, name="grace")
     # The tolerance that it was quantised with, or 0 if it is exact.
     tolerance: Annotated[float, Meta(ge=0, le=limits.MAX_TOLERANCE)] = 0.0
+    # The first trained weights and optimizer tensors that hold NaN or infinity. None if the
+    # checkpoint was stored without that check.
+    non_finite: Annotated[tuple[str, ...], Meta(max_length=limits.MAX_NON_FINITE)] | None = None
+
+    @property
+    def finite(self) -> bool | None:
+        return None if self.non_finite is None else not self.non_finite
 
     @property
     def exact(self) -> bool:
@@ -66,6 +73,8 @@ class Catalog(Struct, frozen=True):
     parts: dict[PartName, PartEntry] = {}
     # Identifies the last rollback, so that a late retry of it does not abandon newer saves.
     rollback: SaveId | None = None
+    # Training came to its planned end at the newest step.
+    finished: bool = False
 
     @property
     def timeline(self) -> list[Checkpoint]:

@@ -7,6 +7,8 @@ MAX_DIMENSIONS = 32
 MAX_RECORD_BYTES = 128 << 20
 MAX_CHUNK_ELEMENTS = 1 << 20
 MAX_BUNDLE_PIECES = 8
+# How many of a checkpoint's non-finite tensors are recorded by name.
+MAX_NON_FINITE = 4
 MAX_METRICS = 256
 MAX_REPLAY = 1024
 MAX_TOLERANCE = 2

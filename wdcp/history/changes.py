@@ -30,6 +30,9 @@ class Save:
     metrics: Mapping[str, float]
     settings: Mapping[str, Any]
     tolerance: float = 0.0
+    # As in `Checkpoint` and `Catalog`.
+    non_finite: tuple[str, ...] | None = None
+    finished: bool = False
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,9 @@ def check_save(save: Save) -> None:
         raise UsageError(f"A save needs a step from 0 up and at most {limits.MAX_METRICS} metrics.")
     if not 0 <= save.tolerance <= limits.MAX_TOLERANCE:
         raise UsageError(f"A save needs a tolerance from 0 to {limits.MAX_TOLERANCE}.")
+    names = save.non_finite or ()
+    if len(names) > limits.MAX_NON_FINITE or any(len(n) > limits.MAX_NAME_LENGTH for n in names):
+        raise UsageError(f"A save names at most {limits.MAX_NON_FINITE} non-finite tensors.")
 
 
 def save(
@@ -100,9 +106,15 @@ def save(
     _check_lineage(catalog, previous, entries, 0 if milestone else catalog.settings.max_replay)
 
     pinned = milestone or bool(replaced and replaced.pinned)
-    metrics, tolerance = dict(change.metrics), change.tolerance
     added = Checkpoint(
-        number, change.step, time, change.parts, metrics, pinned=pinned, tolerance=tolerance
+        number,
+        change.step,
+        time,
+        change.parts,
+        dict(change.metrics),
+        pinned=pinned,
+        tolerance=change.tolerance,
+        non_finite=change.non_finite,
     )
     others = [
         structs.replace(ckpt, saves_until_expiry=ckpt.saves_until_expiry - 1)
@@ -112,7 +124,9 @@ def save(
         if ckpt is not replaced
     ]
     parts = catalog.parts | dict(zip(change.parts, entries, strict=True))
-    catalog = structs.replace(catalog, checkpoints=(*others, added), parts=parts)
+    # Saving the last step again, say with its final score, is not training on.
+    finished = change.finished or bool(replaced and catalog.finished)
+    catalog = structs.replace(catalog, checkpoints=(*others, added), parts=parts, finished=finished)
     return _new_epoch(catalog, number, change.id)
 
 
@@ -125,7 +139,9 @@ def rollback(catalog: Catalog, number: int, change: Rollback) -> Catalog:
             f"Step {change.step} was abandoned by an earlier rollback, and cannot become the "
             "newest again. It can still be restored, or loaded to start a new run."
         )
-    catalog = structs.replace(_abandon_after(catalog, target.id), rollback=change.id)
+    catalog = structs.replace(
+        _abandon_after(catalog, target.id), rollback=change.id, finished=False
+    )
     return _new_epoch(catalog, number, change.id)
 
 

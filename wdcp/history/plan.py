@@ -1,9 +1,11 @@
 """Finds checkpoints in a catalog, and works out which parts a restore must read."""
 
+import shlex
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from wdcp.errors import MissingStepError
+from wdcp.format import limits
 from wdcp.format.catalog import Catalog, Checkpoint
 from wdcp.format.names import parse_part
 
@@ -119,6 +121,20 @@ def stored_bytes(catalog: Catalog, checkpoint: Checkpoint) -> int:
 
 def describe_accuracy(checkpoint: Checkpoint) -> str:
     return "exact" if checkpoint.exact else f"approximate, at tolerance {checkpoint.tolerance:g}"
+
+
+def describe_divergence(catalog: Catalog, checkpoint: Checkpoint, url: str) -> str:
+    """Say what is wrong with a non-finite checkpoint, and how to go back to before that."""
+    names = checkpoint.non_finite or ()
+    more = " and perhaps others" if len(names) == limits.MAX_NON_FINITE else ""
+    problem = f"Step {checkpoint.step} has NaN or infinity in {', '.join(map(repr, names))}{more}."
+    good = [c.step for c in catalog.timeline if c.step < checkpoint.step and not c.non_finite]
+    if not good:
+        return f"{problem} The run holds no finite step before it."
+    return (
+        f"{problem} Step {good[-1]} is kept from before that. To go back to it, stop training and "
+        f"run `wdcp rollback {shlex.quote(url)} {good[-1]}`."
+    )
 
 
 def describe_steps(steps: Sequence[int]) -> str:

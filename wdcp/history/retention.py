@@ -18,10 +18,12 @@ def retain(catalog: Catalog) -> Catalog:
     exact = [ckpt for ckpt in (*earlier, window[0]) if ckpt.exact][-1:]
     kept = {ckpt.id for ckpt in (*window, *exact, *best(timeline, settings.keep_best))}
     kept |= {ckpt.id for ckpt in catalog.checkpoints if ckpt.pinned or ckpt.saves_until_expiry}
+    kept |= {ckpt.id for ckpt in _last_finite(timeline)}
+    # Bases from after a divergence must not push out those from before it.
     bases = {
         ckpt.step: ckpt.id
         for ckpt in earlier
-        if ckpt.id not in kept and not plan.replay(catalog, ckpt)
+        if ckpt.id not in kept and not ckpt.non_finite and not plan.replay(catalog, ckpt)
     }
     older = thin(list(bases), settings.keep_older, window[0].step, window[-1].step)
     kept |= {bases[step] for step in older}
@@ -36,6 +38,18 @@ def retain(catalog: Catalog) -> Catalog:
         if name in needed
     }
     return structs.replace(catalog, checkpoints=checkpoints, parts=parts)
+
+
+def _last_finite(timeline: Sequence[Checkpoint]) -> list[Checkpoint]:
+    """Select the checkpoints that a diverged run could be rolled back to.
+
+    These are the last that may be finite, the last of those that is exact, and the last that is
+    known to be finite. In a healthy run, other rules keep all three anyway.
+    """
+    candidates = [ckpt for ckpt in timeline if not ckpt.non_finite]
+    exact = [ckpt for ckpt in candidates if ckpt.exact]
+    checked = [ckpt for ckpt in candidates if ckpt.finite]
+    return candidates[-1:] + exact[-1:] + checked[-1:]
 
 
 def best(timeline: Sequence[Checkpoint], rule: Best) -> list[Checkpoint]:

@@ -29,7 +29,9 @@ def copy(
         settings = structs.asdict(reader.catalog.settings)
         writer = Writer(target, workers, Coordinator(), settings, checkpoint.tolerance)
         snapshots = (_decoded(reader, part, workers, progress, total) for part in checkpoint.parts)
-        return writer.write_all_ranks(checkpoint.step, snapshots, checkpoint.metrics)
+        return writer.write_all_ranks(
+            checkpoint.step, snapshots, checkpoint.metrics, checkpoint.non_finite
+        )
 
 
 def _decoded(

@@ -14,7 +14,7 @@ from wdcp.format import tree
 from wdcp.format.catalog import Checkpoint
 from wdcp.format.dtypes import Words, words_per_element
 from wdcp.format.part import Box, ChunkRef, Piece, Pieces, chunk_count
-from wdcp.history.plan import describe_accuracy
+from wdcp.history.plan import describe_accuracy, describe_divergence
 from wdcp.reader import decoder
 from wdcp.reader.decoder import ChunkChain
 from wdcp.reader.parts import DamagedPartError, PartReader, damage_in, reading
@@ -174,4 +174,6 @@ def opened(run: Run, wanted: Selection, *, rank: int = 0) -> Iterator[Checkpoint
             logger.warning("Step %d was abandoned by a rollback.", checkpoint.step)
         if not checkpoint.exact:
             logger.warning("Step %d is %s.", checkpoint.step, describe_accuracy(checkpoint))
+        if checkpoint.non_finite:
+            logger.warning("%s", describe_divergence(reader.catalog, checkpoint, run.name))
         yield CheckpointReader(reader, checkpoint, rank)

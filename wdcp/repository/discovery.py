@@ -58,7 +58,7 @@ def _visit(root: Store, read_head: ReadHead, name: str) -> _Visit:
     run = None
     if MARKER in entries or entries.get(COMMITS):
         try:
-            run = _summary(name, read_head(root.within(name)))
+            run = summarize(name, read_head(root.within(name)))
         except WdcpError as error:
             # Without the marker, this may be an unrelated folder that has a `commits` in it.
             run = RunSummary(name, problem=str(error)) if MARKER in entries else None
@@ -70,7 +70,7 @@ def _visit(root: Store, read_head: ReadHead, name: str) -> _Visit:
     return _Visit(run, folders, complete=len(entries) <= MOST_ENTRIES)
 
 
-def _summary(name: str, head: Head) -> RunSummary | None:
+def summarize(name: str, head: Head) -> RunSummary | None:
     if not (timeline := head.catalog.timeline):
         return None
     return RunSummary(
@@ -81,4 +81,6 @@ def _summary(name: str, head: Head) -> RunSummary | None:
         state_bytes=plan.state_bytes(head.catalog, timeline[-1]),
         stored_bytes=sum(part.size for part in head.catalog.parts.values()),
         problem=" ".join(f"{path} is damaged: {why}." for path, why in head.damaged.items()),
+        diverged=bool(timeline[-1].non_finite),
+        finished=head.catalog.finished,
     )

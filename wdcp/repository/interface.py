@@ -59,6 +59,8 @@ class RunSummary:
     state_bytes: int = 0
     stored_bytes: int = 0
     problem: str = ""
+    diverged: bool = False
+    finished: bool = False
 
 
 @dataclass(frozen=True)

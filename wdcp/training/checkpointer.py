@@ -182,7 +182,13 @@ class Checkpointer:
         loop.report(metrics, save=save)
         if loop.advance():
             last = not loop.running
-            self._save(loop.step, loop.last_metrics or {}, exact=last, may_skip=not last)
+            self._save(
+                loop.step,
+                loop.last_metrics or {},
+                exact=last,
+                finished=loop.reached_total,
+                may_skip=not last,
+            )
         self._step = loop.step
         if not loop.running:
             self._close_loop(loop)
@@ -254,13 +260,21 @@ class Checkpointer:
             logger.error("The last save failed: %s", error)
 
     def _save(
-        self, step: int, metrics: dict[str, float], *, exact: bool, may_skip: bool
+        self,
+        step: int,
+        metrics: dict[str, float],
+        *,
+        exact: bool,
+        may_skip: bool,
+        finished: bool = False,
     ) -> Future[int]:
         self._check_open()
         if not (writer := self._writer):
             resume.check_new_run(self._run, self._coordinator)
             writer = self._start_writing(Parent())
-        saving = self._saver.save(writer, self._state, step, metrics, exact, may_skip)
+        saving = self._saver.save(
+            writer, self._state, step, metrics, exact=exact, finished=finished, may_skip=may_skip
+        )
         self._step = step
         return saving
 

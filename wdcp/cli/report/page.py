@@ -40,6 +40,11 @@ def page(url: str, head: Head, now: float) -> str:
             tag("p", f"{path} is damaged: {why}. Newer steps may be missing.", class_="alarm")
             for path, why in head.damaged.items()
         ),
+        (
+            tag("p", plan.describe_divergence(catalog, newest, url), class_="alarm")
+            for newest in catalog.timeline[-1:]
+            if newest.non_finite
+        ),
         _figures(catalog, saves),
         _sizes(columns),
         _replay(columns, catalog.settings.max_replay),

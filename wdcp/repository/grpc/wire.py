@@ -76,6 +76,8 @@ def change_to_request(run: str, change: Change) -> pb.CommitRequest:
                 metrics=change.metrics,
                 settings=pb.Settings(**settings),
                 tolerance=change.tolerance,
+                non_finite=None if change.non_finite is None else {"tensors": change.non_finite},
+                finished=change.finished,
             )
             return pb.CommitRequest(run=run, save=save)
         case Rollback():
@@ -100,6 +102,8 @@ def change_from_request(request: pb.CommitRequest) -> Change:
                 dict(sorted(save.metrics.items())),
                 settings,
                 save.tolerance,
+                tuple(save.non_finite.tensors) if save.HasField("non_finite") else None,
+                save.finished,
             )
         case "rollback":
             return Rollback(SaveId.parse(request.rollback.id), request.rollback.step)

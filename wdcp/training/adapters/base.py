@@ -26,6 +26,8 @@ class Source(NamedTuple):
     value: Any
     adapter: TensorAdapter
     frozen: bool
+    # It needs a gradient, and so is trained even if its optimizer is not in the state.
+    trainable: bool
     # The user's own tensor, of which `value` may be only this rank's slice.
     origin: Any
 

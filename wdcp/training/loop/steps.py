@@ -42,6 +42,10 @@ class Loop:
         stats.start_step()
         preemption.install()
 
+    @property
+    def reached_total(self) -> bool:
+        return self.step == self._total
+
     def report(self, metrics: Mapping[str, float] | None, *, save: bool) -> None:
         """Add metrics to the step that is under way."""
         self._metrics = merge_metrics(self._metrics, metrics)

@@ -91,6 +91,8 @@ def resume(
         "Resumed %s at step %d, replaying %d deltas. It is %s.",
         *(run.name, checkpoint.step, parent.depth, plan.describe_accuracy(checkpoint)),
     )
+    if checkpoint.non_finite and ranks.is_leader:
+        logger.warning("%s", plan.describe_divergence(catalog, checkpoint, run.name))
     # All ranks must save under the epoch that the leader saw, even if they read a later catalog.
     return parent, structs.replace(catalog, epoch=epoch), checkpoint
 

@@ -32,17 +32,33 @@ def bundle(
     )
     all_weights = (sources[spec.weight] for spec in specs if spec.weight in sources)
     trained = {source.piece for source in all_weights if not source.frozen}
+    checked = _checked_for_divergence(flat)
     bundles = {}
     for pieces, update in updates.items():
+        count = len(pieces)
         pieces = (*pieces, *derived.get(pieces[0], ()))[:MAX_BUNDLE_PIECES]
         words = [buffers[piece].words for piece in pieces]
-        bundles[pieces] = Arrays(words, update, trained=pieces[0] in trained)
+        bundles[pieces] = Arrays(words, update, trained=pieces[0] in trained, checked=count)
     bundled = {piece for pieces in bundles for piece in pieces}
     return bundles | {
-        (piece,): Arrays([buffer.words], unchanged=piece in unchanged, trained=piece in trained)
+        (piece,): Arrays(
+            [buffer.words],
+            unchanged=piece in unchanged,
+            trained=piece in trained,
+            checked=int(piece in checked),
+        )
         for piece, buffer in buffers.items()
         if piece not in bundled
     }
+
+
+def _checked_for_divergence(flat: Flattener) -> set[Piece]:
+    """Return the trained weights and the optimizers' state.
+
+    Masks, other buffers and frozen parameters are left out: they may hold infinity on purpose.
+    """
+    names = {name for spec in flat.optimizer_specs if spec.active for name in spec.names}
+    return {each.piece for name, each in flat.sources.items() if each.trainable or name in names}
 
 
 def _updates(flat: Flattener, buffers: Mapping[Piece, Buffer]) -> dict[Pieces, Update]:

@@ -86,7 +86,14 @@ class Flattener:
         return tree.flatten(value, path, self._flatten_other)
 
     def add(
-        self, library: str, value: Any, path: Path, dtype: str, *, frozen: bool = False
+        self,
+        library: str,
+        value: Any,
+        path: Path,
+        dtype: str,
+        *,
+        frozen: bool = False,
+        trainable: bool = False,
     ) -> Node:
         """Return the node for a tensor, and list it for copying unless it is tied to another."""
         adapter = self._adapters[library].tensors
@@ -100,7 +107,7 @@ class Flattener:
             raise unstorable(path, f"of over {limits.MAX_DIMENSIONS} dimensions", "Reshape it.")
         # Holding the value also keeps its address and id from being reused.
         piece = Piece(name, dtype, tuple(value.shape))
-        self.sources[name] = Source(piece, value, adapter, frozen, origin=value)
+        self.sources[name] = Source(piece, value, adapter, frozen, trainable, origin=value)
         self._by_id[id(value)] = name
         return self._tensor_node(name)
 

@@ -64,7 +64,9 @@ class AsyncSaver:
         state: Mapping[str, Any],
         step: int,
         metrics: dict[str, float],
+        *,
         exact: bool,
+        finished: bool,
         may_skip: bool,
     ) -> Future[int]:
         """Wait for the previous save, copy the state, and start to store the copy."""
@@ -86,7 +88,9 @@ class AsyncSaver:
             try:
                 self._hold_optimizers_for(deferred)
                 digests = flat.replica_digests() if is_base else {}
-                job = SaveJob(step, metrics, exact, is_base, snapshot, digests, deferred, exchange)
+                job = SaveJob(
+                    step, metrics, exact, finished, is_base, snapshot, digests, deferred, exchange
+                )
                 copied = self._stats.clock()
                 self._stats.record_stall(waited=started - called, copied=copied - started)
                 store = partial(self._store, writer, job, parent, flat.optimizer_specs, copied)

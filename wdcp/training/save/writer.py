@@ -16,6 +16,7 @@ from wdcp.codec.snapshot import Snapshot
 from wdcp.codec.workers import Workers
 from wdcp.errors import BaseRequiredError, ConflictError, UsageError
 from wdcp.format.catalog import Catalog, Checkpoint, Settings
+from wdcp.format.limits import MAX_NON_FINITE
 from wdcp.format.names import SaveId, part_name
 from wdcp.format.part import ChunkRef, Pieces
 from wdcp.history import plan
@@ -44,6 +45,8 @@ class SaveJob:
     metrics: dict[str, float]
     # The save must be lossless, even if the run has a tolerance.
     exact: bool
+    # Training has come to its planned end.
+    finished: bool
     is_base: bool
     snapshot: Snapshot
     # At a base, the digests of the tensors that other ranks should hold too.
@@ -75,6 +78,7 @@ class Writer:
         """Follow this checkpoint. Commits fail if someone else has saved since `catalog`."""
         self._epoch, self._resumed = catalog.epoch, resumed
         self._settings = with_overrides(catalog.settings, self._overrides)
+        self._diverged = bool(resumed and resumed.non_finite)
 
     def base_is_due(self, step: int, parent: Parent) -> bool:
         return (
@@ -94,7 +98,11 @@ class Writer:
         return self._upload_and_commit(job, Parent(), tolerance, serial=2 * job.exchange.number + 1)
 
     def write_all_ranks(
-        self, step: int, snapshots: Iterable[Snapshot], metrics: Mapping[str, float]
+        self,
+        step: int,
+        snapshots: Iterable[Snapshot],
+        metrics: Mapping[str, float],
+        non_finite: tuple[str, ...] | None = None,
     ) -> Catalog:
         """Start a run from one process, with a snapshot for each rank, as an import or copy does.
 
@@ -108,7 +116,7 @@ class Writer:
         # Unlike a loop's variable, `map` lets go of each snapshot before the next one is made.
         parts = tuple(map(upload, itertools.count(), snapshots))
         return self._run.commit(
-            Save(save, step, parts, 0, metrics, self._overrides, self._tolerance)
+            Save(save, step, parts, 0, metrics, self._overrides, self._tolerance, non_finite)
         )
 
     def _apply_tolerance(self, job: SaveJob, parent: Parent) -> tuple[SaveJob, float]:
@@ -136,6 +144,7 @@ class Writer:
             if job.deferred:
                 job.deferred.check()
             save = Save(save_id, job.step, (part.name,), resumed, job.metrics, {}, tolerance)
+            save = replace(save, non_finite=_non_finite_names(part), finished=job.finished)
             proposals = exchange.gather((save, job.replica_digests), _Proposal)
             answers = self._commit(proposals) if self.coordinator.is_leader else []
             committed, self._settings, stored_bytes = exchange.scatter(answers, _Answer)
@@ -181,12 +190,21 @@ class Writer:
         catalog = self._run.commit(merged)
         for checkpoint in catalog.checkpoints:
             if checkpoint.parts == merged.parts:
+                self._warn_on_divergence(catalog, checkpoint, merged)
                 sizes = [catalog.parts[part].size for part in checkpoint.parts]
                 sizes[0] += checkpoint.commit_bytes
                 parents = parents_at(catalog, checkpoint, range(len(saves)))
                 return list(zip(parents, itertools.repeat(catalog.settings), sizes))
         # Another writer has dropped the checkpoint already, and the next commit will say so.
         return [(Parent(), self._settings, 0)] * len(saves)
+
+    def _warn_on_divergence(self, catalog: Catalog, checkpoint: Checkpoint, save: Save) -> None:
+        """Warn at the first of a series of non-finite saves."""
+        if save.non_finite and not self._diverged:
+            # An older server does not record the names.
+            checkpoint = structs.replace(checkpoint, non_finite=save.non_finite)
+            logger.warning("%s", plan.describe_divergence(catalog, checkpoint, self._run.name))
+        self._diverged = bool(save.non_finite)
 
 
 def check_empty(run: Run, hint: str) -> None:
@@ -213,6 +231,14 @@ def _part_names(save: SaveId, rank: int) -> Iterator[str]:
     return (part_name(save, rank, attempt) for attempt in itertools.count())
 
 
+def _non_finite_names(part: PartEncoder) -> tuple[str, ...]:
+    """Return the first names, in the state's order, with weights before optimizer state."""
+    bundles = part.snapshot.bundles if part.non_finite else {}
+    found = [(at, piece) for pieces in bundles for at, piece in enumerate(pieces)]
+    found.sort(key=lambda pair: pair[0])
+    return tuple(piece.name for _, piece in found if piece in part.non_finite)[:MAX_NON_FINITE]
+
+
 def _merge(saves: list[Save], members: tuple[int, ...]) -> Save:
     """Combine the ranks' saves into one. Where ranks give the same metric, the lowest wins."""
     for rank, save in zip(members, saves, strict=True):
@@ -221,11 +247,13 @@ def _merge(saves: list[Save], members: tuple[int, ...]) -> Save:
                 f"Rank {members[0]} is saving step {saves[0].step}, and rank {rank} step "
                 f"{save.step}. Call save() or report() at the same steps on every rank."
             )
+    non_finite = dict.fromkeys(name for save in saves for name in save.non_finite or ())
     return replace(
         saves[0],
         parts=tuple(save.parts[0] for save in saves),
         metrics={name: value for save in saves[::-1] for name, value in save.metrics.items()},
         tolerance=max(save.tolerance for save in saves),
+        non_finite=tuple(non_finite)[:MAX_NON_FINITE],
     )
 
 

@@ -87,7 +87,7 @@ class CommitRequest(_message.Message):
     def __init__(self, run: _Optional[str] = ..., save: _Optional[_Union[Save, _Mapping]] = ..., rollback: _Optional[_Union[Rollback, _Mapping]] = ..., pin: _Optional[_Union[Pin, _Mapping]] = ...) -> None: ...
 
 class Save(_message.Message):
-    __slots__ = ("id", "step", "parts", "resumed", "metrics", "settings", "tolerance")
+    __slots__ = ("id", "step", "parts", "resumed", "metrics", "settings", "tolerance", "non_finite", "finished")
     class MetricsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -102,6 +102,8 @@ class Save(_message.Message):
     METRICS_FIELD_NUMBER: _ClassVar[int]
     SETTINGS_FIELD_NUMBER: _ClassVar[int]
     TOLERANCE_FIELD_NUMBER: _ClassVar[int]
+    NON_FINITE_FIELD_NUMBER: _ClassVar[int]
+    FINISHED_FIELD_NUMBER: _ClassVar[int]
     id: str
     step: int
     parts: _containers.RepeatedScalarFieldContainer[str]
@@ -109,7 +111,15 @@ class Save(_message.Message):
     metrics: _containers.ScalarMap[str, float]
     settings: Settings
     tolerance: float
-    def __init__(self, id: _Optional[str] = ..., step: _Optional[int] = ..., parts: _Optional[_Iterable[str]] = ..., resumed: _Optional[int] = ..., metrics: _Optional[_Mapping[str, float]] = ..., settings: _Optional[_Union[Settings, _Mapping]] = ..., tolerance: _Optional[float] = ...) -> None: ...
+    non_finite: NonFinite
+    finished: bool
+    def __init__(self, id: _Optional[str] = ..., step: _Optional[int] = ..., parts: _Optional[_Iterable[str]] = ..., resumed: _Optional[int] = ..., metrics: _Optional[_Mapping[str, float]] = ..., settings: _Optional[_Union[Settings, _Mapping]] = ..., tolerance: _Optional[float] = ..., non_finite: _Optional[_Union[NonFinite, _Mapping]] = ..., finished: bool = ...) -> None: ...
+
+class NonFinite(_message.Message):
+    __slots__ = ("tensors",)
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    tensors: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, tensors: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Settings(_message.Message):
     __slots__ = ("window", "max_replay", "keep_older", "keep_every", "keep_best")
@@ -250,7 +260,7 @@ class SearchReply(_message.Message):
     def __init__(self, runs: _Optional[_Iterable[_Union[RunSummary, _Mapping]]] = ..., unsearched: _Optional[int] = ...) -> None: ...
 
 class RunSummary(_message.Message):
-    __slots__ = ("name", "checkpoints", "step", "time", "state_bytes", "stored_bytes", "problem")
+    __slots__ = ("name", "checkpoints", "step", "time", "state_bytes", "stored_bytes", "problem", "diverged", "finished")
     NAME_FIELD_NUMBER: _ClassVar[int]
     CHECKPOINTS_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
@@ -258,6 +268,8 @@ class RunSummary(_message.Message):
     STATE_BYTES_FIELD_NUMBER: _ClassVar[int]
     STORED_BYTES_FIELD_NUMBER: _ClassVar[int]
     PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    DIVERGED_FIELD_NUMBER: _ClassVar[int]
+    FINISHED_FIELD_NUMBER: _ClassVar[int]
     name: str
     checkpoints: int
     step: int
@@ -265,4 +277,6 @@ class RunSummary(_message.Message):
     state_bytes: int
     stored_bytes: int
     problem: str
-    def __init__(self, name: _Optional[str] = ..., checkpoints: _Optional[int] = ..., step: _Optional[int] = ..., time: _Optional[float] = ..., state_bytes: _Optional[int] = ..., stored_bytes: _Optional[int] = ..., problem: _Optional[str] = ...) -> None: ...
+    diverged: bool
+    finished: bool
+    def __init__(self, name: _Optional[str] = ..., checkpoints: _Optional[int] = ..., step: _Optional[int] = ..., time: _Optional[float] = ..., state_bytes: _Optional[int] = ..., stored_bytes: _Optional[int] = ..., problem: _Optional[str] = ..., diverged: bool = ..., finished: bool = ...) -> None: ...

@@ -93,8 +93,8 @@ class CheckpointsServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ReadDecoded(self, request, context):
-        """Returns decoded chunks of a committed part from its replica, joined. It returns less if it
-        has none, and may return a later state, so check the digests and fall back to `Read`.
+        """Returns decoded chunks of a committed part from the server's cache. It returns less if the
+        part is not cached, and may return a later state, so check digests and fall back to `Read`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

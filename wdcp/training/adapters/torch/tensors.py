@@ -43,7 +43,9 @@ def flatten(value: Any, path: Path, flat: Flattener) -> Node | None:
             return ["torch.sparse", flat.flatten(form, path), flat.flatten(parts, path)]
         frozen = not value.requires_grad and isinstance(value, torch.nn.Parameter)
         dtype = DTYPE_NAMES[value.dtype]
-        return ["torch.tensor", flat.add("torch", value, path, dtype, frozen=frozen)]
+        trainable = value.requires_grad and value.is_leaf
+        node = flat.add("torch", value, path, dtype, frozen=frozen, trainable=trainable)
+        return ["torch.tensor", node]
     if type(value) is torch.Size:
         return ["torch.size", *value]
     if type(value) is torch.dtype:

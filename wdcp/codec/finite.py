@@ -1,0 +1,32 @@
+"""Finds NaN and infinity in a chunk, while the encoder has it in the CPU's cache."""
+
+import numpy as np
+
+from wdcp.codec.jit import Array, Word, kernel
+from wdcp.format.dtypes import Words
+from wdcp.format.numbers import as_numbers
+
+# For the usual dtypes: every bit but the sign, and the bits of infinity. NaN's bits are higher.
+_BITS = {
+    "float32": (np.uint32(0x7FFFFFFF), 0x7F800000),
+    "bfloat16": (np.uint16(0x7FFF), 0x7F80),
+    "float16": (np.uint16(0x7FFF), 0x7C00),
+}
+_OTHER_FLOATS = ("float64", "float8", "complex", "bcomplex")
+
+
+def is_finite(words: Words, dtype: str) -> bool:
+    if dtype in _BITS:
+        magnitude, infinity = _BITS[dtype]
+        return bool(_largest(words, magnitude) < infinity)
+    return not dtype.startswith(_OTHER_FLOATS) or bool(np.isfinite(as_numbers(words, dtype)).all())
+
+
+@kernel
+def _largest(words: Array, mask: Word) -> Word:
+    # The casts keep the arithmetic at the words' own width, so that it is vectorised fully.
+    word = words.dtype.type
+    largest = word(0)
+    for i in range(words.size):
+        largest = max(largest, word(words[i] & mask))
+    return largest
