@@ -8,6 +8,7 @@ from contextlib import closing
 from http.client import HTTPConnection
 
 import pytest
+import torch
 from prometheus_client.parser import text_string_to_metric_families
 
 import wdcp
@@ -118,6 +119,7 @@ def test_the_metrics_agree_with_a_training_run_and_survive_a_restart(guarded, mo
         return after[key] - before.get(key, 0)
 
     assert after["wdcp_run_step", name] == 5
+    assert (after["wdcp_run_finished", name], after["wdcp_run_diverged", name]) == (1, 0)
     assert 0 < after["wdcp_run_step_age_seconds", name] < time.time() - started
     assert grown("wdcp_calls_total", "ok", "Upload") == grown("wdcp_calls_total", "ok", "Commit")
     assert grown("wdcp_calls_total", "ok", "Commit") == 5
@@ -162,3 +164,17 @@ def test_each_call_is_one_line_of_json_whatever_its_run_is_called(guarded):
     assert lines["Commit", "logged"].items() >= saved.items()
     assert lines["Head", forged].items() >= {"level": "warning", "outcome": "UsageError"}.items()
     assert "forged" not in {one["level"] for one in guarded.logged()}
+
+
+def test_a_diverged_run_shows_in_the_metrics_even_after_a_restart(guarded):
+    state = {"weight": torch.tensor([float("nan")], requires_grad=True)}
+    with wdcp.Checkpointer(guarded.url("diverged"), state) as checkpoints:
+        checkpoints.save(1)
+    before = scrape(guarded)
+    guarded.kill()
+    guarded.start()
+    after = scrape_when(guarded, lambda samples: ("wdcp_run_step", "diverged") in samples)
+
+    for samples in before, after:
+        assert samples["wdcp_run_diverged", "diverged"] == 1
+        assert samples["wdcp_run_finished", "diverged"] == 0

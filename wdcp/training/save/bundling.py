@@ -57,8 +57,12 @@ def _checked_for_divergence(flat: Flattener) -> set[Piece]:
 
     Masks, other buffers and frozen parameters are left out: they may hold infinity on purpose.
     """
-    names = {name for spec in flat.optimizer_specs if spec.active for name in spec.names}
-    return {each.piece for name, each in flat.sources.items() if each.trainable or name in names}
+    stepped = {name: spec for spec in flat.optimizer_specs for name in spec.names}
+    return {
+        source.piece
+        for name, source in flat.sources.items()
+        if source.trainable or (name in stepped and (stepped[name].active or not source.frozen))
+    }
 
 
 def _updates(flat: Flattener, buffers: Mapping[Piece, Buffer]) -> dict[Pieces, Update]:
