@@ -15,6 +15,7 @@ from wdcp.errors import (
     MismatchError,
     MissingStepError,
     NotARunError,
+    OutOfMemoryError,
     StorageError,
     UnavailableError,
     UnstorableError,
@@ -26,6 +27,7 @@ from wdcp.errors import (
 if TYPE_CHECKING:
     from wdcp.training.checkpointer import Checkpointer
     from wdcp.training.data.batches import Batches
+    from wdcp.training.data.workers import protect_workers
     from wdcp.training.load import load, rollback
     from wdcp.training.restore.resume import Preview
     from wdcp.training.stats import Stats
@@ -41,6 +43,7 @@ __all__ = [
     "MismatchError",
     "MissingStepError",
     "NotARunError",
+    "OutOfMemoryError",
     "Preview",
     "Stats",
     "StorageError",
@@ -50,6 +53,7 @@ __all__ = [
     "VersionError",
     "WdcpError",
     "load",
+    "protect_workers",
     "rollback",
 ]
 
@@ -60,6 +64,7 @@ _LAZY = {
     "Preview": "restore.resume",
     "Stats": "stats",
     "load": "load",
+    "protect_workers": "data.workers",
     "rollback": "load",
 }
 

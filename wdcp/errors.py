@@ -25,6 +25,10 @@ class UnstorableError(WdcpError):
     """A value in the state cannot be stored exactly."""
 
 
+class OutOfMemoryError(WdcpError, MemoryError):
+    """There was not enough memory for a save. The live state and the run are unharmed."""
+
+
 class MismatchError(WdcpError):
     """A checkpoint does not fit the live state."""
 

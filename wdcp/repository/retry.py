@@ -52,6 +52,7 @@ class Retrier:
         self.degraded = False
         self._subject = subject
         self._cancelled = Flag()
+        self._latest: Attempt | None = None
 
     def call(self, function: Callable[[Attempt], T], *, retry_for: float | None = None) -> T:
         retry_for = self.timeout if retry_for is None else min(retry_for, self.timeout)
@@ -77,15 +78,24 @@ class Retrier:
     def until(self, condition: Callable[[], bool], seconds: float | None = None) -> bool:
         """Poll until the condition holds. Return False after `seconds`, or else the timeout."""
         start, pause, cancelled = time.monotonic(), 0.0005, self._cancelled
+        warned = False
         while not condition():
             waited = time.monotonic() - start
             if waited >= (self.timeout if seconds is None else seconds):
                 return False
-            if waited > _WORRYING_SECONDS:
-                self._degrade(f"Other ranks have not caught up. Waiting up to {self.timeout:g} s.")
+            # A late rank says nothing about the store, so this does not set `degraded`.
+            if waited > _WORRYING_SECONDS and not warned:
+                logger.warning("Other ranks have not caught up. Waiting up to %g s.", self.timeout)
+                warned = True
             if cancelled.wait(pause := min(2 * pause, _POLL_SECONDS / 4)):
                 raise StorageError("The wait for other ranks was cancelled.")
         return True
+
+    def degrade_if_silent(self, seconds: float) -> None:
+        """Declare an outage if the call under way has made no progress for `seconds`."""
+        attempt = self._latest
+        if attempt and not attempt.abandoned and time.monotonic() - attempt.last_progress > seconds:
+            self._degrade(f"{self._subject} is not answering. Waiting up to {self.timeout:g} s.")
 
     def cancel(self) -> None:
         """End all current waits, and all new ones until `renew` is called."""
@@ -102,6 +112,7 @@ class Retrier:
         self.degraded = True
 
     def _attempt(self, function: Callable[[Attempt], T], attempt: Attempt, cancelled: Flag) -> T:
+        self._latest = attempt
         # A thread stuck in the kernel cannot be interrupted, only abandoned.
         outcome = Task(lambda: function(attempt), "wdcp-call")
         earliest_timeout = time.monotonic() + min(self.timeout, _LONGEST_PAUSE)

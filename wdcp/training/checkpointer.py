@@ -1,7 +1,6 @@
 """`Checkpointer`, the one object that a training script talks to."""
 
 import logging
-import os
 import signal
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future
@@ -9,18 +8,20 @@ from typing import Any, Literal, Self
 
 from wdcp.codec.encoder import Parent
 from wdcp.codec.workers import Workers
-from wdcp.errors import UsageError
+from wdcp.errors import UsageError, WdcpError
 from wdcp.repository.client import DEFAULT_TIMEOUT, Run
 from wdcp.repository.url import Location, StorageOptions
-from wdcp.training import options, shutdown
+from wdcp.training import options
 from wdcp.training.adapters import find_coordinator
 from wdcp.training.loop.preemption import Preemption
 from wdcp.training.loop.steps import Loop
+from wdcp.training.loop.watchdog import Watchdog
 from wdcp.training.restore import resume
 from wdcp.training.restore.resume import Preview
 from wdcp.training.save.flatten import check_state
 from wdcp.training.save.saver import AsyncSaver
 from wdcp.training.save.writer import Writer
+from wdcp.training.shutdown import Closer
 from wdcp.training.stats import Stats, StatsRecorder
 
 logger = logging.getLogger("wdcp")
@@ -80,8 +81,14 @@ class Checkpointer:
         # Set by `resume()`, or by the first save of a new run.
         self._writer: Writer | None = None
         self._loop: Loop | None = None
-        self._step, self._closed, self._pid = 0, False, os.getpid()
-        shutdown.register(self)
+        self._step, self._watchdog = 0, Watchdog(self._coordinator)
+        self._closer = Closer(self, self._saver)
+        cleanup = self._closer.cleanup  # It runs these from last to first.
+        cleanup.callback(self._saver.close)
+        cleanup.callback(self._workers.close, wait=False)
+        cleanup.callback(self._run.close)
+        cleanup.callback(self._coordinator.leave)
+        cleanup.callback(self._watchdog.close)
 
     @property
     def durable_step(self) -> int | None:
@@ -227,19 +234,10 @@ class Checkpointer:
 
     def close(self) -> None:
         """Wait for the last save, then release the threads, buffers and connection."""
-        if self._closed or self._is_forked():
+        if self._closer.closed or self._closer.is_forked:
             return
-        try:
-            self.wait()
-        finally:
-            self._closed, self._writer = True, None
-            shutdown.unregister(self)
-            self._coordinator.leave()
-            self._run.close()
-            self._workers.close(wait=False)
-            self._saver.close()
-            if self._loop:
-                self._loop.close()
+        self._writer = None
+        self._closer.close()
         if self._loop:
             self._loop.preemption.exit_if_unanswered()
 
@@ -247,12 +245,19 @@ class Checkpointer:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, leaving: object, _: object) -> None:
-        if kind is KeyboardInterrupt and not self._is_forked():
+        if kind is KeyboardInterrupt and not self._closer.is_forked:
             self._saver.cancel_after_grace()
-        if kind and self._loop:
-            self._loop.preemption.received = 0  # The script is already exiting.
+        failed = isinstance(leaving, Exception) and not isinstance(leaving, WdcpError)
+        if failed and self._loop and self._loop.preemption.received:
+            logger.error(
+                "The step failed after the signal to stop, and is not saved. If the signal killed "
+                "a loader's workers, pass the loader to wdcp.protect_workers() before iterating."
+            )
         try:
             self.close()
+        except SystemExit:
+            if kind is None:  # Otherwise the script is already exiting.
+                raise
         except Exception as error:
             if kind is None or (isinstance(leaving, SystemExit) and not leaving.code):
                 raise
@@ -294,10 +299,13 @@ class Checkpointer:
             self.resume()
         if self._loop:
             self._loop.close()
-            preemption.received = self._loop.preemption.received
+            preemption.receive(self._loop.preemption.received)
         loop = self._loop = Loop(
             self._step, total, every, overhead, preemption, self._coordinator, self._stats
         )
+        self._saver.preemption = preemption
+        self._watchdog.watch(loop)
+        self._closer.cleanup.callback(loop.close)
         if not loop.running:
             self._close_loop(loop)
         return loop
@@ -324,11 +332,7 @@ class Checkpointer:
         return self._loop
 
     def _check_open(self) -> None:
-        if self._closed:
+        if self._closer.closed:
             raise UsageError("This Checkpointer is closed. Make a new one.")
-        if self._is_forked():
+        if self._closer.is_forked:
             raise UsageError("This Checkpointer was made before a fork. Make one in this process.")
-
-    def _is_forked(self) -> bool:
-        """A forked worker inherits this object, but not the threads that it would wait for."""
-        return os.getpid() != self._pid

@@ -1,7 +1,9 @@
+import os
+import signal
 import subprocess
 import sys
 import textwrap
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import pytest
 
@@ -25,7 +27,7 @@ class Script:
     def __init__(self, source, url):
         command = [sys.executable, "-u", "-c", PRELUDE + textwrap.dedent(source), str(url)]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-        self.process = subprocess.Popen(command, cwd=ROOT, text=True, **pipes)
+        self.process = subprocess.Popen(command, cwd=ROOT, text=True, process_group=0, **pipes)
         self.output = ""
 
     def expect(self, text):
@@ -38,6 +40,15 @@ class Script:
     def proceed(self):
         """Answer its `input()`."""
         print(file=self.process.stdin, flush=True)
+
+    def signal_group(self, number):
+        """Signal the script and every process that it has started, as a scheduler does."""
+        os.killpg(self.process.pid, number)
+
+    def kill(self):
+        if self.process.returncode is None:
+            with suppress(ProcessLookupError):
+                self.signal_group(signal.SIGKILL)
 
     def finish(self, within=60):
         status = self.process.wait(within)
@@ -52,7 +63,7 @@ def script():
         def start(source, url):
             started = Script(source, url)
             stack.enter_context(started.process)
-            stack.callback(started.process.kill)
+            stack.callback(started.kill)
             return started
 
         yield start

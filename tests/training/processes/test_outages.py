@@ -157,7 +157,7 @@ def test_with_warn_saves_are_skipped_until_the_server_is_back(own_server, state,
 
         assert not retried.done()
         assert all(isinstance(one.exception(0), wdcp.UnavailableError) for one in skipped)
-        assert "Step 4 was not saved" in caplog.text
+        assert "Trying again" in caplog.text
         own_server.start()
         assert retried.result() == 2
         with pytest.raises(wdcp.UnavailableError, match="Step 4 was not saved"):
@@ -220,3 +220,36 @@ def test_with_warn_a_conflict_still_raises(on_disk, state):
         with pytest.raises(wdcp.ConflictError, match="Step 3 was not saved"):
             train(checkpoints, state, 4)
     assert steps(on_disk.url) == [1]
+
+
+@pytest.mark.parametrize("fault", ["silence", "refusal"])
+def test_with_warn_an_outage_is_logged_at_its_start_and_its_end(
+    on_disk, state, monkeypatch, caplog, fault
+):
+    over = threading.Event()
+    with wdcp.Checkpointer(on_disk.url, state, on_error="warn") as checkpoints:
+        train(checkpoints, state, 1).result()
+        repository = checkpoints._run._repository
+        commit = repository.commit
+
+        def failing(*arguments, **options):
+            if fault == "refusal" and not over.is_set():
+                raise wdcp.AccessError("Refused.")
+            over.wait()
+            return commit(*arguments, **options)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(repository, "commit", failing)
+            patch.setattr("wdcp.training.save.saver._SILENCE_SECONDS", 0.2)
+            patch.setattr("wdcp.repository.retry._WORRYING_SECONDS", 999)
+            saves = [train(checkpoints, state, step) for step in range(2, 9)]
+            saves[-1].exception()
+            assert len(caplog.records) == 1
+        over.set()
+        saves[0].exception()
+        train(checkpoints, state, 9)
+
+    missed = "6, from step 3" if fault == "silence" else "7, from step 2"
+    assert len(caplog.records) == 2
+    assert f"Saves missed: {missed} on." in caplog.records[1].message
+    assert steps(on_disk.url)[-1] == 9

@@ -56,6 +56,9 @@ class Coordinator:
         self.session, self._store = "", store
         self._uses: Counter[str] = Counter()
         self._last_seen: dict[str, bytes] = {}
+        # A rank that is known to have died. Once this is set, waits for other ranks fail at once.
+        self.dead_rank: int | None = None
+        self._has_timed_out = False
 
     def join(self, retrier: Retrier) -> None:
         """Begin a session, under a new name that all ranks learn from the leader.
@@ -63,25 +66,28 @@ class Coordinator:
         The store outlives restarts, so the handshake uses nonces and trusts no older key.
         """
         self.retrier, self._uses, self._last_seen = retrier, Counter(), {}
+        self._has_timed_out = False
         if self.is_leader:
             self.session = secrets.token_hex(8)
             self._welcome_others()
             return
         nonce = secrets.token_hex(8)
         self.put(f"hello/{self.rank}", nonce.encode())
-        if not retrier.until(lambda: self.has(f"welcome/{nonce}")):
+        if not self.until(lambda: self.has(f"welcome/{nonce}")):
             raise self.timed_out([0])
         self.session = self.pop(f"welcome/{nonce}").decode()
         self.put(f"{self.session}/joined/{self.rank}", b"joined")
 
     def leave(self) -> None:
         """End the session. The leader waits for the others, since it may be hosting the store."""
+        if not self.session or self.size == 1:
+            return
         with suppress(WdcpError):
-            if self.session and not self.is_leader:
+            if not self.is_leader:
                 self.put(f"{self.session}/left/{self.rank}", b"left")
-            elif self.session and self.size > 1 and not self.retrier.degraded:
+            elif not (self._has_timed_out or self.retrier.degraded):
                 keys = [f"{self.session}/left/{rank}" for rank in range(1, self.size)]
-                self.retrier.until(lambda: self.has(*keys), _LEAVE_SECONDS)
+                self.until(lambda: self.has(*keys), _LEAVE_SECONDS)
 
     def new_key(self, purpose: str) -> str:
         """Return an unused key, which is the same on all ranks that make the same calls."""
@@ -103,6 +109,16 @@ class Coordinator:
             seen = self._last_seen[key] = found
             if found == wanted:
                 return value
+
+    def until(self, condition: Callable[[], bool], seconds: float | None = None) -> bool:
+        """Wait for other ranks. Return False after `seconds`, or else after the timeout."""
+
+        def holds() -> bool:
+            if not (held := condition()) and self.dead_rank is not None:
+                raise UnavailableError(f"Rank {self.members[self.dead_rank]} has died.")
+            return held
+
+        return self.retrier.until(holds, seconds)
 
     def put(self, key: str, value: bytes) -> None:
         with self._connected() as store:
@@ -127,7 +143,7 @@ class Coordinator:
 
     def timed_out(self, ranks: Sequence[int]) -> UnavailableError:
         """Return the error for ranks that have not answered."""
-        self.retrier.degraded = True
+        self._has_timed_out = True
         who = describe_numbers("rank", [self.members[rank] for rank in ranks])
         return UnavailableError(f"No word from {who} for {self.retrier.timeout:g} s. {_SAME_CALLS}")
 
@@ -145,7 +161,7 @@ class Coordinator:
                     welcomed.add(nonce)
             return not waiting
 
-        if not self.retrier.until(all_joined):
+        if not self.until(all_joined):
             raise self.timed_out(waiting)
 
     @contextmanager
@@ -198,6 +214,12 @@ class Exchange:
         """Give all ranks the leader's answer."""
         return self.scatter([answer] * self._ranks.size, kind)
 
+    def is_skipped(self, *, by_this_rank: bool) -> bool:
+        """Return whether any rank has chosen to skip this exchange, or a later one."""
+        own = self.number if by_this_rank else 0
+        key = f"{self._ranks.session}/skipped"
+        return self._ranks.update(key, 0, lambda newest: max(newest, own)) >= self.number
+
     def abort(self, error: BaseException) -> None:
         """End this round, and make the other ranks raise `error`."""
         ranks = self._ranks
@@ -238,7 +260,7 @@ class Exchange:
                 found.append(ranks.get(key))
             return len(found) + 1 == ranks.size
 
-        if not ranks.retrier.until(all_found) and (silent := self._silent_ranks()):
+        if not ranks.until(all_found) and (silent := self._silent_ranks()):
             raise ranks.timed_out(silent)
         all_found()
         return found
@@ -251,11 +273,11 @@ class Exchange:
 
     def _await_answer(self) -> bytes:
         ranks, key = self._ranks, self._answer_key(self._ranks.rank)
-        if not ranks.retrier.until(lambda: ranks.has(key)):
+        if not ranks.until(lambda: ranks.has(key)):
             silent = self._silent_ranks()
             # If every rank has sent its message, the leader may be waiting out a storage outage.
             seconds = 0 if silent else 2 * ranks.retrier.timeout
-            if not ranks.retrier.until(lambda: ranks.has(key), seconds):
+            if not ranks.until(lambda: ranks.has(key), seconds):
                 error = ranks.timed_out(silent or [0])
                 raise UnavailableError(f"{error} The leader may yet go ahead.")
         return ranks.pop(key)

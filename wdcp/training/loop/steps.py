@@ -40,7 +40,7 @@ class Loop:
         self._metrics: dict[str, float] = {}
         self._save_requested = False
         stats.start_step()
-        preemption.install()
+        preemption.install(pollable=coordinator.size > 1)
 
     @property
     def reached_total(self) -> bool:
@@ -68,6 +68,7 @@ class Loop:
         schedule = self._coordinator.update(self._key, self._first_schedule, change)
         self.running = self.step not in (self._total, schedule.stop_at)
         self._signal = schedule.signal
+        self.preemption.receive(schedule.signal)
         due = self.step % self._every == 0 if self._every else self.step in schedule.saves
         requested, self._save_requested = self._save_requested, False
         self.last_metrics, self._metrics = self._metrics, {}
@@ -75,8 +76,8 @@ class Loop:
 
     def take_signal(self) -> int:
         """Return the signal that this rank or another has received, or 0, and forget it."""
-        number = self._signal or self.preemption.received
-        self._signal = self.preemption.received = 0
+        number, self.preemption.received = self._signal or self.preemption.received, 0
+        self._signal = 0
         return number
 
     def close(self) -> None:

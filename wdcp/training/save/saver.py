@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from functools import partial
@@ -14,14 +15,18 @@ from wdcp.repository.retry import Retrier
 from wdcp.repository.tasks import Task
 from wdcp.training.adapters import active_adapters
 from wdcp.training.adapters.base import OptimizerSpec
+from wdcp.training.distributed.coordinator import Exchange
+from wdcp.training.loop.preemption import Preemption
 from wdcp.training.save.diagnostics import why_not_predicted
 from wdcp.training.save.flatten import Flattener
-from wdcp.training.save.snapshots import DeferredCopy, SnapshotPool
+from wdcp.training.save.snapshots import DeferredCopy, SnapshotPool, explain_out_of_memory
 from wdcp.training.save.writer import SaveJob, Writer
 from wdcp.training.stats import StatsRecorder
 
 _POLL_SECONDS = 0.05
 _GRACE_SECONDS = 3.0
+# How long a silent store may hold the loop before saves are skipped.
+_SILENCE_SECONDS = 3.0
 
 logger = logging.getLogger("wdcp")
 
@@ -30,7 +35,8 @@ class AsyncSaver:
     """Runs saves in the background, and brings their failures to the caller.
 
     With `warn_on_error`, a storage failure is only logged, and saves are skipped while the
-    repository is failing. `flush` raises all the same if the newest save is not durable.
+    repository is failing. An outage is logged when it starts and when it ends. `flush` raises all
+    the same if the newest save is not durable.
     """
 
     def __init__(
@@ -47,7 +53,13 @@ class AsyncSaver:
         self._trust_frozen, self._allow_pickle = trust_frozen, allow_pickle
         self._warn_on_error = warn_on_error
         self.durable_step: int | None = None
+        # The loop's signals. After one, the saves that an outage holds up share one timeout.
+        self.preemption: Preemption | None = None
         self._pending: Task[int] | None = None
+        self._pending_step, self._pending_since = 0, 0.0
+        # How many saves have been lost since one was last stored, and the lowest of their steps.
+        self._lost = self._first_lost = 0
+        self._last_save_failed = False
         # Why the newest requested save is not durable, if that has not been raised yet.
         self._unraised: StorageError | None = None
         self._deferred: DeferredCopy | None = None
@@ -72,11 +84,12 @@ class AsyncSaver:
         """Wait for the previous save, copy the state, and start to store the copy."""
         called = self._stats.clock()
         # Every call takes the next exchange, even one that fails, so that the ranks stay in step.
-        with writer.coordinator.exchange("save") as exchange:
-            if not self.wait_pending(may_skip=may_skip):
+        with writer.coordinator.exchange("save") as exchange, explain_out_of_memory():
+            if may_skip and self._warn_on_error and self._wait_or_skip(exchange):
                 error = UnavailableError(f"Step {step} was not saved: the repository is failing.")
                 exchange.abort(error)
-                return self._skip(error)
+                return self._skip(step, error)
+            self.wait_pending()
             started = self._stats.clock()
             if self.durable_step is not None and step < self.durable_step:
                 raise UsageError(going_back(step, self.durable_step))
@@ -100,22 +113,31 @@ class AsyncSaver:
                     deferred.abandon()
                 raise
 
-    def wait_pending(self, *, may_skip: bool = False) -> bool:
-        """Wait for the save in flight. Return False instead if the next save should be skipped."""
+    def wait_pending(self) -> None:
+        """Wait for the save in flight, and raise or log its failure."""
         if not (pending := self._pending):
-            return True
-        seconds = 0.0
-        while not pending.ends_within(seconds):
-            if may_skip and self._warn_on_error and self._retrier.degraded:
-                return False
-            seconds = _POLL_SECONDS
+            return
+        cancelled = False
+        while not pending.ends_within(_POLL_SECONDS):
+            if cancelled := cancelled or self._is_past_deadline():
+                self._retrier.cancel()
         self._pending, error = None, pending.exception()
-        if self._warn_on_error and isinstance(error, StorageError):
-            logger.warning("%s", error)
+        if cancelled:
+            self._retrier.renew()
+            error = error and UnavailableError(
+                f"Step {self._pending_step} was not saved: the repository was still failing "
+                f"{self._retrier.timeout:g} s after the signal to stop."
+            )
+        self._last_save_failed = error is not None
+        if not error:
+            self._log_recovery()
+        elif self._warn_on_error and isinstance(error, StorageError):
+            if not self._lost:
+                logger.warning("%s Training goes on, and will say when saving works again.", error)
+            self._count_lost(self._pending_step)
             self._unraised = self._unraised or error
-        elif error:
+        else:
             raise error
-        return True
 
     def flush(self) -> None:
         """Wait for the save in flight, and raise if the newest requested save is not durable."""
@@ -126,14 +148,35 @@ class AsyncSaver:
 
     def cancel_after_grace(self) -> None:
         """After Ctrl-C, give the save in flight a few seconds, and then give it up."""
-        if self._pending:
-            self._pending.ends_within(_GRACE_SECONDS)
+        if pending := self._pending:
+            pending.ends_within(_GRACE_SECONDS)
         self._retrier.cancel()
 
     def close(self) -> None:
         for remove_hook in self._remove_hooks:
             remove_hook()
         self._pool, self._deferred = SnapshotPool(), None
+
+    def _wait_or_skip(self, exchange: Exchange) -> bool:
+        """Wait for the save in flight. Return True as soon as any rank meets an outage."""
+        seconds = 0.0
+        while self._pending and not self._pending.ends_within(seconds):
+            self._retrier.degrade_if_silent(_SILENCE_SECONDS)
+            if exchange.is_skipped(by_this_rank=self._retrier.degraded):
+                return True
+            seconds = _POLL_SECONDS
+        return False
+
+    def _is_past_deadline(self) -> bool:
+        """Return whether an outage that has failed one save has lasted a timeout since a signal.
+
+        The next save still gets a few seconds, to find out whether the outage is over.
+        """
+        if not (self.preemption and self.preemption.received and self._last_save_failed):
+            return False
+        deadline = self.preemption.received_at + self._retrier.timeout
+        deadline = max(deadline, self._pending_since + _GRACE_SECONDS)
+        return self._retrier.degraded and time.monotonic() > deadline
 
     def _store(
         self,
@@ -162,11 +205,13 @@ class AsyncSaver:
             recorded.wait()
             try:
                 if pending:
-                    store()
+                    with explain_out_of_memory():
+                        store()
             except WdcpError as error:
                 raise type(error)(f"Step {step} was not saved. {error}") from error
             return step
 
+        self._pending_step, self._pending_since = step, time.monotonic()
         try:
             pending = self._pending = Task(run, "wdcp-save")
         finally:
@@ -174,8 +219,20 @@ class AsyncSaver:
         self._unraised = None
         return pending
 
-    def _skip(self, error: StorageError) -> Future[int]:
-        logger.warning("%s", error)
+    def _count_lost(self, step: int) -> None:
+        self._first_lost = min(self._first_lost, step) if self._lost else step
+        self._lost += 1
+
+    def _log_recovery(self) -> None:
+        if self._lost:
+            logger.warning(
+                "Saving works again, and step %d is durable. Saves missed: %d, from step %d on.",
+                *(self._pending_step, self._lost, self._first_lost),
+            )
+        self._lost = 0
+
+    def _skip(self, step: int, error: StorageError) -> Future[int]:
+        self._count_lost(step)  # The retrier has logged the start of the outage.
         self._unraised, skipped = error, Future[int]()
         skipped.set_exception(error)
         return skipped

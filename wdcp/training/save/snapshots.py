@@ -1,20 +1,28 @@
 """Copying the live state into host buffers, which are reused from save to save."""
 
+import re
 import threading
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
+import traceback
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
 from wdcp.codec.encoder import Parent
 from wdcp.codec.snapshot import Snapshot
-from wdcp.errors import UsageError
+from wdcp.errors import OutOfMemoryError, UsageError, WdcpError
 from wdcp.format.part import Piece
 from wdcp.training.adapters.base import Buffer, Copier, Source, TensorAdapter
 from wdcp.training.save.bundling import bundle
 from wdcp.training.save.flatten import Flattener
 
 Copy = tuple[Source, Buffer]
+
+# Torch's allocators, the compressor and the start of a thread do not raise `MemoryError`.
+_OUT_OF_MEMORY = re.compile(
+    r"(can't|cannot) allocate memory|out of memory|not enough memory|bad_alloc|start new thread",
+    re.IGNORECASE,
+)
 
 
 class SnapshotPool:
@@ -145,6 +153,24 @@ class DeferredCopy:
                     if source.adapter.version(source.origin) != version
                 ]
             return self._changed
+
+
+@contextmanager
+def explain_out_of_memory() -> Iterator[None]:
+    """Turn any library's failure to allocate into an `OutOfMemoryError`."""
+    try:
+        yield
+    except WdcpError:
+        raise
+    except Exception as error:
+        if not (isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error))):
+            raise
+        traceback.clear_frames(error.__traceback__)  # These hold the buffers allocated so far.
+        raise OutOfMemoryError(
+            f"There is not enough memory to save ({str(error) or type(error).__name__}). Saving "
+            "keeps two copies of the state in host memory. Free some memory or give the job more, "
+            "and save again. The live state and the stored checkpoints are unharmed."
+        ) from error
 
 
 def copy_now(copies: Sequence[Copy]) -> None:
