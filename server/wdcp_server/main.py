@@ -57,6 +57,8 @@ def serve(
     max_uploads: Annotated[int, _flag("N", "Uploads at once.", min=1)] = 64,
     max_upload_size: Annotated[str, _flag("SIZE", "Of one rank's save. 0 is no limit.")] = "1TB",
     max_run_size: Annotated[str, _flag("SIZE", "Of a run's parts. 0 is no limit.")] = "0",
+    max_runs: Annotated[int, _flag("N", "That a token creates. 0 is no limit.", min=0)] = 100_000,
+    max_leases: Annotated[int, _flag("N", "That a token holds. 0 is no limit.", min=0)] = 10_000,
     idle_timeout: Annotated[float, _flag("SECONDS", "For a silent client.", min=0.1)] = 120,
     drain_timeout: Annotated[
         float, _flag("SECONDS", "For calls, on SIGTERM.", min=0, max=_MAX_DRAIN_SECONDS)
@@ -77,6 +79,8 @@ def serve(
         uploads=max_uploads,
         upload_bytes=parse_size("--max-upload-size", max_upload_size),
         run_bytes=parse_size("--max-run-size", max_run_size),
+        runs=max_runs,
+        leases=max_leases,
         idle_seconds=idle_timeout,
         drain_seconds=drain_timeout,
     )

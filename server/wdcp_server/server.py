@@ -80,9 +80,11 @@ class Limits:
     memory: int
     calls: int
     uploads: int
-    # For the two sizes, 0 means no limit.
+    # For the next four, 0 means no limit.
     upload_bytes: int
     run_bytes: int
+    runs: int
+    leases: int
     idle_seconds: float
     drain_seconds: float
 
@@ -99,7 +101,9 @@ def serve(
     metrics, cache = Metrics(), CachePool(limits.memory)
     metrics.budget.set(limits.memory)
     metrics.memory.set_function(lambda: cache.reserved)
-    service = Service(root, cache, metrics.runs, limits.upload_bytes, limits.run_bytes)
+    service = Service(
+        root, cache, metrics.runs, limits.upload_bytes, limits.run_bytes, limits.runs, limits.leases
+    )
     interceptor = Interceptor(
         tokens, metrics, calls=limits.calls, uploads=limits.uploads, idle=limits.idle_seconds
     )

@@ -16,8 +16,10 @@ from wdcp.repository.interface import Found, Range, Repository
 from wdcp.repository.store_backed import StoreBackedRepository
 from wdcp.repository.stores.base import Store
 from wdcp.repository.url import check_run_name
+from wdcp_server.auth.tokens import token_id
 from wdcp_server.cache.pool import CachePool
 from wdcp_server.cache.repository import CachedRepository
+from wdcp_server.limits.counts import LeaseLimit, RunLimit
 from wdcp_server.limits.quota import QuotaRepository
 from wdcp_server.logs import logger
 from wdcp_server.metrics import NewestSteps
@@ -31,24 +33,33 @@ _MAX_LEASE_BYTES = 16 << 20
 
 class Service:
     def __init__(
-        self, root: Store, cache: CachePool, newest: NewestSteps, upload_bytes: int, run_bytes: int
+        self,
+        root: Store,
+        cache: CachePool,
+        newest: NewestSteps,
+        upload_bytes: int,
+        run_bytes: int,
+        runs: int,
+        leases: int,
     ) -> None:
         self._root, self._cache, self._newest = root, cache, newest
         self._upload_bytes, self._run_bytes = upload_bytes, run_bytes
         self._workers = Workers()
         self._repository = lru_cache(maxsize=1024)(self._open)
+        self._runs, self._leases = RunLimit(root, runs), LeaseLimit(self._repository, leases)
 
     def Head(self, request: pb.HeadRequest, _: Context) -> Iterator[pb.HeadReply]:
         head = self._repository(request.run).head(check_all=request.check_all)
         return self._report_head(request.run, head)
 
-    def Upload(self, requests: Iterator[pb.UploadRequest], _: Context) -> pb.UploadReply:
+    def Upload(self, requests: Iterator[pb.UploadRequest], context: Context) -> pb.UploadReply:
         start = next(requests).start
         repository = self._repository(start.run)
         data = checked_data(start.part, requests, self._upload_bytes)
-        if start.HasField("offer"):
-            return repository.upload_and_cache(start.part, data, start.offer)
-        repository.upload(start.part, data)
+        with self._runs.uploading(_token(context), start.run):
+            if start.HasField("offer"):
+                return repository.upload_and_cache(start.part, data, start.offer)
+            repository.upload(start.part, data)
         return pb.UploadReply()
 
     def Commit(self, request: pb.CommitRequest, _: Context) -> Iterator[pb.HeadReply]:
@@ -71,7 +82,7 @@ class Service:
             for data in wire.slices(decoded):
                 yield pb.ReadReply(data=data)
 
-    def Lease(self, requests: Iterator[pb.LeaseRequest], _: Context) -> pb.LeaseReply:
+    def Lease(self, requests: Iterator[pb.LeaseRequest], context: Context) -> pb.LeaseReply:
         first = next(requests)
         repository = self._repository(first.run)
         # Lease only committed parts, so a read-only token cannot fill the store or create a run.
@@ -80,10 +91,11 @@ class Service:
             if (size := size + request.ByteSize()) > _MAX_LEASE_BYTES:
                 raise LimitError("A lease names more parts than any run holds.")
             held.update(part for part in request.parts if part in committed)
-        return pb.LeaseReply(lease=repository.lease(sorted(held)) if held else None)
+        lease = self._leases.lease(_token(context), first.run, sorted(held)) if held else None
+        return pb.LeaseReply(lease=lease)
 
-    def Release(self, request: pb.ReleaseRequest, _: Context) -> pb.ReleaseReply:
-        self._repository(request.run).release(request.lease)
+    def Release(self, request: pb.ReleaseRequest, context: Context) -> pb.ReleaseReply:
+        self._leases.release(_token(context), request.run, request.lease)
         return pb.ReleaseReply()
 
     def Sweep(self, request: pb.SweepRequest, _: Context) -> Iterator[pb.SweepReply]:
@@ -118,6 +130,10 @@ class Service:
         if summary := summarize(run, head):
             self._newest.note(summary)
         return wire.head_to_replies(head)
+
+
+def _token(context: Context) -> str:
+    return token_id(dict(context.invocation_metadata()).get(wire.TOKEN_KEY, ""))
 
 
 def _is_valid_name(run: str) -> bool:

@@ -4,7 +4,7 @@ import threading
 import time
 from contextlib import suppress
 
-from wdcp.errors import StorageError
+from wdcp.errors import LimitError, StorageError
 from wdcp.repository.client import Run
 from wdcp.repository.interface import LEASE_SECONDS
 
@@ -18,7 +18,8 @@ class ReadLease:
 
     def keep_alive(self) -> None:
         """Take the lease, or renew it if a third of its time has passed."""
-        with self._lock:
+        # A lease only guards against retention, so a reader that is refused one reads without it.
+        with self._lock, suppress(LimitError):
             if time.monotonic() >= self._renew_at:
                 self._renew_at = time.monotonic() + LEASE_SECONDS / 3
                 # If the renewal fails, the old lease is kept, since it has time left.

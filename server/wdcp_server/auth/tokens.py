@@ -69,6 +69,11 @@ class Tokens:
         return grant
 
 
+def token_id(header: str) -> str:
+    """Identify the token in an authorization header. Calls without a token share one id."""
+    return _hashed(header.partition(" ")[2])
+
+
 def add_token(path: Path, name: str, prefixes: list[str], *, write: bool) -> str:
     token = f"wdcp_{secrets.token_urlsafe(32)}"
     grant = Grant(name, "write" if write else "read", tuple(prefixes), _hashed(token))
