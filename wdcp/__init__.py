@@ -3,6 +3,7 @@
 The names in `__all__` are the public interface. Every submodule but `integrations` is private.
 """
 
+import logging
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +24,7 @@ from wdcp.errors import (
     VersionError,
     WdcpError,
 )
+from wdcp.messages import shorten_log_record
 
 if TYPE_CHECKING:
     from wdcp.training.checkpointer import Checkpointer
@@ -56,6 +58,8 @@ __all__ = [
     "protect_workers",
     "rollback",
 ]
+
+logging.getLogger("wdcp").addFilter(shorten_log_record)
 
 # These bring in Numba, which `wdcp list` should not wait for.
 _LAZY = {

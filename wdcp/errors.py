@@ -1,8 +1,13 @@
 """The errors that wdcp raises. Each takes only a message, so a server can send it by name."""
 
+from wdcp.messages import shorten
+
 
 class WdcpError(Exception):
-    """The base class of all wdcp's errors."""
+    """The base class of all wdcp's errors. It shortens a message that quotes very long text."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(shorten(arg) if isinstance(arg, str) else arg for arg in args))
 
 
 class UsageError(WdcpError, ValueError):

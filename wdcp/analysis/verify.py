@@ -71,7 +71,7 @@ class _Verifier:
                 hasher.update(block)
                 self._advance(len(block))
             if hasher.digest() != summary.body_digest:
-                raise DamagedPartError(part, "its chunks are not the ones that were saved")
+                raise DamagedPartError.of(part, "its chunks are not the ones that were saved")
             self._reader.index(summary)
         except DamagedPartError as error:
             self._record_damage(error)

@@ -126,7 +126,7 @@ class CheckpointReader:
                     continue
                 whole = self.tensor(piece.name)
                 if (piece.dtype, piece.shape) != (whole.dtype, whole.shape):
-                    raise DamagedPartError(part, f"the ranks disagree on what {piece.name!r} is")
+                    raise DamagedPartError.of(part, f"the ranks disagree on what {piece.name!r} is")
                 if (runs := Runs(box_of(piece), targets[piece.name])).elements:
                     found.setdefault(part, {})[piece] = runs
                     missing[piece.name] -= runs.elements
@@ -155,7 +155,7 @@ class CheckpointReader:
             yield from (piece for piece in pieces if piece.box or part == self._own_part)
 
     def _incomplete(self, name: str) -> DamagedPartError:
-        return DamagedPartError(self._own_part, f"some or all of {name!r} is in no part")
+        return DamagedPartError.of(self._own_part, f"some or all of {name!r} is in no part")
 
 
 def _is_wanted(chain: ChunkChain, runs: dict[Piece, Runs]) -> bool:

@@ -77,7 +77,7 @@ def _trace(reader: PartReader, name: str, pieces: Pieces, numbers: range) -> lis
             and pieces in parent.bundles
             and parent.index.chunk_elements == part.index.chunk_elements
         ):
-            raise DamagedPartError(part.summary.name, f"its parent lacks {pieces[0].name!r}")
+            raise DamagedPartError.of(part.summary.name, f"its parent lacks {pieces[0].name!r}")
         part = parent
 
 
@@ -96,10 +96,18 @@ def replayed(read: Read, batch: Sequence[ChunkChain]) -> list[list[Words]]:
             _apply(record, payloads, state)
     for chain, state in zip(batch, states, strict=True):
         if chunks.digest(state) != chain.records[-1].digest:
-            # Replay again, checking each record's digest, to find the first damaged part.
-            for record in chain.records:
-                apply_checked(chain, record, fetch(read, [record]), state)
+            _replay_to_find_damage(read, chain, state)
     return states
+
+
+def _replay_to_find_damage(read: Read, chain: ChunkChain, state: Sequence[Words]) -> None:
+    """Name the record from which on the chunk is wrong. A delta may overwrite earlier damage."""
+    culprit = None
+    for record in chain.records:
+        _apply(record, fetch(read, [record]), state)
+        culprit = None if chunks.digest(state) == record.digest else culprit or record
+    if culprit:
+        raise _wrong_bits(chain, culprit)
 
 
 def from_cache(
@@ -165,12 +173,16 @@ def apply_checked(
 ) -> None:
     _apply(record, payloads, state)
     if chunks.digest(state) != record.digest:
-        name = chain.pieces[0].name
-        raise DamagedPartError(record.part, f"a chunk of {name!r} decodes to the wrong bits")
+        raise _wrong_bits(chain, record)
+
+
+def _wrong_bits(chain: ChunkChain, record: ChunkRef) -> DamagedPartError:
+    name = chain.pieces[0].name
+    return DamagedPartError.of(record.part, f"a chunk of {name!r} decodes to the wrong bits")
 
 
 def _apply(record: ChunkRef, payloads: Payloads, state: Sequence[Words]) -> None:
     try:
         chunks.decode(record.recipe, payloads[record], state)
     except DamagedError as error:
-        raise DamagedPartError(record.part, str(error)) from error
+        raise DamagedPartError.of(record.part, str(error)) from error

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import Self
 
 from wdcp.codec.chunks import check_recipe
 from wdcp.errors import DamagedError, ExpiredError
@@ -11,6 +12,7 @@ from wdcp.format.catalog import Catalog, Checkpoint
 from wdcp.format.names import PARTS
 from wdcp.format.part import ChunkRef, Index, Pieces, Summary, read_index, read_summary
 from wdcp.history import plan
+from wdcp.messages import shorten
 from wdcp.reader.leases import ReadLease
 from wdcp.repository.client import Run
 from wdcp.repository.interface import ChunkId, Head, Range
@@ -19,11 +21,17 @@ _MAX_ATTEMPTS = 100
 
 
 class DamagedPartError(DamagedError):
-    def __init__(self, part: str, problem: str) -> None:
-        super().__init__(
+    """Damage in a known part. Its constructor takes only a message, as pickle and copy expect."""
+
+    part = problem = ""
+
+    @classmethod
+    def of(cls, part: str, problem: str) -> Self:
+        error = cls(
             f"{PARTS}/{part} is damaged: {problem}. `wdcp verify` finds the newest good step."
         )
-        self.part, self.problem = part, problem
+        error.part, error.problem = part, shorten(problem)
+        return error
 
 
 @contextmanager
@@ -34,7 +42,7 @@ def damage_in(part: str) -> Iterator[None]:
     except DamagedPartError:
         raise
     except DamagedError as error:
-        raise DamagedPartError(part, str(error)) from error
+        raise DamagedPartError.of(part, str(error)) from error
 
 
 class OpenPart:
@@ -95,7 +103,7 @@ class PartReader:
         if part not in self._opened:
             summary, entry = self.summary(part), self.catalog.parts[part]
             if (summary.parent, summary.sources) != (entry.parent, entry.sources):
-                raise DamagedPartError(part, "it needs other parts than its commit says")
+                raise DamagedPartError.of(part, "it needs other parts than its commit says")
             self._opened[part] = OpenPart(summary, self.index(summary))
         return self._opened[part]
 

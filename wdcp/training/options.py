@@ -82,7 +82,7 @@ def numeric_metrics(logs: Mapping[str, Any]) -> dict[str, float]:
 
 def _metric_name(name: Any) -> str:
     if type(name) is not str or len(name) > limits.MAX_NAME_LENGTH or tree.dotted((name,)) != name:
-        raise UsageError(f"A metric's name must be short, plain text, and not {name!r:.80}.")
+        raise UsageError(f"A metric's name must be short, plain text, and not {name!r}.")
     return name
 
 
@@ -93,4 +93,4 @@ def _number(name: str, value: Any) -> float:
             return float(number)
     except (TypeError, ValueError, RuntimeError, OverflowError):
         pass
-    raise UsageError(f"The metric {name!r} must be one number, not {value!r:.80}.")
+    raise UsageError(f"The metric {name!r} must be one number, not {value!r}.")
