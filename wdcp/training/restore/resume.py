@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from msgspec import structs
 
@@ -46,6 +46,22 @@ class Preview:
     entries: tuple[str, ...]
     # The entries that were asked for and that it has, as `wdcp.load` returns them.
     state: Mapping[str, Any]
+
+
+class _Problem(NamedTuple):
+    """Why one rank could not read a checkpoint. The default means that it could."""
+
+    message: str = ""
+    # The damaged part, or "" if the checkpoint had expired.
+    part: str = ""
+
+
+class _Verdict(NamedTuple):
+    """What the leader concludes from the problems of all ranks. The default means success."""
+
+    message: str = ""
+    # The ids of the checkpoints that damage has made unreadable.
+    lost: tuple[int, ...] = ()
 
 
 def peek(
@@ -127,25 +143,45 @@ def _read_newest_intact(
             chosen, epoch = exchange.broadcast(choice, tuple[int, int])
             if not chosen:
                 return None, 0
-            result, damage, expiry = None, "", ""
+            result, problem = None, _Problem()
             try:
                 reader = reader or stack.enter_context(reading(run, partial(_with_id, chosen)))
                 with reader.detecting_expiry():
                     result = read(reader)
             except DamagedPartError as error:
-                step = reader.checkpoints[0].step if reader else "?"
-                damage = f"Cannot resume from step {step}. {error}"
+                problem = _Problem(str(error), error.part)
             except MissingStepError as error:
-                expiry = str(error)
-            problems = exchange.gather((damage, expiry), tuple[str, str])
-            damage, expiry = exchange.broadcast(max(problems, default=("", "")), tuple[str, str])
-        if not (damage or expiry):
+                problem = _Problem(str(error))
+            problems = exchange.gather(problem, _Problem)
+            verdict = _judge(reader, problems) if reader and problems else _Verdict()
+            verdict = exchange.broadcast(verdict, _Verdict)
+        if not verdict.message:
             return result, epoch
-        if damage:
-            logger.warning("%s Falling back to an earlier step.", damage)
-            damaged[chosen] = damage
+        if verdict.lost:
+            logger.warning("%s Falling back to an earlier step.", verdict.message)
+            damaged |= dict.fromkeys(verdict.lost, verdict.message)
         elif (expiries := expiries + 1) == _MAX_EXPIRIES:
-            raise ExpiredError(expiry)
+            raise ExpiredError(verdict.message)
+
+
+def _judge(reader: PartReader, problems: list[_Problem]) -> _Verdict:
+    """Work out which checkpoints are lost to the damage that the ranks met in the reader's one.
+
+    A checkpoint uses a stored chunk only if every checkpoint since that chunk's save used it too.
+    So each older checkpoint that needs a damaged part would fail in the same place. A newer one
+    may need only the good chunks of that part, so nothing follows for it.
+    """
+    if not (damage := {one.part: one.message for one in problems if one.part}):
+        return _Verdict(max(one.message for one in problems))
+    catalog, (tried,) = reader.catalog, reader.checkpoints
+    lost = [
+        ckpt
+        for ckpt in catalog.timeline
+        if ckpt.id <= tried.id and damage.keys() & plan.needed_parts(catalog, [ckpt])
+    ]
+    steps = plan.describe_steps([ckpt.step for ckpt in lost])
+    message = f"Cannot resume from {steps}. {next(iter(damage.values()))}"
+    return _Verdict(message, tuple(ckpt.id for ckpt in lost))
 
 
 def _open_newest(run: Run, damaged: Mapping[int, str], stack: ExitStack) -> PartReader | None:
