@@ -112,6 +112,7 @@ def test_a_commit_of_enormous_size_is_damaged_and_is_not_read_whole(folder):
         (lambda commit: commit["settings"].update(max_replay=limits.MAX_REPLAY + 1), "max_replay"),
         (lambda commit: commit["checkpoints"][0].update(step=3), "out of order"),
         (lambda commit: commit["checkpoints"][0].update(id=2), "out of order"),
+        (lambda commit: commit["checkpoints"][0]["parts"].extend(commit["parts"]), "two ranks"),
         (lambda commit: commit["checkpoints"].clear(), "no checkpoint"),
         (lambda commit: commit["parts"].popitem(), "without its parts"),
         (

@@ -96,6 +96,9 @@ def read_catalog(sealed: bytes) -> Catalog:
         seen.add(name)
     if not all(seen.issuperset(checkpoint.parts) for checkpoint in catalog.checkpoints):
         raise DamagedError("it lists a checkpoint without its parts")
+    listed = [part for checkpoint in catalog.checkpoints for part in checkpoint.parts]
+    if len(set(listed)) < len(listed):
+        raise DamagedError("it lists one part for two ranks or checkpoints")
     if catalog.number and not catalog.timeline:
         raise DamagedError("it lists no checkpoint")
     if any(a.id >= b.id for a, b in pairwise(catalog.checkpoints)) or any(

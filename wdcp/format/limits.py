@@ -6,6 +6,11 @@ MAX_NAME_LENGTH = 1024
 MAX_DIMENSIONS = 32
 MAX_RECORD_BYTES = 128 << 20
 MAX_CHUNK_ELEMENTS = 1 << 20
+# Of one part. No base can list this many chunks in an index of `MAX_RECORD_BYTES`.
+MAX_CHUNKS = 1 << 23
+MAX_STATE_BYTES = 16 << 40
+# Chunk records differ in their offsets, so even those of a state of zeros compress under 60 times.
+MAX_CHUNK_RECORD_COMPRESSION = 256
 MAX_BUNDLE_PIECES = 8
 # How many of a checkpoint's non-finite tensors are recorded by name.
 MAX_NON_FINITE = 4

@@ -3,15 +3,16 @@
 import math
 import struct
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Annotated, Any, NamedTuple
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Raw, Struct
 
 from wdcp.errors import DamagedError
 from wdcp.format import limits
 from wdcp.format.dtypes import ITEM_BYTES
 from wdcp.format.names import PartName
-from wdcp.format.records import Count, Digest, digest_of, unseal
+from wdcp.format.records import Count, Digest, digest_of, unpack, unseal
 
 Shape = Annotated[tuple[Count, ...], Meta(max_length=limits.MAX_DIMENSIONS)]
 ReadRange = Callable[[int, int], bytes]
@@ -87,18 +88,37 @@ class ChunkRef(NamedTuple):
     digest: bytes
 
 
+Chunks = Annotated[list[Chunk | None], Meta(max_length=limits.MAX_CHUNKS)]
+
+
 class Bundle(Struct, frozen=True, array_like=True):
     """Pieces of equal length that are encoded together. An unchanged chunk is listed as None."""
 
-    pieces: Annotated[Pieces, Meta(min_length=1, max_length=limits.MAX_BUNDLE_PIECES)]
-    chunks: list[Chunk | None]
+    pieces: Pieces
+    chunks: Chunks
 
 
 class Index(Struct, frozen=True):
     tree: Any
+    chunk_elements: int
+    recipes: list[Recipe]
+    bundles: list[Bundle]
+
+
+class _PackedBundle(Struct, frozen=True, array_like=True):
+    """A `Bundle` as it is read: with its limits, and its chunks not yet decoded."""
+
+    pieces: Annotated[Pieces, Meta(min_length=1, max_length=limits.MAX_BUNDLE_PIECES)]
+    chunks: Raw
+
+
+class _PackedIndex(Struct, frozen=True):
+    """An `Index` as it is read: with its limits, and its bundles not yet decoded."""
+
+    tree: Any
     chunk_elements: Annotated[int, Meta(ge=1, le=limits.MAX_CHUNK_ELEMENTS)]
     recipes: list[Annotated[Recipe, Meta(max_length=limits.MAX_BUNDLE_PIECES)]]
-    bundles: Annotated[list[Bundle], Meta(max_length=limits.MAX_TENSORS)]
+    bundles: Annotated[list[Raw], Meta(max_length=limits.MAX_TENSORS)]
 
 
 class Summary(Struct, frozen=True):
@@ -136,14 +156,45 @@ def read_summary(name: str, size: int, read: ReadRange) -> tuple[Summary, bytes]
 
 
 def read_index(summary: Summary, read: ReadRange) -> Index:
+    """Read and check a part's index. A false claim is refused before it takes much memory."""
+    _check_state_size(summary.state_bytes)
     sealed = read(summary.body_size, summary.index_size)
     if digest_of(sealed) != summary.index_digest:
         raise DamagedError("its index is not the one that was saved")
-    index = unseal(sealed, Index)
-    for bundle in index.bundles:
+    packed = unseal(sealed, _PackedIndex)
+    bundles = [
+        Bundle(bundle.pieces, _unpack_chunks(bundle, packed, summary))
+        for bundle in _unpack_pieces(packed, summary)
+    ]
+    _check_no_overlap(bundles)
+    return Index(packed.tree, packed.chunk_elements, packed.recipes, bundles)
+
+
+def _unpack_pieces(index: _PackedIndex, summary: Summary) -> list[_PackedBundle]:
+    """Decode each bundle but for its chunks, and check the totals against the limits."""
+    bundles, seen = [], set[Piece]()
+    for raw in index.bundles:
+        bundles.append(bundle := unpack(raw, _PackedBundle))
         _check_pieces(bundle.pieces)
-        _check_chunks(bundle, index, summary)
-    return index
+        if not seen.isdisjoint(bundle.pieces):
+            raise DamagedError(f"it lists {bundle.pieces[0].name!r} twice")
+        seen.update(bundle.pieces)
+    _check_state_size(sum(piece.nbytes for piece in seen))
+    count = sum(chunk_count(bundle.pieces, index.chunk_elements) for bundle in bundles)
+    if count > limits.MAX_CHUNKS:
+        raise DamagedError(f"its number of chunks is over the limit of {limits.MAX_CHUNKS:,}")
+    # An unchanged chunk takes one byte, and any number of those can compress to almost nothing.
+    record_bytes = sum(len(bundle.chunks) for bundle in bundles) - count
+    if record_bytes > limits.MAX_CHUNK_RECORD_COMPRESSION * summary.index_size:
+        raise DamagedError("its index is too small to hold so many different chunks")
+    return bundles
+
+
+def _check_state_size(nbytes: int) -> None:
+    if nbytes > limits.MAX_STATE_BYTES:
+        raise DamagedError(
+            f"it claims {nbytes:,} bytes of state, over the limit of {limits.MAX_STATE_BYTES:,}"
+        )
 
 
 def _check_pieces(pieces: Pieces) -> None:
@@ -165,16 +216,25 @@ def _inside(box: Box, shape: Shape) -> bool:
     )
 
 
-def _check_chunks(bundle: Bundle, index: Index, summary: Summary) -> None:
-    name = bundle.pieces[0].name
-    if len(bundle.chunks) != chunk_count(bundle.pieces, index.chunk_elements):
+def _unpack_chunks(bundle: _PackedBundle, index: _PackedIndex, summary: Summary) -> Chunks:
+    name, chunks = bundle.pieces[0].name, unpack(bundle.chunks, Chunks)
+    if len(chunks) != chunk_count(bundle.pieces, index.chunk_elements):
         raise DamagedError(f"{name!r} has the wrong number of chunks")
     # Even in the worst case, no recipe produces a chunk near this size.
     max_size = 1024 + 64 * len(bundle.pieces) * index.chunk_elements
-    for chunk in filter(None, bundle.chunks):
+    for chunk in filter(None, chunks):
         if chunk.recipe >= len(index.recipes) or chunk.source > len(summary.sources):
             raise DamagedError(f"a chunk of {name!r} has an unknown recipe or source")
         if not 0 < chunk.size <= max_size:
             raise DamagedError(f"a chunk of {name!r} has an impossible size")
         if chunk.source and not is_self_contained(index.recipes[chunk.recipe]):
             raise DamagedError(f"a chunk of {name!r} points at a delta")
+    return chunks
+
+
+def _check_no_overlap(bundles: list[Bundle]) -> None:
+    """Each chunk has stored bytes of its own, so a small file cannot stand for endless work."""
+    places = [(c.source, c.offset, c.size) for bundle in bundles for c in bundle.chunks if c]
+    for (source, offset, size), (next_source, next_offset, _) in pairwise(sorted(places)):
+        if source == next_source and offset + size > next_offset:
+            raise DamagedError("two of its chunks share stored bytes")

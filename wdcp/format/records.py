@@ -50,9 +50,13 @@ def unseal(sealed: bytes, kind: type[T]) -> T:
             "Upgrade wdcp."
         )
     packed = inflate(content[_HEADER_BYTES:], MAX_RECORD_BYTES, zstandard.ZstdDecompressor())
+    # This pass allocates nothing, and checks every declared length before the real one does.
+    return unpack(unpack(packed, msgspec.Raw), kind)
+
+
+def unpack(packed: bytes | msgspec.Raw, kind: type[T]) -> T:
+    """Decode MessagePack, such as a field that `unseal` left raw."""
     try:
-        # This pass allocates nothing, and checks every declared length before the real one does.
-        msgspec.msgpack.decode(packed, type=msgspec.Raw)
         return msgspec.msgpack.decode(packed, type=kind)
     except (msgspec.DecodeError, ValueError, TypeError, OverflowError, RecursionError) as error:
         raise DamagedError(f"it is malformed ({error})") from error

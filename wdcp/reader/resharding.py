@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import cached_property
 
 import numpy as np
 
@@ -28,16 +29,21 @@ class Runs:
         sides = zip(common.shape, source.shape, target.shape, strict=True)
         cut = max((axis for axis, same in enumerate(sides) if len(set(same)) > 1), default=0)
         self._length = math.prod(common.shape[cut:])
-        if source == target or not self.elements:
-            self._from = self._to = np.zeros(min(self.elements, 1), np.int64)
-        else:
-            self._from, self._to = (_starts(common, box, cut) for box in (source, target))
+        self._source, self._target, self._common, self._cut = source, target, common, cut
+
+    @cached_property
+    def _offsets(self) -> list[np.ndarray]:
+        """Where each run starts in either box. A plan needs none, and a shape may be false."""
+        if self._source == self._target or not self.elements:
+            return [np.zeros(min(self.elements, 1), np.int64)] * 2
+        return [_starts(self._common, box, self._cut) for box in (self._source, self._target)]
 
     def within(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
         """Yield (offset from `start`, target offset, count) for each run from `start` to `stop`."""
-        first, last = self._from.searchsorted([start - self._length + 1, stop])
+        sources, targets = self._offsets
+        first, last = sources.searchsorted([start - self._length + 1, stop])
         for source, target in zip(
-            self._from[first:last].tolist(), self._to[first:last].tolist(), strict=True
+            sources[first:last].tolist(), targets[first:last].tolist(), strict=True
         ):
             begin, end = max(source, start), min(source + self._length, stop)
             yield begin - start, target + begin - source, end - begin
