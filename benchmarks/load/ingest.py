@@ -16,7 +16,7 @@ from benchmarks.servers import Server
 from wdcp.format.names import PARTS, SaveId, part_name
 from wdcp.format.part import LENGTH, Index, Summary
 from wdcp.format.records import Hasher, digest_of, seal
-from wdcp.repository.grpc import wire
+from wdcp.repository import progress
 from wdcp.repository.grpc.client import GrpcRepository
 from wdcp.repository.grpc.stubs import checkpoints_pb2 as pb
 
@@ -69,7 +69,7 @@ def _part(size: int) -> list[bytes]:
     summary = seal(
         Summary(_PART, None, (), size, size, Hasher(body).digest(), len(index), digest_of(index))
     )
-    return [*wire.slices(body), index + summary + LENGTH.pack(len(summary))]
+    return [*progress.slices(body), index + summary + LENGTH.pack(len(summary))]
 
 
 def _write(path: Path, blocks: list[bytes]) -> None:

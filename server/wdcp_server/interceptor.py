@@ -3,7 +3,8 @@
 import logging
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
@@ -13,9 +14,11 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from wdcp.errors import StorageError, UnavailableError, UsageError, VersionError, WdcpError
+from wdcp.repository import progress
 from wdcp.repository.grpc import wire
 from wdcp.repository.grpc.stubs import checkpoints_pb2 as pb
 from wdcp_server.auth.tokens import Grant, Tokens
+from wdcp_server.heartbeats import with_heartbeats
 from wdcp_server.limits.semaphore import FairSemaphore
 from wdcp_server.limits.watchdog import Watchdog
 from wdcp_server.logs import logger
@@ -52,6 +55,7 @@ class Interceptor(grpc.ServerInterceptor):  # type: ignore[misc]
         self._calls = FairSemaphore(calls, "calls")
         self._public_calls = FairSemaphore(MAX_PUBLIC_CALLS, "health and reflection calls")
         self._uploads = FairSemaphore(uploads, "uploads", wait_seconds=_QUEUE_SECONDS)
+        self._threads = ThreadPoolExecutor(calls, "wdcp-handler")
         self.last_call_ended = 0.0
         metrics.active_calls.set_function(lambda: self._calls.taken)
         metrics.active_uploads.set_function(lambda: self._uploads.taken)
@@ -71,8 +75,12 @@ class Interceptor(grpc.ServerInterceptor):  # type: ignore[misc]
         try:
             with ExitStack() as permits:
                 self._admit(call, permits)
-                for reply in _replies(handler, self._received(call, handler, incoming), context):
-                    data = handler.response_serializer(reply)
+                replies = _replies(handler, self._received(call, handler, incoming), context)
+                # A client that did not ask for heartbeats would take one for the reply.
+                if service == SERVICE and wire.HEARTBEAT_KEY in dict(context.invocation_metadata()):
+                    replies = with_heartbeats(replies, self._threads)
+                    permits.enter_context(closing(replies))
+                for data in replies:
                     self._metrics.sent.labels(rpc).inc(len(data))
                     with self._watchdog.waiting(call.cancel_as_idle):
                         yield data
@@ -119,6 +127,7 @@ class Interceptor(grpc.ServerInterceptor):  # type: ignore[misc]
             if data is None:
                 return
             received.inc(len(data))
+            progress.note()
             try:
                 request = handler.request_deserializer(data)
             except DecodeError:
@@ -161,15 +170,15 @@ def _authorise(call: _Call, request: Any) -> None:
         call.grant.check(request.run, writing=not (call.rpc in _READ_ONLY_RPCS or is_dry_run))
 
 
-def _replies(handler: Any, requests: Iterator[Any], context: Any) -> Iterator[Any]:
-    """Run a handler of any of gRPC's four kinds."""
+def _replies(handler: Any, requests: Iterator[Any], context: Any) -> Iterator[bytes]:
+    """Run a handler of any of gRPC's four kinds, and serialize its replies."""
     method = (
         handler.unary_unary or handler.unary_stream or handler.stream_unary or handler.stream_stream
     )
     if (first := next(requests, None)) is None:
         raise UnavailableError("The call was broken off before its request.")
     result = method(chain([first], requests) if handler.request_streaming else first, context)
-    yield from result if handler.response_streaming else [result]
+    yield from map(handler.response_serializer, result if handler.response_streaming else [result])
 
 
 def _wire_class(error: WdcpError) -> type[WdcpError]:

@@ -29,6 +29,7 @@ from wdcp_server.service import Service
 # These threads send refusals while all the others are busy.
 _SPARE_THREADS = 16
 _CLEAN_UP_SECONDS = 2
+_PING_TIMEOUT_MS = 15 * 60 * 1000
 _OPTIONS = {
     # Otherwise a second server would silently share the port.
     "grpc.so_reuseport": 0,
@@ -36,9 +37,12 @@ _OPTIONS = {
     "grpc.keepalive_permit_without_calls": 1,
     # Pings free the connection of a client that has vanished.
     "grpc.keepalive_time_ms": 6 * wire.KEEPALIVE_MS,
+    # On a slow link a ping queues behind data. The watchdog ends a vanished client's calls sooner.
+    "grpc.keepalive_timeout_ms": _PING_TIMEOUT_MS,
+    "grpc.http2.ping_timeout_ms": _PING_TIMEOUT_MS,
     # A fixed window bounds what gRPC buffers for a call that is not being read.
     "grpc.http2.bdp_probe": 0,
-    "grpc.http2.lookahead_bytes": 2 * wire.MESSAGE_BYTES,
+    "grpc.http2.lookahead_bytes": 2 << 20,
 }
 
 

@@ -1,30 +1,31 @@
 """The RPC handlers: thin layers over a repository, called after the interceptor's checks."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import lru_cache
 from itertools import chain
 
 from grpc import ServicerContext as Context
 
-from wdcp.codec.workers import Workers
 from wdcp.errors import LimitError, UsageError, WdcpError
-from wdcp.repository import interface
+from wdcp.repository import interface, progress
 from wdcp.repository.discovery import summarize
 from wdcp.repository.grpc import wire
 from wdcp.repository.grpc.stubs import checkpoints_pb2 as pb
-from wdcp.repository.interface import Found, Range, Repository
+from wdcp.repository.interface import Found, Repository
 from wdcp.repository.store_backed import StoreBackedRepository
 from wdcp.repository.stores.base import Store
 from wdcp.repository.url import check_run_name
 from wdcp_server.auth.tokens import token_id
 from wdcp_server.cache.pool import CachePool
 from wdcp_server.cache.repository import CachedRepository
+from wdcp_server.heartbeats import ReportingWorkers
 from wdcp_server.limits.counts import LeaseLimit, RunLimit
 from wdcp_server.limits.quota import QuotaRepository
 from wdcp_server.logs import logger
 from wdcp_server.metrics import NewestSteps
 from wdcp_server.uploads import checked_data
 
+# This bounds the memory of a read.
 _READ_BYTES = 4 << 20
 _READ_CHUNKS = 2
 # This is far more than the part names of a run with a thousand ranks.
@@ -44,7 +45,7 @@ class Service:
     ) -> None:
         self._root, self._cache, self._newest = root, cache, newest
         self._upload_bytes, self._run_bytes = upload_bytes, run_bytes
-        self._workers = Workers()
+        self._workers = ReportingWorkers()
         self._repository = lru_cache(maxsize=1024)(self._open)
         self._runs, self._leases = RunLimit(root, runs), LeaseLimit(self._repository, leases)
 
@@ -68,8 +69,9 @@ class Service:
 
     def Read(self, request: pb.ReadRequest, _: Context) -> Iterator[pb.ReadReply]:
         repository = self._repository(request.run)
-        for ranges in _group_ranges((one.offset, one.size) for one in request.ranges):
-            for data in wire.slices(repository.read(request.part, ranges)):
+        wanted = ((one.offset, one.size) for one in request.ranges)
+        for ranges in progress.group_ranges(wanted, lambda: _READ_BYTES):
+            for data in progress.slices(repository.read(request.part, ranges)):
                 yield pb.ReadReply(data=data)
 
     def ReadDecoded(self, request: pb.ReadDecodedRequest, _: Context) -> Iterator[pb.ReadReply]:
@@ -79,7 +81,7 @@ class Service:
             some = chunks[at : at + _READ_CHUNKS]
             if not (decoded := repository.read_decoded(request.part, request.digest, some)):
                 return
-            for data in wire.slices(decoded):
+            for data in progress.slices(decoded):
                 yield pb.ReadReply(data=data)
 
     def Lease(self, requests: Iterator[pb.LeaseRequest], context: Context) -> pb.LeaseReply:
@@ -142,19 +144,3 @@ def _is_valid_name(run: str) -> bool:
     except UsageError:
         return False
     return True
-
-
-def _group_ranges(ranges: Iterable[Range]) -> Iterator[list[Range]]:
-    """Split ranges into groups of at most `_READ_BYTES`, to bound the memory of a read."""
-    group: list[Range] = []
-    room = _READ_BYTES
-    for offset, size in ranges:
-        while size:
-            taken = min(size, room)
-            group.append((offset, taken))
-            offset, size, room = offset + taken, size - taken, room - taken
-            if not room:
-                yield group
-                group, room = [], _READ_BYTES
-    if group:
-        yield group

@@ -19,6 +19,7 @@ from wdcp.format.records import Hasher, seal
 from wdcp.repository.client import Run
 from wdcp.repository.grpc import client as remote
 from wdcp.repository.grpc.stubs import checkpoints_pb2 as pb
+from wdcp.repository.progress import PIECE_BYTES
 
 BUDGET = 256 * MIB
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
@@ -74,7 +75,10 @@ BAD = {
     "end too soon": (lambda: [START, END, DATA], "garbled"),
     "no end": (lambda: [START, DATA], "broken off"),
     "data twice": (lambda: [START, DATA, DATA, END], "garbled"),
-    "data swapped": (lambda: [upload(part(2 * MIB))[at] for at in (0, 2, 1, 3, 4)], "garbled"),
+    "data swapped": (
+        lambda: [upload(part(2 * PIECE_BYTES))[at] for at in (0, 2, 1, 3, 4)],
+        "garbled",
+    ),
     "empty message": (lambda: [START, pb.UploadRequest(), DATA, END], "never empty"),
     "no bytes": (lambda: upload(b""), "cut short"),
     "noise": (lambda: upload(part()[:900]), "not a wdcp part"),

@@ -38,4 +38,4 @@ def copy(
     if as_json:
         print_json({"step": checkpoint.step, "exact": checkpoint.exact, "stored_bytes": nbytes})
     else:
-        say(f"Copied step {checkpoint.step} to {target} ({size(nbytes)}).{caveat(checkpoint)}")
+        say(f"Copied step {checkpoint.step} to {new.name} ({size(nbytes)}).{caveat(checkpoint)}")

@@ -46,4 +46,5 @@ def import_checkpoint(
     if as_json:
         print_json({"step": checkpoint.step, "entries": entries, "state_bytes": state})
     else:
-        say(f"Imported {', '.join(entries)} ({size(state)}) as step {checkpoint.step} of {url}.")
+        what = f"{', '.join(entries)} ({size(state)})"
+        say(f"Imported {what} as step {checkpoint.step} of {run.name}.")

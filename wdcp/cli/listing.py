@@ -32,7 +32,7 @@ def list_checkpoints(
     with Run.open(url, timeout=timeout, as_root=True) as run:
         found = _catalog_or_runs(run)
     if isinstance(found, Found):
-        _print_runs(url, found, as_json)
+        _print_runs(run.name, found, as_json)
     else:
         _print_checkpoints(run.name, found, show_all, as_json)
 

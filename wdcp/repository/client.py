@@ -14,6 +14,7 @@ from wdcp.format.names import SaveId
 from wdcp.history import plan
 from wdcp.history.changes import Change, Pin, Rollback
 from wdcp.repository.interface import ChunkId, Found, Head, Part, Range, Repository
+from wdcp.repository.redaction import safe_url
 from wdcp.repository.retry import Attempt, Retrier
 from wdcp.repository.url import Location, StorageOptions, open_repository, run_identity, run_url
 from wdcp.repository.url_hints import guess_mistake, list_command, nothing_saved
@@ -40,8 +41,10 @@ class _Server(Protocol):
 
 class Run:
     def __init__(self, repository: Repository, name: str, timeout: float = DEFAULT_TIMEOUT) -> None:
-        self.name, self.identity = name, run_identity(name)
-        self.retrier = Retrier(name, timeout)
+        # Everything prints the name, and ranks exchange the identity, so neither holds a secret.
+        self.name = safe_url(name)
+        self.identity = run_identity(self.name)
+        self.retrier = Retrier(self.name, timeout)
         self._repository = repository
         self._server = repository if isinstance(repository, _Server) else None
         self._reached = False

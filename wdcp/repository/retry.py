@@ -1,12 +1,12 @@
 """Retries transient failures, and abandons calls that make no progress within a timeout."""
 
 import logging
-import math
 import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
-from wdcp.errors import StorageError, UnavailableError
+from wdcp.errors import StorageError, UnavailableError, WdcpError
+from wdcp.repository.progress import Progress
 from wdcp.repository.tasks import Flag, Task
 
 T = TypeVar("T")
@@ -18,31 +18,38 @@ _WORRYING_SECONDS = 10.0
 logger = logging.getLogger("wdcp")
 
 
-class Attempt:
+class Attempt(Progress):
     """One try at a call, which is abandoned after a whole timeout without progress."""
 
-    def __init__(self, last_progress: float) -> None:
+    def __init__(self, since: float, link: Progress) -> None:
+        super().__init__(link)
         self.abandoned = False
-        self._last_progress = last_progress
+        self._since = since
 
     @property
     def last_progress(self) -> float:
-        return min(self._last_progress, time.monotonic())
+        return max(self._since, self.latest)
 
     def advance(self) -> None:
         if self.abandoned:
             raise StorageError("The call was given up.")
-        self._last_progress = time.monotonic()
+        self.note()
 
     def watch(self, blocks: Iterable[bytes]) -> Iterator[bytes]:
-        # Stop the clock while a block is encoded, since compiling a kernel is not an outage.
-        self._last_progress = math.inf
-        for block in blocks:
+        """Yield blocks as they are encoded. Encoding is progress, even if it compiles a kernel."""
+        remaining = iter(blocks)
+        while True:
+            try:
+                with self.working():
+                    block = next(remaining, None)
+            except OSError as error:
+                # The store would take this for a failure of its own, and the call be retried.
+                raise WdcpError(f"Encoding failed: {error}.") from error
+            if block is None:
+                return
             # Once the caller has given up, it may overwrite the buffers behind these blocks.
             self.advance()
             yield block
-            self._last_progress = math.inf
-        self._last_progress = time.monotonic()
 
 
 class Retrier:
@@ -51,6 +58,8 @@ class Retrier:
         # True from a call's first failure or long silence until any call succeeds.
         self.degraded = False
         self._subject = subject
+        # Concurrent calls share a link, so one that waits behind the others' bytes is not hung.
+        self._link = Progress()
         self._cancelled = Flag()
         self._latest: Attempt | None = None
 
@@ -59,7 +68,7 @@ class Retrier:
         failing_since, pause, cancelled = None, 0.05, self._cancelled
         while True:
             # A retry does not restart the timeout, or the total wait could double.
-            attempt = Attempt(failing_since or time.monotonic())
+            attempt = Attempt(failing_since or time.monotonic(), self._link)
             try:
                 result = self._attempt(function, attempt, cancelled)
             except UnavailableError as error:
@@ -114,7 +123,7 @@ class Retrier:
     def _attempt(self, function: Callable[[Attempt], T], attempt: Attempt, cancelled: Flag) -> T:
         self._latest = attempt
         # A thread stuck in the kernel cannot be interrupted, only abandoned.
-        outcome = Task(lambda: function(attempt), "wdcp-call")
+        outcome = Task(lambda: attempt.run(function, attempt), "wdcp-call")
         earliest_timeout = time.monotonic() + min(self.timeout, _LONGEST_PAUSE)
         try:
             while not outcome.ends_within(_POLL_SECONDS):

@@ -24,7 +24,7 @@ from wdcp.format.part import read_summary
 from wdcp.format.records import seal, unseal
 from wdcp.history import changes, garbage
 from wdcp.history.changes import Change, Pin, Rollback, Save
-from wdcp.repository import discovery
+from wdcp.repository import discovery, progress
 from wdcp.repository.interface import LEASE_SECONDS, Found, Head, Range
 from wdcp.repository.stores.base import Store, explaining_errors
 from wdcp.repository.url_hints import CHECKPOINT_SUFFIXES
@@ -262,9 +262,9 @@ class StoreBackedRepository:
 def _map_files(request: Callable[[str], T], files: Sequence[str]) -> list[T]:
     """Make a request for each file, in parallel if there are so many that latency adds up."""
     if len(files) <= _PARALLEL_REQUESTS:
-        return [request(file) for file in files]
+        return list(progress.noting(map(request, files)))
     with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
-        return list(pool.map(request, files))
+        return list(progress.noting(pool.map(request, files)))
 
 
 def _part_path(part: str) -> str:

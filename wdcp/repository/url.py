@@ -10,6 +10,7 @@ from wdcp.errors import UsageError
 from wdcp.format.names import FOLDERS, MARKER, finished_name
 from wdcp.repository import url_hints
 from wdcp.repository.interface import Repository
+from wdcp.repository.redaction import safe_url
 from wdcp.repository.store_backed import StoreBackedRepository
 from wdcp.repository.stores import local_path, open_store
 
@@ -32,7 +33,8 @@ def open_repository(
 ) -> Repository:
     """Open a location. With `as_root` it is only searched, so a server's URL may omit the run."""
     if not isinstance(location, str | os.PathLike) or not (url := os.fsdecode(location)):
-        raise UsageError(f"A run is a folder or a URL such as {_EXAMPLE}, not {location!r}.")
+        given = safe_url(repr(location))
+        raise UsageError(f"A run is a folder or a URL such as {_EXAMPLE}, not {given}.")
     if mistake := url_hints.certain_mistake(url):
         raise UsageError(mistake)
     if is_whole_server(url) and not as_root:

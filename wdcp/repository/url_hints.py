@@ -5,6 +5,7 @@ import re
 import shlex
 
 from wdcp.format.names import FOLDERS, MARKER
+from wdcp.repository.redaction import safe_url
 
 CHECKPOINT_SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors", ".bin", ".distcp")
 
@@ -26,12 +27,15 @@ _INSIDE_A_RUN = re.compile(rf"(.+?)/({MARKER}|({'|'.join(FOLDERS)})(/[^/]*)?)/*"
 
 def certain_mistake(url: str) -> str | None:
     """Explain a location that is clearly a malformed URL, and so must not become a folder."""
-    if _MAY_HOLD_A_TOKEN.match(url):  # This message must not quote the URL.
+    given, url = url, safe_url(url)
+    is_server = url.startswith(("wdcp://", "wdcps://"))
+    # This message must not quote the URL.
+    if _MAY_HOLD_A_TOKEN.match(given) or (is_server and url != given):
         return (
             "A server's URL is a host and a run's name, like wdcps://HOST:7411/my-run, with no "
             "@, ? or #. A token goes in WDCP_TOKEN, or in the file that WDCP_TOKEN_FILE names."
         )
-    if "\0" in url:
+    if "\0" in given:
         return f"{url!r} holds a NUL character, which no location can."
     if re.match(_ADDRESS, url):
         return f"For a server write wdcp://{url}, and for a folder ./{url}."
@@ -39,6 +43,8 @@ def certain_mistake(url: str) -> str | None:
         return f"{url} names nothing. Write it like {mangled[1].lower()}://HOST-OR-BUCKET/my-run."
     if mangled and url != (meant := f"{mangled[1].lower()}://{mangled[3]}"):
         return f"Did you mean {meant}? Give a URL as a string."
+    if url != given and "://" not in given:
+        return f"{url} is a URL that has lost a slash. Give a URL as a string."
     if other := _OTHER_PROTOCOL.match(url):
         return f"For a server write wdcp://{other[1]}, and for a bucket s3://BUCKET/my-run."
     return None

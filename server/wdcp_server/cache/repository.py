@@ -16,7 +16,7 @@ from wdcp.format.records import Hasher, unsealed_size
 from wdcp.history import plan
 from wdcp.reader.decoded_state import decoded_size
 from wdcp.reader.parts import OpenPart, damage_in
-from wdcp.repository.grpc import wire
+from wdcp.repository import progress
 from wdcp.repository.grpc.stubs import checkpoints_pb2 as pb
 from wdcp.repository.interface import ChunkId, Range, Repository, RepositoryWrapper
 from wdcp_server.cache.pool import CacheEntry, CachePool
@@ -115,7 +115,7 @@ class CachedRepository(RepositoryWrapper):
 
     def _drain(self, entry: CacheEntry, data: bytearray, rest: Iterator[bytes]) -> Iterator[bytes]:
         """Yield the whole upload, and free its buffer before waiting for the rest."""
-        yield from wire.slices(data)
+        yield from progress.slices(data)
         data.clear()
         self._pool.shrink(entry)
         yield from rest
@@ -148,7 +148,7 @@ class CachedRepository(RepositoryWrapper):
         """Store the decoded upload as it came, or compacted into a base if the client asked."""
         state = entry.state
         if not (offer.fold and state.is_delta):
-            self._inner.upload(state.name, wire.slices(data))
+            self._inner.upload(state.name, progress.slices(data))
             return pb.UploadReply(replicated=True)
         catalog = self._inner.head().catalog
         base = state.as_base(plan.needed_sizes(catalog, catalog.timeline[-1:]), self._workers)
@@ -164,5 +164,6 @@ class CachedRepository(RepositoryWrapper):
         return pb.UploadReply()
 
     def _read_stored(self, part: str, ranges: Sequence[Range]) -> bytes:
-        with damage_in(part):
+        # A worker that waits for the store makes progress only if the store does.
+        with damage_in(part), progress.current().working(False):
             return self._inner.read(part, ranges)

@@ -14,25 +14,14 @@ from wdcp.errors import AccessError, UnauthenticatedError, UnavailableError, Ver
 from wdcp.format.catalog import Catalog
 from wdcp.format.records import Hasher
 from wdcp.history.changes import Change
+from wdcp.repository import progress
 from wdcp.repository.grpc import wire
+from wdcp.repository.grpc.connection import Connection
 from wdcp.repository.grpc.credentials import Credentials
 from wdcp.repository.grpc.stubs import checkpoints_pb2 as pb
-from wdcp.repository.grpc.stubs.checkpoints_pb2_grpc import CheckpointsStub
 from wdcp.repository.grpc.tls import connection_hint, handshake_fault
 from wdcp.repository.interface import ChunkId, Found, Head, Part, Range
 
-_OPTIONS = {
-    "grpc.enable_http_proxy": 0,
-    # Without pings, a frozen server looks like a slow one.
-    "grpc.keepalive_time_ms": wire.KEEPALIVE_MS,
-    "grpc.keepalive_timeout_ms": 2 * wire.KEEPALIVE_MS,
-    "grpc.http2.ping_timeout_ms": 2 * wire.KEEPALIVE_MS,
-    "grpc.http2.max_pings_without_data": 0,
-    # Reconnect quickly to a restarted server, without sharing other channels' backoff.
-    "grpc.initial_reconnect_backoff_ms": 100,
-    "grpc.max_reconnect_backoff_ms": 1000,
-    "grpc.use_local_subchannel_pool": 1,
-}
 _ERRORS = {kind.__name__: kind for kind in wire.STATUS_CODES}
 
 
@@ -43,10 +32,10 @@ class GrpcRepository:
         self, addresses: Sequence[str], run: str, first: int = 0, *, tls: bool = False
     ) -> None:
         self._addresses, self._run, self._current = addresses, run, first % len(addresses)
-        self._channels: list[grpc.Channel] = []
+        self._opened: list[Connection] = []
         # Whether the server cached the last upload, and so can compact the next delta into a base.
         self.can_compact = False
-        self._open_channels(Credentials.from_environment(tls=tls))
+        self._connect(Credentials.from_environment(tls=tls))
 
     def head(self, *, check_all: bool = False) -> Head:
         with self._calling() as call:
@@ -84,28 +73,25 @@ class GrpcRepository:
             for at in range(0, max(len(parts), 1), wire.NAMES_PER_MESSAGE)
         )
         with self._calling() as call:
-            return call("Lease", requests).lease or None
+            *_, reply = call("Lease", requests)
+            return reply.lease or None
 
     def release(self, lease: str) -> None:
         with self._calling() as call:
-            call("Release", pb.ReleaseRequest(run=self._run, lease=lease))
+            list(call("Release", pb.ReleaseRequest(run=self._run, lease=lease)))
 
     def sweep(self, *, dry_run: bool) -> list[str]:
         with self._calling() as call:
             replies = call("Sweep", pb.SweepRequest(run=self._run, dry_run=dry_run))
-            return [reply.path for reply in replies]
+            return [reply.path for reply in replies if reply.path]
 
     def search(self) -> Iterator[Found]:
         with self._calling() as call:
-            replies = call("Search", pb.SearchRequest(run=self._run))
-            try:
-                yield from map(wire.found_from_reply, replies)
-            finally:
-                replies.cancel()
+            yield from map(wire.found_from_reply, call("Search", pb.SearchRequest(run=self._run)))
 
     def close(self) -> None:
-        for channel in self._channels:
-            channel.close()
+        for connection in self._opened:
+            connection.close()
 
     def _upload(self, start: pb.UploadStart, blocks: Iterable[bytes]) -> None:
         failures: list[Exception] = []
@@ -119,28 +105,34 @@ class GrpcRepository:
 
         try:
             with self._calling() as call:
-                self.can_compact = call("Upload", requests()).replicated
+                *_, reply = call("Upload", requests())
+                self.can_compact = reply.replicated
         finally:
             if failures:
                 raise failures[0]
 
-    def _open_channels(self, credentials: Credentials) -> None:
-        # Channels connect on first use. Earlier channels stay open for their calls in flight.
-        channels = [credentials.channel(one, _OPTIONS) for one in self._addresses]
-        self._channels += channels
-        self._stubs = [CheckpointsStub(channel) for channel in channels]
+    def _connect(self, credentials: Credentials) -> None:
+        # Connections are made on first use. Earlier ones stay open for their calls in flight.
+        self._connections = [Connection(one, credentials) for one in self._addresses]
+        self._opened += self._connections
         self._credentials = credentials
 
     @contextmanager
-    def _calling(self) -> Iterator[Callable[[str, Any], Any]]:
+    def _calling(self) -> Iterator[Callable[[str, Any], Iterator[Any]]]:
         server, credentials = self._current, self._credentials
+        connection = self._connections[server]
         metadata = [(wire.PROTOCOL_KEY, wire.PROTOCOL)]
         if token := credentials.token_for(self._addresses[server]):
             metadata.append((wire.TOKEN_KEY, f"Bearer {token}"))
         try:
-            yield lambda rpc, sent: getattr(self._stubs[server], rpc)(sent, metadata=metadata)
+            yield lambda rpc, sent: connection.call(rpc, sent, metadata)
         except grpc.RpcError as error:
-            explained = self._explain(error, self._addresses[server], credentials)
+            address = self._addresses[server]
+            explained = self._explain(error, address, credentials)
+            if connection.is_dead:
+                explained = UnavailableError(f"The wdcp server at {address} is not answering.")
+                if connection in self._connections:
+                    self._connect(self._credentials)
             if isinstance(explained, UnavailableError) and self._current == server:
                 self._current = (server + 1) % len(self._addresses)
             raise explained from None
@@ -155,7 +147,7 @@ class GrpcRepository:
             return VersionError(f"{address} is not a wdcp server, or is too old for this client.")
         # A long job can outlive the certificates that it started with.
         if (renewed := used.renewed()) != self._credentials:
-            self._open_channels(renewed)
+            self._connect(renewed)
         if renewed == used and (problem := handshake_fault(details, used.chain)):
             return AccessError(f"Cannot use the wdcp server at {address}: {problem}.")
         # The server names all of its own errors, so this is a broken connection, whatever its code.
@@ -169,6 +161,6 @@ def _upload_requests(start: pb.UploadStart, blocks: Iterable[bytes]) -> Iterator
     for block in blocks:
         size += len(block)
         hasher.update(block)
-        for data in wire.slices(block):
+        for data in progress.slices(block):
             yield pb.UploadRequest(data=data)
     yield pb.UploadRequest(end=pb.UploadEnd(size=size, digest=hasher.digest()))

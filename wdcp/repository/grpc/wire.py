@@ -12,11 +12,12 @@ from wdcp.format.records import seal
 from wdcp.history.changes import Change, Pin, Rollback, Save
 from wdcp.repository.grpc.stubs import checkpoints_pb2 as pb
 from wdcp.repository.interface import Found, Head, RunSummary
+from wdcp.repository.progress import slices
 
-MESSAGE_BYTES = 1 << 20
 NAMES_PER_MESSAGE = 4096
 KEEPALIVE_MS = 10_000
 ERROR_KEY, PROTOCOL_KEY, TOKEN_KEY = "wdcp-error", "wdcp-protocol", "authorization"
+HEARTBEAT_KEY = "wdcp-heartbeats"
 # Increase this only for a change that an older peer would misunderstand.
 PROTOCOL = "1"
 
@@ -34,10 +35,6 @@ STATUS_CODES: dict[type[errors.WdcpError], grpc.StatusCode] = {
     errors.LimitError: grpc.StatusCode.RESOURCE_EXHAUSTED,
     errors.UnavailableError: grpc.StatusCode.UNAVAILABLE,
 }
-
-
-def slices(data: bytes | bytearray) -> Iterator[bytes]:
-    return (bytes(data[at : at + MESSAGE_BYTES]) for at in range(0, len(data), MESSAGE_BYTES))
 
 
 def head_to_replies(head: Head) -> Iterator[pb.HeadReply]:

@@ -7,13 +7,13 @@ from typing import Any
 from urllib.parse import unquote
 
 from wdcp.errors import UsageError
-from wdcp.repository.stores.base import Store
+from wdcp.repository.redaction import hiding_secrets, safe_url
+from wdcp.repository.stores.base import Store, explain
 from wdcp.repository.stores.fsspec import FsspecStore
 from wdcp.repository.stores.local import LocalStore
 from wdcp.repository.stores.s3 import S3Store
 
 _FILE_URL = re.compile(r"(?:file|local):(?://(?:localhost(?=/))?|(?=/))(.*)", re.I | re.DOTALL)
-_PASSWORD = re.compile(r"(://[^/:]*:)[^/]*@")
 
 
 def local_path(location: str) -> str | None:
@@ -37,11 +37,12 @@ def open_store(location: str, storage_options: Mapping[str, Any] | None = None) 
         # wdcp does the retrying, because botocore's would advance the trainer's `random` state.
         config = options.get("config_kwargs") or {}
         options["config_kwargs"] = {"retries": {"total_max_attempts": 1}, **config}
-    # Errors name the root, and a server passes them on to its clients.
-    root = _PASSWORD.sub(r"\1***@", location)
-    try:
-        filesystem, prefix = fsspec.url_to_fs(location, **options)
-    except (ImportError, ValueError, TypeError) as error:
-        hint = " Install wdcp with its `s3` extra." if is_s3 else ""
-        raise UsageError(f"Cannot open {root}: {error}.{hint}") from error
-    return (S3Store if is_s3 else FsspecStore)(root.rstrip("/"), filesystem, prefix)
+    with hiding_secrets(location):
+        try:
+            filesystem, prefix = fsspec.url_to_fs(location, **options)
+        except OSError as error:  # Some backends connect and log in here.
+            raise explain(error, safe_url(location)) from error
+        except Exception as error:
+            hint = " Install wdcp with its `s3` extra." if is_s3 else ""
+            raise UsageError(f"Cannot open {safe_url(location)}: {error}.{hint}") from error
+    return (S3Store if is_s3 else FsspecStore)(location, filesystem, prefix)

@@ -9,6 +9,7 @@ from wdcp.errors import NotARunError, StorageError, UnavailableError
 from wdcp.repository.interface import Range
 
 _PERMANENT = {errno.EROFS, errno.ENAMETOOLONG, errno.ENOTDIR, errno.EISDIR, errno.ELOOP}
+_UNSUPPORTED = {errno.ENOSYS, errno.EOPNOTSUPP, errno.EXDEV, errno.EINVAL, errno.EFBIG}
 
 
 class Store(Protocol):
@@ -67,6 +68,11 @@ def explain(error: OSError, root: str) -> StorageError:
     cause = error.strerror or str(error) or type(error).__name__
     if isinstance(error, PermissionError) or error.errno in _PERMANENT:
         return StorageError(f"Cannot use {root}: {cause}. Check the location and its permissions.")
+    if error.errno in _UNSUPPORTED:
+        return StorageError(
+            f"Cannot use {root}: {cause}. The store must be able to create large files, and a "
+            "folder to link or rename them. For a mounted bucket, give the bucket's URL instead."
+        )
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
         return UnavailableError(f"{root} is full: {cause}. Free some room; saved steps are intact.")
     return UnavailableError(f"{root} failed: {cause}.")

@@ -2,83 +2,94 @@
 
 import errno
 import logging
+import re
 import secrets
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, Self
 
 from wdcp.errors import WdcpError
 from wdcp.format.names import LEASES, lease_name
+from wdcp.repository import progress
 from wdcp.repository.interface import Range
+from wdcp.repository.redaction import hiding_secrets, safe_url
 from wdcp.repository.stores.base import Store
+
+_FIRST_READ_BYTES = 1 << 20
+# gcsfs reports these statuses only by the start of a message.
+_STATUS_TEXTS = {"Forbidden": 403, "Bad Request": 400}
+_LASTING_STATUSES = {400: errno.EINVAL, 401: errno.EACCES, 403: errno.EACCES, 405: errno.ENOSYS}
+_LASTING_CLASSES = {
+    "Credential": errno.EACCES,
+    "Authentication": errno.EACCES,
+    "NotImplementedError": errno.ENOSYS,
+    "ParamValidationError": errno.EINVAL,
+    "TypeError": errno.EINVAL,
+}
+# s3fs reports these as bad arguments, although they may pass. A bare status has no known cause.
+_PASSING_CODES = re.compile(
+    r"\((BadDigest|IncompleteBody|InvalidPart|PreconditionFailed|TokenRefreshRequired|4\d\d)\)"
+)
 
 logger = logging.getLogger("wdcp")
 
 
-@contextmanager
-def as_os_errors() -> Iterator[None]:
-    """Convert to `OSError` the SDK exceptions that fsspec's backends let through."""
-    try:
-        yield
-    except (OSError, WdcpError):
-        raise
-    except Exception as error:
-        code = errno.EACCES if "Credential" in type(error).__name__ else errno.EIO
-        raise OSError(code, f"{type(error).__name__}: {error}") from error
-
-
 class FsspecStore(Store):
-    def __init__(self, root: str, filesystem: Any, prefix: str) -> None:
-        self.root = root
+    def __init__(self, url: str, filesystem: Any, prefix: str, root: str = "") -> None:
+        # Errors name the root, and a server passes them on to its clients.
+        self._url, self.root = url, root or safe_url(url).rstrip("/")
         self._fs, self._prefix = filesystem, prefix.rstrip("/")
         self._probed = False
+        self._reads = progress.Pacer(_FIRST_READ_BYTES)
 
     def entries(self, folder: str) -> Iterator[tuple[str, bool]]:
-        with as_os_errors(), suppress(FileNotFoundError):
+        with self._requesting(), suppress(FileNotFoundError):
             for entry in self._fs.ls(self._path(folder), detail=True):
                 if (path := entry["name"].rstrip("/")) != self._path(folder):
                     yield path.rpartition("/")[2], entry["type"] == "directory"
 
     def within(self, folder: str) -> Self:
-        return type(self)(f"{self.root}/{folder}".rstrip("/"), self._fs, self._path(folder))
+        root = f"{self.root}/{folder}".rstrip("/")
+        return type(self)(self._url, self._fs, self._path(folder), root)
 
-    @as_os_errors()
     def read(self, path: str, ranges: Sequence[Range]) -> bytes:
-        path, ranges = self._path(path), [(at, size) for at, size in ranges if size]
-        starts, ends = [at for at, _ in ranges], [at + size for at, size in ranges]
-        try:
-            blocks = self._fs.cat_ranges([path] * len(ranges), starts, ends) if ranges else []
-            for block in blocks:
-                if isinstance(block, Exception):  # `cat_ranges` returns its errors.
-                    raise block
-            return b"".join(blocks)
-        except OSError:
-            # Object stores reject a range that starts past the end. That is not an outage.
-            if self._fs.size(path) <= max(starts):
-                return b""
-            raise
+        blocks: list[bytes] = []
+        for group in progress.group_ranges(ranges, lambda: self._reads.size):
+            start = time.monotonic()
+            with self._requesting():
+                found = self._read_ranges(self._path(path), group)
+            blocks += found
+            self._reads.record(got := sum(map(len, found)), time.monotonic() - start)
+            if got < sum(size for _, size in group):
+                break
+        return b"".join(blocks)
 
-    @as_os_errors()
     def size(self, path: str) -> int:
-        return int(self._fs.size(self._path(path)))
+        with self._requesting():
+            return int(self._fs.size(self._path(path)))
 
-    @as_os_errors()
     def create(self, path: str, data: bytes, *, durable: bool = True) -> None:
-        if durable and not self._probed:
-            self._probe()
-        self._create(path, data)
+        with self._requesting():
+            if durable and not self._probed:
+                self._probe()
+            self._create(path, data)
 
-    @as_os_errors()
     def stream(self, path: str, blocks: Iterable[bytes]) -> None:
-        if self._fs.exists(self._path(path)):
-            raise FileExistsError(errno.EEXIST, "The file exists", path)
-        self._make_parent(path)
-        # A `with` block would publish a truncated file after an exception.
-        file = self._fs.open(self._path(path), "wb")
+        with self._requesting():
+            if self._fs.exists(self._path(path)):
+                raise FileExistsError(errno.EEXIST, "The file exists", path)
+            self._make_parent(path)
+            # A `with` block would publish a truncated file after an exception.
+            file = self._fs.open(self._path(path), "wb")
         try:
+            # An exception from `blocks` is not the store's, and must not be converted.
             for block in blocks:
-                file.write(block)
-            file.close()
+                for piece in progress.slices(block):
+                    with self._requesting():
+                        file.write(piece)
+            with self._requesting():
+                file.close()
         except BaseException:
             with suppress(Exception):
                 file.discard()
@@ -88,10 +99,37 @@ class FsspecStore(Store):
                 self._fs.rm_file(self._path(path))
             raise
 
-    @as_os_errors()
     def delete(self, path: str) -> None:
-        with suppress(FileNotFoundError):
+        with self._requesting(), suppress(FileNotFoundError):
             self._fs.rm_file(self._path(path))
+
+    @contextmanager
+    def _requesting(self) -> Iterator[None]:
+        """Note a request's success as progress, and turn its failure into an `OSError`."""
+        with hiding_secrets(self._url):
+            try:
+                yield
+            except WdcpError:
+                raise
+            except Exception as error:
+                if (converted := as_os_error(error)) is error:
+                    raise
+                raise converted from error
+        progress.note()
+
+    def _read_ranges(self, path: str, ranges: Sequence[Range]) -> list[bytes]:
+        starts, ends = [at for at, _ in ranges], [at + size for at, size in ranges]
+        try:
+            blocks = self._fs.cat_ranges([path] * len(ranges), starts, ends)
+            for block in blocks:
+                if isinstance(block, Exception):  # `cat_ranges` returns its errors.
+                    raise block
+            return list(blocks)
+        except Exception:
+            # Object stores reject a range that starts past the end. That is not an outage.
+            if self._fs.size(path) <= max(starts):
+                return []
+            raise
 
     def _path(self, path: str) -> str:
         return f"{self._prefix}/{path}" if path else self._prefix
@@ -122,3 +160,17 @@ class FsspecStore(Store):
             )
         self.delete(path)
         self._probed = True
+
+
+def as_os_error(error: Exception) -> OSError:
+    """Give a backend's exception the errno that says whether a retry could succeed."""
+    if isinstance(error, OSError) and (error.errno or type(error) is not OSError):
+        if error.errno == errno.EINVAL and _PASSING_CODES.search(str(error.__cause__)):
+            return OSError(errno.EIO, error.strerror)
+        return error
+    kind, text = type(error).__name__, str(error)
+    statuses = [getattr(error, name, None) for name in ("code", "status", "status_code")]
+    statuses += [status for start, status in _STATUS_TEXTS.items() if text.startswith(start)]
+    codes = [code for status, code in _LASTING_STATUSES.items() if status in statuses]
+    codes += [code for name, code in _LASTING_CLASSES.items() if name in kind]
+    return OSError(next(iter(codes), errno.EIO), text if kind == "OSError" else f"{kind}: {text}")

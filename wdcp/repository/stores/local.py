@@ -5,18 +5,21 @@ import fcntl
 import logging
 import os
 import secrets
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from typing import BinaryIO
 
 from wdcp.format.names import MARKER, unfinished_name
+from wdcp.repository import progress
 from wdcp.repository.interface import Range
 from wdcp.repository.stores.base import Store
 
 _NO_HARD_LINKS = {errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP}
 _NO_FOLDER_SYNC = {errno.EINVAL, errno.EROFS, errno.EACCES, errno.EOPNOTSUPP}
 _WRITE_BEHIND_BYTES = 4 << 20
+_FIRST_READ_BYTES, _FIRST_SYNC_BYTES = 1 << 20, 16 << 20
 
 logger = logging.getLogger("wdcp")
 
@@ -25,6 +28,8 @@ class LocalStore(Store):
     def __init__(self, root: str) -> None:
         self.root = root
         self._durable_folders: set[str] = set()
+        self._reads = progress.Pacer(_FIRST_READ_BYTES)
+        self._syncs = progress.Pacer(_FIRST_SYNC_BYTES)
 
     def names(self, folder: str) -> list[str]:
         try:
@@ -45,9 +50,13 @@ class LocalStore(Store):
     def read(self, path: str, ranges: Sequence[Range]) -> bytes:
         with open(self._path(path), "rb") as file:
             end, blocks = os.fstat(file.fileno()).st_size, []
-            for offset, size in ranges:
-                file.seek(min(offset, end))
-                blocks.append(file.read(min(size, end)))
+            present = ((offset, min(size, end - offset)) for offset, size in ranges if offset < end)
+            for group in progress.group_ranges(present, lambda: self._reads.size):
+                start = time.monotonic()
+                for offset, size in group:
+                    file.seek(offset)
+                    blocks.append(file.read(size))
+                self._reads.record(sum(size for _, size in group), time.monotonic() - start)
         return b"".join(blocks)
 
     def size(self, path: str) -> int:
@@ -75,7 +84,7 @@ class LocalStore(Store):
         temporary = unfinished_name(target, secrets.token_hex(8))
         try:
             with open(temporary, "xb") as file:
-                _write_behind(file, blocks)
+                _write_behind(file, blocks, self._syncs)
                 file.flush()
                 if durable:
                     _sync(file.fileno())
@@ -124,11 +133,18 @@ def _warn_of_no_links(root: str) -> None:
     )
 
 
-def _write_behind(file: BinaryIO, blocks: Iterable[bytes]) -> None:
+def _write_behind(file: BinaryIO, blocks: Iterable[bytes], syncs: progress.Pacer) -> None:
     """Write blocks, and start flushing them early so that the final sync has little to do."""
-    begun = written = 0
+    begun = written = synced = 0
+    since = time.monotonic()
     for block in blocks:
         written += file.write(block)
+        progress.note()
+        # A slow mount accepts writes into memory, and would then be silent for one long sync.
+        if written - synced >= syncs.size:
+            os.fsync(file.fileno())
+            syncs.record(written - synced, time.monotonic() - since)
+            synced, since = written, time.monotonic()
         if written - begun >= _WRITE_BEHIND_BYTES and hasattr(os, "posix_fadvise"):
             with suppress(OSError):
                 os.posix_fadvise(file.fileno(), begun, written - begun, os.POSIX_FADV_DONTNEED)

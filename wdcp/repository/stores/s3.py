@@ -1,19 +1,55 @@
 """A store on S3, which also detects a missing bucket and cleans up multipart uploads."""
 
 import hashlib
-from collections.abc import Iterator
+import io
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, BinaryIO
 
 from wdcp.errors import StorageError
 from wdcp.format.names import finished_name, unfinished_name
-from wdcp.repository.stores.fsspec import FsspecStore, as_os_errors
+from wdcp.repository import progress
+from wdcp.repository.stores.fsspec import FsspecStore
+
+
+class _ReportingBody(io.RawIOBase):
+    """A request's body that notes progress as it is sent, because one request can carry 50 MB."""
+
+    def __init__(self, body: BinaryIO) -> None:
+        self._body, self._progress = body, progress.current()
+
+    def read(self, size: int = -1) -> bytes:
+        self._progress.note()
+        return self._body.read(size)
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        return self._body.seek(offset, whence)
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+
+def _report_sending(params: dict[str, Any], **_: object) -> None:
+    if isinstance(params["body"], io.BytesIO):
+        params["body"] = _ReportingBody(params["body"])
 
 
 class S3Store(FsspecStore):
+    def stream(self, path: str, blocks: Iterable[bytes]) -> None:
+        from fsspec.asyn import sync
+
+        with self._requesting():
+            self._fs.connect()
+            events = sync(self._fs.loop, self._fs.get_s3, self._bucket).meta.events
+            events.register("before-call.s3", _report_sending, unique_id=__name__)
+        super().stream(path, blocks)
+
     def entries(self, folder: str) -> Iterator[tuple[str, bool]]:
         start = len(self._key_prefix(folder))
-        with as_os_errors():
+        with self._requesting():
             for page in self._pages("list_objects_v2", folder, Delimiter="/"):
                 keys = [entry["Key"] for entry in page.get("Contents", ())]
                 keys += [entry["Prefix"] for entry in page.get("CommonPrefixes", ())]
@@ -21,17 +57,17 @@ class S3Store(FsspecStore):
                     if name := key[start:].rstrip("/"):
                         yield name, key.endswith("/")
 
-    @as_os_errors()
     def unfinished(self, folder: str) -> list[str]:
-        return list(self._uploads(folder))
+        with self._requesting():
+            return list(self._uploads(folder))
 
-    @as_os_errors()
     def delete(self, path: str) -> None:
         folder, _, name = path.rpartition("/")
         if name == finished_name(name):
             super().delete(path)
-        elif upload := self._uploads(folder).get(name):
-            with suppress(FileNotFoundError):
+            return
+        with self._requesting(), suppress(FileNotFoundError):
+            if upload := self._uploads(folder).get(name):
                 self._fs.call_s3("abort_multipart_upload", Bucket=self._bucket, **upload)
 
     @property
@@ -66,6 +102,7 @@ class S3Store(FsspecStore):
                 raise StorageError(
                     f"The bucket {self._bucket!r} does not exist. Create it, or correct the URL."
                 ) from error
+            progress.note()
             yield page
             if not page.get("IsTruncated"):
                 return

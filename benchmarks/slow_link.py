@@ -1,0 +1,140 @@
+"""Restores and copies a run over a slow link: `python -m benchmarks.slow_link [s3://BUCKET]`.
+
+It measures a server, or S3 if a bucket is named. AWS_ENDPOINT_URL must then be a plain HTTP
+address on loopback. It fails if a command fails, warns, or returns other bits.
+"""
+
+import argparse
+import asyncio
+import os
+import secrets
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from contextlib import suppress
+from typing import Self
+
+import numpy as np
+from safetensors.numpy import load_file
+
+import wdcp
+from benchmarks.servers import Server
+
+_BLOCK_BYTES = 1 << 16
+
+
+class SlowLink:
+    """Forwards `address` to a port on loopback. All connections share `rate` bytes a second.
+
+    Each connection queues up to `queue_bytes` in each direction. Nothing passes while `down`.
+    """
+
+    def __init__(
+        self, target: str, rate: float, round_trip: float = 0.03, queue_bytes: int = 4 << 20
+    ) -> None:
+        self.down = False
+        self._port, self._rate, self._delay = int(target.rpartition(":")[2]), rate, round_trip / 2
+        self._queue_blocks = queue_bytes // _BLOCK_BYTES
+        self._busy_until = {"out": 0.0, "back": 0.0}
+        self._ready, self._closed = threading.Event(), False
+        self._thread = threading.Thread(target=lambda: asyncio.run(self._listen()), daemon=True)
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        self._ready.wait()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._closed = True
+        self._thread.join()
+
+    async def _listen(self) -> None:
+        server = await asyncio.start_server(self._serve, "127.0.0.1", 0)
+        self.address = f"127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        self._ready.set()
+        while not self._closed:
+            await asyncio.sleep(0.05)
+        server.close()
+
+    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        far_reader, far_writer = await asyncio.open_connection("127.0.0.1", self._port)
+        with suppress(asyncio.CancelledError):
+            await asyncio.gather(
+                self._forward(reader, far_writer, "out"), self._forward(far_reader, writer, "back")
+            )
+
+    async def _forward(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, way: str
+    ) -> None:
+        queue = asyncio.Queue[tuple[float, bytes]](self._queue_blocks)
+
+        async def receive() -> None:
+            with suppress(OSError):
+                while data := await reader.read(_BLOCK_BYTES):
+                    start = max(self._busy_until[way], time.monotonic())
+                    self._busy_until[way] = sent = start + len(data) / self._rate
+                    await queue.put((sent + self._delay, data))
+            await queue.put((0, b""))
+
+        receiving = asyncio.create_task(receive())
+        try:
+            with suppress(OSError):
+                while (block := await queue.get())[1]:
+                    await asyncio.sleep(block[0] - time.monotonic())
+                    while self.down:
+                        await asyncio.sleep(0.05)
+                    writer.write(block[1])
+                    await writer.drain()
+        finally:
+            receiving.cancel()
+            writer.close()
+
+
+def _measure(label: str, direct: str, slow: str, size: int, environment: dict[str, str]) -> None:
+    """`direct` and `slow` are the same root, without the link and through it."""
+    noise = np.random.default_rng(0).integers(1 << 32, size=size // 4, dtype=np.uint32)
+    with wdcp.Checkpointer(f"{direct}/run", {"noise": noise}) as checkpoints:
+        checkpoints.save(1)
+    with tempfile.TemporaryDirectory() as folder:
+        output = f"{folder}/restored.safetensors"
+        restore = "restore", f"{slow}/run", "-o", output
+        for command in (restore, ("copy", f"{slow}/run", f"{slow}/copy")):
+            start = time.monotonic()
+            result = subprocess.run(
+                [sys.executable, "-m", "wdcp", *command],
+                capture_output=True,
+                text=True,
+                env=os.environ | environment,
+            )
+            if result.returncode or result.stderr:
+                sys.exit(f"{label}: {command[0]} failed or warned:\n{result.stderr}")
+            print(f"{label}: {command[0]} took {time.monotonic() - start:.0f} s", flush=True)
+        for found in (load_file(output), wdcp.load(f"{direct}/copy")):
+            if not np.array_equal(found["noise"], noise):
+                sys.exit(f"{label}: other bits came back.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("bucket", nargs="?", help="Measure this bucket instead of a server.")
+    parser.add_argument("--megabytes", type=float, default=100)
+    parser.add_argument("--rate", type=float, default=2, help="In MB/s.")
+    given = parser.parse_args()
+    size, rate = int(given.megabytes * 1e6), given.rate * 1e6
+    if given.bucket:
+        root = f"{given.bucket}/slow-link-{secrets.token_hex(4)}"
+        with SlowLink(os.environ["AWS_ENDPOINT_URL"], rate) as link:
+            _measure("S3", root, root, size, {"AWS_ENDPOINT_URL": f"http://{link.address}"})
+        return
+    with (
+        tempfile.TemporaryDirectory() as store,
+        Server(store) as server,
+        SlowLink(server.address, rate) as link,
+    ):
+        _measure("Server", f"wdcp://{server.address}", f"wdcp://{link.address}", size, {})
+
+
+if __name__ == "__main__":
+    main()
