@@ -72,7 +72,7 @@ def words(rng, count, dtype, common, rare):
 
 
 def round_trip(recipe, old, new, encoding, decoding):
-    data = encoding.run(lambda _: chunks.encode(recipe, old, new), None)
+    data, _ = encoding.run(lambda _: chunks.encode(recipe, old, new), None)
     written = written_by(recipe[0])
     state = [(old if at in written else new)[at].copy() for at in range(len(old))]
     decoding.run(lambda _: chunks.decode(recipe, data, state), None)

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 import wdcp
 from tests.cli.helpers import printed
-from tests.helpers import ROOT, assert_same, catalog, saved_form, steps
+from tests.helpers import ROOT, assert_same, catalog, saved_form, steps, tiny
 from tests.interchange.helpers import run as run_command
 from tests.training.distributed.jobs import parallel
 from tests.training.distributed.launch import assert_passed, fork_ranks
@@ -121,6 +121,24 @@ def test_optimizer_state_counts_while_the_weights_are_finite(tmp_path, optimizer
     state["optimizer"].state[state["model"].bias][key][0] = math.inf
 
     assert checked(tmp_path / "run", state) == (f"optimizer.state.1.{key}",)
+
+
+@pytest.mark.parametrize("recipe", ["fp32", "amp", "sgd", "sgd-amp"])
+def test_a_predictor_notices_one_bad_value_in_any_tensor_that_it_encodes(folder, recipe):
+    run = tiny(recipe)
+    run.step()
+    weight = run.model.head.weight
+    moments = [one for one in run.state["optimizer"].state[weight].values() if one.ndim]
+    with wdcp.Checkpointer(folder, run.state) as checkpoints:
+        for step, tensor in enumerate([weight.data, *moments], 1):
+            checkpoints.save(2 * step)
+            run.step()
+            good, tensor[-1, -1] = tensor[-1, -1].item(), -math.inf
+            checkpoints.save(2 * step + 1).result()
+            tensor[-1, -1] = good
+
+            assert checkpoints.stats.why_not_predicted is None
+            assert [len(one.non_finite) for one in catalog(folder).timeline[-2:]] == [0, 1]
 
 
 def test_a_detached_weight_counts_if_an_optimizer_without_state_steps_it(folder):

@@ -35,21 +35,23 @@ def digest(words: Sequence[Words]) -> bytes:
     return hasher.digest()
 
 
-def encode(recipe: Recipe, old: Sequence[Words], new: Sequence[Words]) -> bytes:
+def encode(recipe: Recipe, old: Sequence[Words], new: Sequence[Words]) -> tuple[bytes, list[int]]:
+    """Return the chunk's bytes, and the members that its predictors saw to be finite."""
     if recipe == RAW:
-        return b"".join(array.data for array in new)
-    packed = []
+        return b"".join(array.data for array in new), []
+    packed, finite = [], list[int]()
     for term in recipe:
-        packer, streams, count = _predict(term, old, new)
+        packer, streams, count, saw_finite = _predict(term, old, new)
         packed.append(packer.pack(streams, count))
-    return b"".join(packed)
+        finite += term.members if saw_finite else ()
+    return b"".join(packed), finite
 
 
 def estimate(recipe: Recipe, old: Sequence[Words], new: Sequence[Words]) -> float:
     """Estimate the bytes that `encode` needs, leaving out overheads that would dwarf a sample."""
     bits = 0.0
     for term in recipe:
-        packer, streams, count = _predict(term, old, new)
+        packer, streams, count, _ = _predict(term, old, new)
         bits += entropy(packer.streams[:streams], count)
     return bits / 8
 
@@ -90,13 +92,15 @@ def check_recipe(recipe: Recipe, pieces: Pieces) -> None:
             raise DamagedError(f"the recipe for {pieces[0].name!r} does not fit it")
 
 
-def _predict(term: Term, old: Sequence[Words], new: Sequence[Words]) -> tuple[Packer, int, int]:
+def _predict(
+    term: Term, old: Sequence[Words], new: Sequence[Words]
+) -> tuple[Packer, int, int, bool]:
     predictor, constants = _prepare(term)
     count = new[term.members[0]].size
     packer = _packer(count)
     members = [side[member] for side in (old, new) for member in term.members]
-    predictor.encode(*members, constants, packer.streams)
-    return packer, predictor.streams, count
+    finite = predictor.encode(*members, constants, packer.streams)
+    return packer, predictor.streams, count, bool(finite)
 
 
 @lru_cache(maxsize=1024)

@@ -12,6 +12,7 @@ from wdcp.codec.chunks import CHUNK_ELEMENTS
 from wdcp.codec.finite import is_finite
 from wdcp.codec.snapshot import Arrays, Snapshot
 from wdcp.codec.workers import Span, Workers, batches
+from wdcp.format.dtypes import Words
 from wdcp.format.part import (
     LENGTH,
     Bundle,
@@ -121,7 +122,6 @@ class PartEncoder:
 
     def _encode(self, span: Span, known: dict[Pieces, list[ChunkRef]]) -> Iterator[_Encoded]:
         pieces, recipe = span.pieces, None
-        checked = pieces[: self.snapshot.bundles[pieces].checked]
         new, old = self.snapshot.bundles[pieces].words, self.parent.arrays.get(pieces)
         before, changing = known.get(pieces), False
         for number in span.chunks:
@@ -130,15 +130,13 @@ class PartEncoder:
             old_words = chunks.cut(pieces, old.words, start, stop) if old else words
             # Whatever reads a chunk first waits for memory. Encoding can compute meanwhile and
             # hashing cannot, so encode first if the previous chunk had changed.
-            data = chunks.encode(recipe, old_words, words) if recipe and changing else None
+            encoded = chunks.encode(recipe, old_words, words) if recipe and changing else None
             digest = chunks.digest(words)
-            for piece, values in zip(checked, words, strict=False):
-                if not is_finite(values, piece.dtype):
-                    self.non_finite.add(piece)
             changing = not (
                 before and before[number].digest == digest and self._can_reuse(before[number])
             )
             if not changing:
+                self._check_finite(pieces, words, known_finite=[])
                 continue
             if recipe is None:
                 rest = start, span.chunks.stop * CHUNK_ELEMENTS
@@ -147,9 +145,14 @@ class PartEncoder:
                     chunks.cut(pieces, old.words, *rest) if old else None,
                     chunks.cut(pieces, new, *rest),
                 )
-            yield _Encoded(
-                pieces, number, recipe, digest, data or chunks.encode(recipe, old_words, words)
-            )
+            data, known_finite = encoded or chunks.encode(recipe, old_words, words)
+            self._check_finite(pieces, words, known_finite)
+            yield _Encoded(pieces, number, recipe, digest, data)
+
+    def _check_finite(self, pieces: Pieces, words: list[Words], known_finite: list[int]) -> None:
+        for member in range(self.snapshot.bundles[pieces].checked):
+            if member not in known_finite and not is_finite(words[member], pieces[member].dtype):
+                self.non_finite.add(pieces[member])
 
     def _can_reuse(self, ref: ChunkRef) -> bool:
         if self.parent.part:

@@ -1,8 +1,12 @@
-"""Finds NaN and infinity in a chunk, while the encoder has it in the CPU's cache."""
+"""Finds NaN and infinity in the values that are being saved.
+
+An optimizer's predictor checks its values as it encodes them, with `keep_largest`, which costs
+next to nothing. Other values take a pass of their own, while they are in the CPU's cache.
+"""
 
 import numpy as np
 
-from wdcp.codec.jit import Array, Word, kernel
+from wdcp.codec.jit import Array, Word, kernel, scalar, u32
 from wdcp.format.dtypes import Words
 from wdcp.format.numbers import as_numbers
 
@@ -13,6 +17,18 @@ _BITS = {
     "float16": (np.uint16(0x7FFF), 0x7C00),
 }
 _OTHER_FLOATS = ("float64", "float8", "complex", "bcomplex")
+
+
+@scalar
+def keep_largest(largest: Word, word: Word) -> Word:
+    """Fold a float32's bits into a running maximum, which starts at 0 and ignores the sign."""
+    return max(u32(largest), u32(word << 1))
+
+
+@scalar
+def all_finite(largest: Word) -> bool:
+    """Return whether all that `keep_largest` has seen was finite."""
+    return bool(largest < 0xFF000000)
 
 
 def is_finite(words: Words, dtype: str) -> bool:

@@ -11,6 +11,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from wdcp.codec.finite import all_finite, keep_largest
 from wdcp.codec.jit import (
     Array,
     Float,
@@ -103,13 +104,16 @@ def _decode_weights(p: Array, m1: Array, v1: Array, c: Array, words: Array) -> N
 @kernel
 def _encode(
     p0: Array, m0: Array, v0: Array, p1: Array, m1: Array, v1: Array, c: Array, streams: Array
-) -> None:
+) -> bool:
     k, out_m, out_v, out_p = _named(c), streams[0], streams[1], streams[2]
+    largest = u32(0)
     for i in range(p0.size):
         p, m, v, new_p, new_m, new_v = p0[i], real(m0[i]), v0[i], p1[i], m1[i], v1[i]
         out_m[i] = moment_to_word(new_m, guess(_idle_m(real(p), m, k)), 4)
         out_v[i] = residual(new_v, _next_v(v, _implied_gradient(m, real(new_m), k), k))
         out_p[i] = residual(new_p, _next_p(p, new_m, new_v, k))
+        largest = keep_largest(keep_largest(keep_largest(largest, new_p), new_m), new_v)
+    return all_finite(largest)
 
 
 @kernel
@@ -126,9 +130,10 @@ def _decode(ps: Array, ms: Array, vs: Array, c: Array, streams: Array) -> None:
 @kernel
 def _encode_short(
     p0: Array, m0: Array, v0: Array, p1: Array, m1: Array, v1: Array, c: Array, streams: Array
-) -> None:
+) -> bool:
     k, out_g, out_m, out_v, out_p = _named(c), streams[0], streams[1], streams[2], streams[3]
     headroom, unscale = as_byte(k.headroom), f32(1) / k.scale
+    largest = u32(0)
     for i in range(p0.size):
         p, m, v, new_p, new_m, new_v = p0[i], real(m0[i]), v0[i], p1[i], m1[i], v1[i]
         unscaled = f32(fma(-k.l2, real(p), _implied_gradient(m, real(new_m), k)) * unscale)
@@ -140,6 +145,8 @@ def _encode_short(
         out_m[i] = residual(new_m, guess(_next_m(m, g, k)))
         out_v[i] = residual(new_v, _next_v(v, g, k))
         out_p[i] = residual(new_p, _next_p(p, new_m, new_v, k))
+        largest = keep_largest(keep_largest(keep_largest(largest, new_p), new_m), new_v)
+    return all_finite(largest)
 
 
 @kernel

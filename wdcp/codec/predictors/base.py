@@ -22,7 +22,8 @@ class Predictor:
     """
 
     name: str
-    encode: Callable[..., None]
+    # It may return True to say that all the new values are finite, which saves checking them.
+    encode: Callable[..., bool | None]
     decode: Callable[..., None]
     # The dtype of each piece, or None if any dtype will do.
     dtypes: tuple[str | None, ...]

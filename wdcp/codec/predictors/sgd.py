@@ -6,6 +6,7 @@ As with Adam, `SGD` stores the new momentum, and `SGD_SHORT` stores a short grad
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
+from wdcp.codec.finite import all_finite, keep_largest
 from wdcp.codec.jit import (
     Array,
     Float,
@@ -75,12 +76,15 @@ def _next_p(p0: Word, m1: Word, g: Float, k: Constants) -> Word:
 
 
 @kernel
-def _encode(p0: Array, m0: Array, p1: Array, m1: Array, c: Array, streams: Array) -> None:
+def _encode(p0: Array, m0: Array, p1: Array, m1: Array, c: Array, streams: Array) -> bool:
     k, out_m, out_p = _named(c), streams[0], streams[1]
+    largest = u32(0)
     for i in range(p0.size):
         p, m, new_p, new_m = p0[i], m0[i], p1[i], m1[i]
         out_m[i] = moment_to_word(new_m, _idle_m(p, m, k), 4)
         out_p[i] = residual(new_p, _next_p(p, new_m, _implied_gradient(m, new_m, k), k))
+        largest = keep_largest(keep_largest(largest, new_p), new_m)
+    return all_finite(largest)
 
 
 @kernel
@@ -96,9 +100,10 @@ def _decode(ps: Array, ms: Array, c: Array, streams: Array) -> None:
 
 
 @kernel
-def _encode_short(p0: Array, m0: Array, p1: Array, m1: Array, c: Array, streams: Array) -> None:
+def _encode_short(p0: Array, m0: Array, p1: Array, m1: Array, c: Array, streams: Array) -> bool:
     k, out_g, out_m, out_p = _named(c), streams[0], streams[1], streams[2]
     unscale = f32(1) / k.scale
+    largest = u32(0)
     for i in range(p0.size):
         p, m, new_p, new_m = p0[i], m0[i], p1[i], m1[i]
         unscaled = f32(fma(-k.l2, real(p), _implied_gradient(m, new_m, k)) * unscale)
@@ -108,6 +113,8 @@ def _encode_short(p0: Array, m0: Array, p1: Array, m1: Array, c: Array, streams:
         out_g[i] = word
         out_m[i] = residual(new_m, _next_m(m, g, k))
         out_p[i] = residual(new_p, _next_p(p, new_m, g, k))
+        largest = keep_largest(keep_largest(largest, new_p), new_m)
+    return all_finite(largest)
 
 
 @kernel
