@@ -9,28 +9,28 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
-from wdcp.errors import MismatchError
+from wdcp import MismatchError
+from wdcp.integrations.lightning._entries import State, logger
 from wdcp.integrations.toolkit import RandomState
-from wdcp.training.save.flatten import is_stateful
 
 _HINT = 'Build the loaders as they were, or pass skip="data" to start the epoch again.'
 
 
-class Data:
+class DataPosition:
     def __init__(self, trainer: Trainer) -> None:
         self._trainer, self._loop = trainer, trainer.fit_loop
         self._random = RandomState(self._loaders, _HINT)
         self.has_validated = False
         # The epoch and the random states in which the loaders were made.
-        self._built: tuple[int, dict[str, Any]] | None = None
-        self._at_start: dict[str, Any] = {}
+        self._built: tuple[int, State] | None = None
+        self._at_start: State = {}
         # For each loader that has run out and begun again: the last fetch at which it did.
-        self._cycles: dict[int, tuple[int, dict[str, Any]]] = {}
-        self._saved: dict[str, Any] | None = None
+        self._cycles: dict[int, tuple[int, State]] = {}
+        self._saved: State | None = None
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> State:
         fetcher, loaders = self._loop._data_fetcher, self._loaders()
-        stateful = all(map(is_stateful, loaders))
+        stateful = all(map(_is_stateful, loaders))
         return {
             "ranks": self._trainer.world_size,
             "has_validated": self.has_validated,
@@ -45,8 +45,11 @@ class Data:
             "ahead": getattr(fetcher, "batches", []) if stateful else [],
         }
 
-    def restore(self, saved: dict[str, Any]) -> None:
-        """Make the loaders as they were made. Their position is set later, after some hooks."""
+    def restore(self, saved: State) -> None:
+        """Build the loaders in their saved epoch and random states. The position is set later."""
+        if not saved:
+            logger.warning("This step was saved without a data position. Its epoch starts again.")
+            return
         if saved["ranks"] != self._trainer.world_size:
             raise MismatchError(
                 f"The data position was saved at a world size of {saved['ranks']}, and is resumed "
@@ -62,7 +65,7 @@ class Data:
         if self.has_validated:
             self._start_validation_workers()
 
-    def build(self, build: Callable[[], None]) -> None:
+    def build_loaders(self, build: Callable[[], None]) -> None:
         if self._saved:
             return  # A reload that is due has to wait for the saved random states.
         if self._loop._combined_loader is None or self._loop._should_reload_train_dl:
@@ -83,7 +86,7 @@ class Data:
         self._saved = None
 
     def return_to_batch(self, start: Callable[[Any], None], fetcher: Any) -> bool:
-        """Start the epoch and skip what was used. False if no position was loaded."""
+        """Start the epoch and skip the used batches. Return False if no position was loaded."""
         saved, self._saved = self._saved, None
         if not saved:
             return False
@@ -101,34 +104,33 @@ class Data:
         self._random.set_generators(saved["generators"])
         return True
 
-    def close(self) -> None:
-        """Lightning stops only the validation workers that it has used."""
+    def stop_validation_workers(self) -> None:
+        """Stop the workers that `restore` started. Lightning stops only those that it has used."""
         validation = self._loop.epoch_loop.val_loop
         if validation._data_fetcher is None and validation._combined_loader is not None:
             validation._combined_loader.reset()
 
-    def _replay(self, saved: dict[str, Any], fetcher: Any) -> None:
-        cycles = dict(saved["cycles"].values())
+    def _replay(self, saved: State, fetcher: Any) -> None:
+        first = fetcher.fetched  # This is 1 if Lightning has read a batch ahead.
+        states = {fetch - first: random for fetch, random in saved["cycles"].values()}
         # A `training_step` that takes `dataloader_iter` fetches through this wrapper.
         batches = getattr(fetcher, "iterator_wrapper", fetcher)
-        while fetcher.fetched < saved["fetched"]:
-            if fetcher.fetched in cycles:
-                self._random.set(cycles[fetcher.fetched])
-            if next(batches, None) is None:
-                raise MismatchError(
-                    f"The run was saved {saved['fetched']} batches into an epoch, and the data now "
-                    f"ends after {fetcher.fetched}. {_HINT}"
-                )
+        self._random.replay(batches, saved["fetched"] - first, states)
+        if fetcher.fetched < saved["fetched"]:
+            raise MismatchError(
+                f"The run was saved {saved['fetched']} batches into an epoch, and the data now "
+                f"ends after {fetcher.fetched}. {_HINT}"
+            )
 
-    def _load_loaders(self, saved: dict[str, Any], fetcher: Any) -> None:
-        if sum(map(is_stateful, self._loaders())) != len(saved["loaders"]):
+    def _load_loaders(self, saved: State, fetcher: Any) -> None:
+        if sum(map(_is_stateful, self._loaders())) != len(saved["loaders"]):
             raise MismatchError(f"The run was saved with other kinds of loader. {_HINT}")
         fetcher.combined_loader._load_state_dicts(saved["loaders"])
         fetcher.iterator = iter(fetcher.combined_loader)
         fetcher.fetched, fetcher.batches = saved["fetched"], saved["ahead"]
 
     def _watch_cycles(self, fetcher: Any) -> None:
-        """A shorter loader is shuffled anew within the epoch. The loop resets these two hooks."""
+        """Record the random states in which a shorter loader starts again, until the epoch ends."""
         start, stop = fetcher._start_profiler, fetcher._stop_profiler
         before: list[Any] = []
 
@@ -146,7 +148,7 @@ class Data:
         fetcher._start_profiler, fetcher._stop_profiler = before_fetch, after_fetch
 
     def _start_validation_workers(self) -> None:
-        """Persistent workers draw a seed when they start, which only the first validation did."""
+        """Start persistent workers now. They draw a seed, which only the first validation did."""
         validation = self._loop.epoch_loop.val_loop
         self._trainer.validating = True
         validation.setup_data()
@@ -157,3 +159,7 @@ class Data:
 
     def _loaders(self) -> list[Any]:
         return list(self._loop._combined_loader.flattened)
+
+
+def _is_stateful(loader: Any) -> bool:
+    return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")

@@ -1,17 +1,17 @@
 """Saving and resuming Lightning's `Trainer`. `docs/lightning.md` describes it."""
 
-from collections.abc import Callable, Iterable
+import os
+from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy
 
-from wdcp.errors import UsageError
-from wdcp.integrations._lightning.fit import Fit
-from wdcp.integrations._patching import wrapped
-from wdcp.repository.url import Location
-from wdcp.training.options import as_names
+from wdcp import UsageError
+from wdcp.integrations.lightning._exact import ExactFit
+from wdcp.integrations.lightning._fit import Fit
+from wdcp.integrations.lightning._private_names import check_private_names
 
 __all__ = ["WdcpCheckpoint"]
 
@@ -22,9 +22,11 @@ class WdcpCheckpoint(Callback):  # type: ignore[misc]
     It takes the options of `Checkpointer` and of `steps()`, and the `skip` of `resume()`.
     """
 
-    def __init__(self, url: Location, *, skip: str | Iterable[str] = (), **options: Any) -> None:
-        self._url, self._skip, self._options = url, as_names(skip), options
-        self._attached = ExitStack()
+    def __init__(
+        self, url: str | os.PathLike[str], *, skip: str | Iterable[str] = (), **options: Any
+    ) -> None:
+        self._url, self._options, self._cleanup = url, options, ExitStack()
+        self._skip = [skip] if isinstance(skip, str) else list(skip)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit" and isinstance(trainer.strategy, DeepSpeedStrategy | FSDPStrategy):
@@ -34,16 +36,12 @@ class WdcpCheckpoint(Callback):  # type: ignore[misc]
             )
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        def run(loop: Callable[[], None]) -> None:
-            Fit(trainer, self._url, self._options).run(loop, self._skip)
-
         if not trainer.fast_dev_run:
-            self._attached.enter_context(wrapped(trainer.fit_loop, "run", run))
+            kind = ExactFit if check_private_names(trainer) else Fit
+            kind(trainer, self._url, self._skip, self._options, self._cleanup).attach()
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._attached.close()
+        self._cleanup.close()
 
-    def on_exception(
-        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
-    ) -> None:
-        self._attached.close()
+    def on_exception(self, trainer: Trainer, _: LightningModule, exception: BaseException) -> None:
+        self._cleanup.__exit__(type(exception), exception, exception.__traceback__)

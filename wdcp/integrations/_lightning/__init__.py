@@ -1,1 +1,0 @@
-"""The parts of `WdcpCheckpoint`. All that reaches into Lightning's private names is here."""

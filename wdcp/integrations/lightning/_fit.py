@@ -1,0 +1,135 @@
+"""Saving and resuming one call of `Trainer.fit`, from public hooks.
+
+A step is saved after its validation, its schedulers and any end of an epoch. The first public hook
+after those starts the next batch or epoch. None can set the data position, so it is not saved.
+"""
+
+import os
+import signal
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from lightning.pytorch import Callback, Trainer
+
+from wdcp import Checkpointer
+from wdcp.integrations.lightning import _entries as entries
+from wdcp.integrations.lightning._entries import State
+from wdcp.integrations.toolkit import numeric_metrics, split_options
+
+
+@dataclass
+class Entry:
+    """An entry of the state. It keeps what a resume loads, so that `Fit` can apply it in order."""
+
+    read: Callable[[], State]
+    apply: Callable[[State], None]
+    saved: State | None = None
+    resumed: bool = False
+
+    def state_dict(self) -> State:
+        return self.read() if self.resumed else {}
+
+    def load_state_dict(self, state: State) -> None:
+        self.saved = state
+
+
+@dataclass(eq=False, repr=False)
+class Fit(Callback):  # type: ignore[misc]
+    """The callback that `WdcpCheckpoint` adds to the trainer until `cleanup` is closed."""
+
+    trainer: Trainer
+    url: str | os.PathLike[str]
+    skip: list[str]
+    options: dict[str, Any]
+    cleanup: ExitStack
+
+    def attach(self) -> None:
+        """Go first among the callbacks, so that a step is saved before another one changes it."""
+        trainer = self.trainer
+        self.cleanup.callback(setattr, trainer, "callbacks", trainer.callbacks)
+        trainer.callbacks = [self, *trainer.callbacks]
+        self._entries = {
+            "layout": Entry(partial(entries.layout, trainer), partial(entries.set_modes, trainer)),
+            "progress": Entry(
+                lambda: entries.at_epoch_start(entries.progress(trainer)),
+                lambda saved: entries.set_progress(trainer, entries.at_epoch_start(saved)),
+            ),
+            "extras": Entry(partial(entries.extras, trainer), partial(entries.set_extras, trainer)),
+            "metrics": Entry(
+                partial(entries.latest_metrics, trainer),
+                partial(entries.set_latest_metrics, trainer),
+            ),
+            "data": Entry(dict, lambda saved: None),
+            "stopped": Entry(
+                lambda: {"should_stop": bool(trainer.should_stop)},
+                partial(entries.set_stopped, trainer),
+            ),
+        }
+        self._sigterm_handler = signal.getsignal(signal.SIGTERM)  # Lightning is about to set one.
+        self._validated = self._ended = self._just_stepped = False
+
+    def on_train_start(self, *_: Any) -> None:
+        self._resume()
+
+    def on_train_epoch_start(self, *_: Any) -> None:
+        self._finish_step(ends_epoch=True)
+
+    def on_train_batch_start(self, *_: Any) -> None:
+        self._finish_step()
+
+    def on_validation_start(self, *_: Any) -> None:
+        self._validated = not self.trainer.sanity_checking
+
+    def on_train_end(self, *_: Any) -> None:
+        if self.trainer.global_step != self._counted:
+            self._finish_step(ends_epoch=True)
+        self._end()
+
+    def _resume(self) -> None:
+        self._state = entries.live(self.trainer) | self._entries
+        options, loop_options = split_options(self.options)
+        self._checkpoints = Checkpointer(self.url, self._state, **options)
+        self.cleanup.enter_context(self._checkpoints)
+        # Fine-tuning adds parameter groups as it goes, and a new optimizer lacks them.
+        if "layout" not in self.skip and (preview := self._checkpoints.peek("layout")):
+            entries.add_groups(self.trainer, preview.state.get("layout", {}))
+        if self._checkpoints.resume(self.skip):
+            self._apply_entries()
+        for entry in self._entries.values():
+            entry.saved, entry.resumed = None, True
+        self._counted, self._logged = self.trainer.global_step, dict(self.trainer.callback_metrics)
+        # Lightning's own handler would end the loop before the step is saved.
+        catches_sigterm = signal.SIGTERM in loop_options.get("signals", [signal.SIGTERM])
+        if catches_sigterm and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, self._sigterm_handler or signal.SIG_DFL)
+        self._checkpoints.start_loop(**loop_options)
+
+    def _apply_entries(self) -> None:
+        for entry in self._entries.values():
+            if entry.saved is not None:
+                entry.apply(entry.saved)
+
+    def _finish_step(self, *, ends_epoch: bool = False) -> bool:
+        """Count a step if an optimizer has stepped since the last call, and return whether so."""
+        self._just_stepped = self.trainer.global_step != self._counted
+        if self._just_stepped:
+            save = self._validated or (ends_epoch and bool(self.options.get("keep_best")))
+            self._counted, self._validated = self.trainer.global_step, False
+            self._state.update(entries.live(self.trainer))
+            self._checkpoints.step_done(self._new_metrics(), save=save)
+        return self._just_stepped
+
+    def _end(self) -> None:
+        if not self._ended:
+            self._ended = True
+            self._checkpoints.end_loop(self._new_metrics(), changed=not self._just_stepped)
+
+    def _new_metrics(self) -> dict[str, float]:
+        """Return what was logged since the last call. An old score would mislead `keep_best`."""
+        before, self._logged = self._logged, dict(self.trainer.callback_metrics)
+        new = {name: one for name, one in self._logged.items() if one is not before.get(name)}
+        return numeric_metrics(new)
