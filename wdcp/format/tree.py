@@ -7,8 +7,14 @@ and all other values are handled by a callback.
 import builtins
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import PosixPath, PurePosixPath
+from datetime import date, datetime, time, timedelta, timezone
+from decimal import Decimal
+from fractions import Fraction
+from operator import attrgetter
+from pathlib import PosixPath, PurePosixPath, PureWindowsPath
 from typing import Any, TypeAlias
+from uuid import UUID
+from zoneinfo import ZoneInfo
 
 from wdcp.errors import DamagedError, UnstorableError, VersionError, WdcpError
 from wdcp.format.limits import MAX_NESTING
@@ -18,7 +24,7 @@ Path = tuple[object, ...]
 FlattenOther = Callable[[Any, Path], Node]
 BuildOther = Callable[[str, list[Any]], Any]
 
-TENSOR, OBJECT, PICKLE = "tensor", "object", "pickle"
+TENSOR, OBJECT, INSTANCE, PICKLE = "tensor", "object", "instance", "pickle"
 # The keys at the root of a part's tree. The last lists the buffers that DDP broadcasts.
 STATE, RANDOM, LEADING = "state", "random", "leading"
 
@@ -27,6 +33,8 @@ _MAPPINGS: dict[str, type] = {"dict": dict, "ordered": OrderedDict, "counter": C
 _TAGS = {kind: tag for tag, kind in (_SEQUENCES | _MAPPINGS).items()}
 _FACTORIES = {None: None} | {kind: kind.__name__ for kind in (dict, list, set, int, float, str)}
 _ATOMS = frozenset((type(None), bool, float, bytes))
+_DAY = ("year", "month", "day")
+_CLOCK = ("hour", "minute", "second", "microsecond", "tzinfo")
 # For each of these types: its tag, and a function that returns its constructor's arguments.
 _VALUE_TYPES: dict[type, tuple[str, Callable[[Any], tuple[Any, ...]]]] = {
     complex: ("complex", lambda value: (value.real, value.imag)),
@@ -35,11 +43,24 @@ _VALUE_TYPES: dict[type, tuple[str, Callable[[Any], tuple[Any, ...]]]] = {
     slice: ("slice", lambda value: (value.start, value.stop, value.step)),
     PosixPath: ("path", lambda value: (str(value),)),
     PurePosixPath: ("purepath", lambda value: (str(value),)),
+    PureWindowsPath: ("windowspath", lambda value: (str(value),)),
+    date: ("date", attrgetter(*_DAY)),
+    time: ("time", attrgetter("fold", *_CLOCK)),
+    datetime: ("datetime", attrgetter("fold", *_DAY, *_CLOCK)),
+    timedelta: ("timedelta", attrgetter("days", "seconds", "microseconds")),
+    timezone: ("timezone", lambda value: value.__getinitargs__()),
+    ZoneInfo: ("zoneinfo", lambda value: (value.key,)),
+    Decimal: ("decimal", lambda value: (str(value),)),
+    Fraction: ("fraction", Fraction.as_integer_ratio),
+    UUID: ("uuid", lambda value: (value.hex,)),
 }
 _BUILDERS: dict[str, Callable[..., Any]] = {
     tag: kind for kind, (tag, _) in _VALUE_TYPES.items()
 } | {
     "bytearray": lambda data: bytearray(memoryview(data)),
+    "time": lambda fold, *fields: time(*fields).replace(fold=fold),
+    "datetime": lambda fold, *fields: datetime(*fields).replace(fold=fold),
+    "fraction": lambda numerator, denominator: Fraction(numerator, denominator),
     "int": lambda digits: int(digits, 16),
     "str": lambda data: data.decode(errors="surrogatepass"),
     "deque": lambda maxlen, *items: deque(items, maxlen),
@@ -122,7 +143,7 @@ def build(node: Node, other: BuildOther) -> Any:
         return _BUILDERS[tag](*children) if tag in _BUILDERS else other(tag, children)
     except WdcpError:  # Some of our errors are also ValueErrors, but do not mean damage.
         raise
-    except (TypeError, ValueError, LookupError, AttributeError, OverflowError) as error:
+    except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
         raise DamagedError(f"The checkpoint holds a malformed {tag}: {error}") from error
 
 

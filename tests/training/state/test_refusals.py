@@ -2,7 +2,7 @@
 
 import enum
 import os
-from collections import defaultdict, namedtuple
+from collections import namedtuple
 from types import SimpleNamespace
 
 import numpy as np
@@ -60,11 +60,10 @@ REFUSED = {
     "invalid_sparse": (unsorted_csr, "Sort its indices"),
     "many_dimensions": (lambda: torch.ones([1] * 33), "Reshape"),
     "vast_and_empty": (lambda: torch.empty(0, 1 << 60), "Reshape"),
-    "object": (SimpleNamespace, "allow_pickle"),
+    "object": (object, "allow_pickle"),
     "function": (lambda: print, "allow_pickle"),
-    "namedtuple": (lambda: Pair(1, 2), "allow_pickle"),
-    "enum": (lambda: Colour.RED, "allow_pickle"),
-    "factory": (lambda: defaultdict(lambda: 1), "allow_pickle"),
+    "function_in_data": (lambda: SimpleNamespace(hook=print), "allow_pickle"),
+    "extension_type": (lambda: torch.ones(1).max(0), "allow_pickle"),
     "object_array": (lambda: np.array([None]), "allow_pickle"),
     "masked_array": (lambda: np.ma.array([1], mask=[True]), "allow_pickle"),
     "reordered_fields": (lambda: np.zeros(1, "i4,i4")[["f1", "f0"]], "allow_pickle"),

@@ -1,21 +1,25 @@
 """Putting saved values into a live state, after checking that all of them fit."""
 
+import copy
+import operator
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Hashable, Mapping, MutableMapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, MutableMapping
 from functools import partial
 from typing import Any
 
 from wdcp.errors import MismatchError
 from wdcp.format.tree import Path, dotted
+from wdcp.training import instances
 from wdcp.training.adapters import active_adapters
 from wdcp.training.adapters.base import SavedObject
-from wdcp.training.save.flatten import is_stateful
+from wdcp.training.instances import Instance
+from wdcp.training.save.flatten import is_stateful, state_of
 
 _PROBLEMS_SHOWN = 12
+_NOT_SAVED = "in the state, but was not saved"
+_ATOMS = (int, float, str, bool, bytes, type(None))
 _SEQUENCES = (list, tuple, deque)
-# Any other subclass of these was pickled, and is assigned whole.
 _CONTAINERS = (*_SEQUENCES, set, dict, OrderedDict, Counter, defaultdict)
-_IN_PLACE = object()
 
 
 class LoadPlan:
@@ -53,7 +57,16 @@ def plan_load(
 ) -> LoadPlan:
     """Return the plan that loads the entries with these names, or raise if they do not fit."""
     plan = LoadPlan()
-    _plan_entries(live, saved, names, (), plan)
+    for name in names:
+        if name not in saved:
+            plan.reject((name,), _NOT_SAVED)
+            continue
+        value = _plan(live.get(name), saved[name], (name,), plan)
+        if name not in live or value is not live[name]:
+            if isinstance(live, MutableMapping):
+                plan.actions.append(partial(live.__setitem__, name, value))
+            else:
+                plan.reject((name,), f"a plain value, and a {type(live).__name__} cannot take one")
     if problems := plan.problems:
         if len(problems) > _PROBLEMS_SHOWN:
             problems[_PROBLEMS_SHOWN:] = [f"and {len(problems) - _PROBLEMS_SHOWN} more"]
@@ -64,62 +77,141 @@ def plan_load(
     return plan
 
 
-def _plan_entries(live: Any, saved: Any, keys: Any, path: Path, plan: LoadPlan) -> None:
-    for key in keys:
-        inner = (*path, key)
-        if isinstance(saved, Mapping) and key not in saved:
-            plan.reject(inner, "in the state, but was not saved")
-            continue
-        current = live.get(key) if isinstance(live, Mapping) else live[key]
-        if (value := _plan(current, saved[key], inner, plan)) is _IN_PLACE:
-            continue
-        if isinstance(live, MutableMapping | list | deque):
-            plan.actions.append(partial(live.__setitem__, key, value))
-        else:
-            plan.reject(inner, f"a plain value, and a {type(live).__name__} cannot take one")
-
-
 def _plan(live: Any, saved: Any, path: Path, plan: LoadPlan) -> Any:
-    """Plan to load `saved` in place. If that is impossible, return the value to replace `live`."""
-    if is_stateful(live) and isinstance(saved, Mapping):
-        saved = SavedObject(type(saved).__name__, saved)  # A bare `state_dict`, as from an import.
-    adapters = active_adapters().values()
-    if any(adapter.objects.plan_load(live, saved, path, plan) for adapter in adapters):
-        return _IN_PLACE
-    if is_stateful(live) and isinstance(saved, SavedObject):
-        plan.actions.append(partial(live.load_state_dict, saved.state))
-    elif isinstance(saved, SavedObject) or is_stateful(live):
-        was = saved.kind if isinstance(saved, SavedObject) else type(saved).__name__
-        now = "missing" if live is None else f"a {type(live).__name__}"
-        plan.reject(path, f"saved as a {was}, but is now {now}")
-    elif contains(live, _is_live) or contains(saved, lambda value: isinstance(value, SavedObject)):
-        return _plan_container(live, saved, path, plan)
-    elif _can_refill(live, saved):
-        # The script may hold this list or dict under another name too, so it keeps its identity.
-        plan.actions.append(partial(_refill, live, saved))
-    else:
+    """Plan to load one value. Return `live` if it is loaded in place, or else its replacement."""
+    if is_stateful(live) or isinstance(saved, SavedObject):
+        _plan_object(live, saved, path, plan)
+        return live
+    if _is_placeholder(live, saved):
+        return _beside(live, saved)
+    if _plan_by_adapter(live, saved, path, plan):
+        return live
+    if type(live) is type(saved) and type(live) not in _CONTAINERS:
+        return _plan_instance(live, saved, path, plan)
+    if _holds_live(live, saved) or (_is_same_container(live, saved) and _holds_data(live, saved)):
+        saved = _merge(live, saved, path, plan)
+    if not _is_same_container(live, saved):
         return saved
-    return _IN_PLACE
+    if type(live) is tuple:
+        return live if len(live) == len(saved) and all(map(operator.is_, live, saved)) else saved
+    # The script may hold this list or dict under another name too, so it keeps its identity.
+    plan.actions.append(partial(_refill, live, saved))
+    return live
 
 
-def _plan_container(live: Any, saved: Any, path: Path, plan: LoadPlan) -> Any:
-    if isinstance(live, dict) and isinstance(saved, dict):
-        _plan_entries(live, saved, {**live, **saved}, path, plan)
-    elif type(live) not in _SEQUENCES or type(saved) not in _SEQUENCES or len(live) != len(saved):
-        plan.reject(path, f"saved as {_describe(saved)}, but is now {_describe(live)}")
-    elif type(live) is tuple:
-        # A tuple cannot change, so build a new one from the live objects and the saved values.
-        new = [_plan(item, saved[at], (*path, at), plan) for at, item in enumerate(live)]
-        if any(item is not _IN_PLACE for item in new):
-            return tuple(a if b is _IN_PLACE else b for a, b in zip(live, new, strict=True))
-    else:
-        _plan_entries(live, saved, range(len(live)), path, plan)
-    return _IN_PLACE
+def _plan_by_adapter(live: Any, saved: Any, path: Path, plan: LoadPlan) -> bool:
+    adapters = active_adapters().values()
+    return any(adapter.objects.plan_load(live, saved, path, plan) for adapter in adapters)
 
 
-def _describe(value: Any) -> str:
-    length = f" of {len(value)}" if isinstance(value, _SEQUENCES) else ""
-    return "missing" if value is None else f"a {type(value).__name__}{length}"
+def _plan_object(live: Any, saved: Any, path: Path, plan: LoadPlan) -> None:
+    """Plan to load an object that has a `state_dict`."""
+    if is_stateful(saved):  # A pickled copy, which is bound to copies of all that it refers to.
+        saved = SavedObject(type(saved).__name__, state_of(saved, path))
+    elif isinstance(saved, Mapping):  # A bare `state_dict`, as from an import.
+        saved = SavedObject(type(saved).__name__, saved)
+    if not (is_stateful(live) and isinstance(saved, SavedObject)):
+        was = saved.kind if isinstance(saved, SavedObject) else type(saved).__name__
+        hint = ". Build it before resuming" if live is None else ""
+        plan.reject(path, f"saved as a {was}, but is now {_describe(live)}{hint}")
+        return
+    if contains(saved.state, _needs_live):
+        saved = saved._replace(state=_link(state_of(live, path), saved.state, path, plan))
+    if not _plan_by_adapter(live, saved, path, plan):
+        plan.actions.append(partial(live.load_state_dict, saved.state))
+
+
+def _link(live: Any, saved: Any, path: Path, plan: LoadPlan) -> Any:
+    """Return a saved `state_dict` in which each nested object is the live one, loaded in place."""
+    if _needs_live(saved) and (isinstance(saved, SavedObject) or type(live) is type(saved)):
+        value = _plan(live, saved, path, plan)
+        # The owner may clear its own dict before it copies from the one that it is given.
+        if isinstance(saved, defaultdict):
+            value = defaultdict(live.default_factory)
+            plan.actions.append(partial(value.update, live))
+        return value
+    if is_stateful(saved) or not contains(saved, _needs_live):
+        return saved
+    items = _items(live)
+    linked = {
+        key: _link(items.get(key), item, (*path, key), plan) for key, item in _items(saved).items()
+    }
+    return _with_items(saved, linked)
+
+
+def _plan_instance(live: Any, saved: Any, path: Path, plan: LoadPlan) -> Any:
+    """Plan to load a dataclass or the like, so that the live objects within it stay."""
+    old, new = instances.take_apart(live), instances.take_apart(saved)
+    if not (old and new) or not (instances.is_mutable(live) or _holds_live(live, saved)):
+        return saved
+    content, attributes = new.content, new.attributes or {}
+    if _holds_live(old.content, content) or _holds_data(old.content, content):
+        content = _merge(old.content, content, path, plan, resizable=True)
+    # A field that the class has gained since the save keeps its live value.
+    current = old.attributes or {}
+    shared = {name: value for name, value in current.items() if name in attributes}
+    merged = Instance(
+        new.name, content, current | _merge(shared, attributes, path, plan, resizable=True)
+    )
+    if not instances.is_mutable(live):
+        return instances.rebuild(merged, type(live))
+    plan.actions.append(partial(instances.fill, live, merged))
+    return live
+
+
+def _merge(live: Any, saved: Any, path: Path, plan: LoadPlan, *, resizable: bool = False) -> Any:
+    """Plan each item of a container, and return a new container with what should stand in it.
+
+    The saved container may have grown. With `resizable`, so may the tensors in it.
+    """
+    both_dicts = isinstance(live, dict) and isinstance(saved, dict)
+    both_sequences = type(live) in _SEQUENCES and type(saved) in _SEQUENCES
+    strict = _holds_live(live, saved)
+    if not (both_dicts or both_sequences) or (strict and both_sequences and len(live) > len(saved)):
+        if strict:
+            plan.reject(path, f"saved as {_describe(saved)}, but is now {_describe(live)}")
+        return saved
+    items, saved_items, merged, seen = _items(live), _items(saved), {}, set()
+    for key in [key for key in items if key not in saved_items] if strict else ():
+        plan.reject((*path, key), _NOT_SAVED)
+    for key, item in saved_items.items():
+        current = items.get(key)
+        if key not in items and _lacks_factory(item) and getattr(live, "default_factory", None):
+            current = live.default_factory()
+        elif id(current) in seen and not _is_live(current):
+            current = None  # As in `[Stats()] * 4`, where one object cannot take four values.
+        seen.add(id(items.get(key)))
+        if resizable and _is_placeholder(current, item, any_shape=True):
+            merged[key] = _beside(current, item)
+        else:
+            merged[key] = _plan(current, item, (*path, key), plan)
+    return _with_items(live if strict else saved, merged)
+
+
+def children_of(value: Any) -> Iterable[Any]:
+    """Return the values directly within a container or a data object."""
+    if type(value) in _CONTAINERS:
+        return () if type(value) is set else value.values() if isinstance(value, dict) else value
+    if isinstance(value, SavedObject) or is_stateful(value):
+        return ()
+    parts = instances.take_apart(value)
+    return (parts.content, parts.attributes) if parts else ()
+
+
+def contains(value: Any, wanted: Callable[[Any], bool]) -> bool:
+    """Return whether a container holds, at any depth, a value for which `wanted` is true."""
+    children = (child for child in children_of(value) if type(child) not in _ATOMS)
+    return any(wanted(child) or contains(child, wanted) for child in children)
+
+
+def _holds_live(live: Any, saved: Any) -> bool:
+    """Return whether there is something within these that can only be loaded in place."""
+    return contains(live, _is_live) or contains(saved, lambda item: isinstance(item, SavedObject))
+
+
+def _holds_data(live: Any, saved: Any) -> bool:
+    """Return whether there is something within these that is better loaded in place."""
+    return contains(live, instances.is_mutable) or contains(saved, _lacks_factory)
 
 
 def _is_live(value: Any) -> bool:
@@ -128,23 +220,59 @@ def _is_live(value: Any) -> bool:
     )
 
 
-def contains(value: Any, wanted: Callable[[Any], bool]) -> bool:
-    """Return whether a container holds, at any depth, a value for which `wanted` is true."""
-    if type(value) not in _CONTAINERS or type(value) is set:
+def _needs_live(saved: Any) -> bool:
+    return isinstance(saved, SavedObject) or is_stateful(saved) or _lacks_factory(saved)
+
+
+def _lacks_factory(saved: Any) -> bool:
+    """A `defaultdict`'s own function is not saved, so it has to come from the live one."""
+    return isinstance(saved, defaultdict) and not saved.default_factory
+
+
+def _is_placeholder(live: Any, saved: Any, *, any_shape: bool = False) -> bool:
+    """Return whether a live tensor stands in for one that grew, and is to be replaced by it."""
+    if type(live) is not type(saved) or not hasattr(live, "shape") or live.shape == saved.shape:
         return False
-    children = value.values() if isinstance(value, dict) else value
-    return any(wanted(child) or contains(child, wanted) for child in children)
+    return (any_shape or 0 in live.shape) and not getattr(live, "requires_grad", False)
 
 
-def _can_refill(live: Any, saved: Any) -> bool:
+def _beside(live: Any, saved: Any) -> Any:
+    """Return a saved tensor on the live one's device."""
+    return saved.to(live.device) if hasattr(saved, "to") else saved
+
+
+def _is_same_container(live: Any, saved: Any) -> bool:
     return (
         type(live) is type(saved)
         and type(live) in _CONTAINERS
-        and type(live) is not tuple
         and getattr(live, "maxlen", None) == getattr(saved, "maxlen", None)
     )
 
 
+def _items(container: Any) -> dict[Any, Any]:
+    """Return what a container or a data object holds, by key, position or part."""
+    return container if isinstance(container, dict) else dict(enumerate(children_of(container)))
+
+
+def _with_items(like: Any, items: dict[Any, Any]) -> Any:
+    """Undo `_items`, as a new container of the same kind as `like`."""
+    if type(like) in (list, tuple):
+        return type(like)(items.values())
+    if isinstance(like, dict | deque):
+        _refill(new := copy.copy(like), items if isinstance(like, dict) else items.values())
+        return new
+    return instances.rebuild(Instance("", *items.values()), type(like))
+
+
 def _refill(live: Any, saved: Any) -> None:
     live.clear()
-    (live.extend if isinstance(live, list | deque) else live.update)(saved)
+    if isinstance(live, dict):
+        for key, item in saved.items():  # `Counter.update` would add.
+            live[key] = item
+    else:
+        (live.update if isinstance(live, set) else live.extend)(saved)
+
+
+def _describe(value: Any) -> str:
+    length = f" of {len(value)}" if isinstance(value, _SEQUENCES) else ""
+    return "missing" if value is None else f"a {type(value).__name__}{length}"

@@ -1,8 +1,12 @@
 """Turning a checkpoint's tree and arrays back into Python values."""
 
+import logging
 import pickle
-from collections import OrderedDict
+from collections import ChainMap, OrderedDict
 from collections.abc import Mapping
+from contextlib import suppress
+from functools import cache, partial
+from importlib import import_module
 from typing import Any
 
 from wdcp.codec.workers import Workers
@@ -11,9 +15,15 @@ from wdcp.format import tree
 from wdcp.format.dtypes import Words
 from wdcp.format.part import Box, Piece
 from wdcp.reader.checkpoint import CheckpointReader
+from wdcp.training import instances
 from wdcp.training.adapters import LIBRARIES, active_adapters, adapter
 from wdcp.training.adapters.base import Region, SavedObject
+from wdcp.training.instances import Instance
+from wdcp.training.restore.load_plan import children_of
 from wdcp.training.restore.remap_keys import remap_keys
+from wdcp.training.save.flatten import is_stateful
+
+logger = logging.getLogger("wdcp")
 
 
 def read_values(
@@ -46,6 +56,7 @@ def read_values(
         saved.arrays(wanted, workers),
         allow_pickle=allow_pickle,
         regions=None if into is None else regions,
+        live=live,
     )
     return dict(zip(nodes, values, strict=True))
 
@@ -56,13 +67,28 @@ def unflatten(
     *,
     allow_pickle: bool,
     regions: Mapping[str, Region] | None = None,
+    live: object = None,
 ) -> Any:
     """Build the value that a node describes, from its decoded arrays.
 
-    Give `regions` if the value is to be loaded into a live state. Those tensors then become
-    shards, and whatever came from a `state_dict` is wrapped in a `SavedObject`.
+    Give `regions` and `live` if the value is to be loaded into a live state. Those tensors then
+    become shards, and whatever came from a `state_dict` is wrapped in a `SavedObject`.
     """
     tied: dict[tuple[str, str], Any] = {}
+
+    live_classes = cache(partial(_classes_within, live))
+
+    @cache
+    def class_named(name: str) -> type | None:
+        if allow_pickle:  # The user trusts the run, and pickle would have imported it too.
+            with suppress(ImportError, ValueError):
+                import_module(name.partition(":")[0])
+        return instances.find_class(name, live_classes())
+
+    @cache
+    def warn_of_stand_in(name: str, why: str) -> None:
+        if regions is not None:
+            logger.warning("What was saved as a %s comes back as plain data: %s.", name, why)
 
     def build_other(tag: str, children: list[Any]) -> Any:
         if tag == tree.TENSOR:
@@ -72,6 +98,13 @@ def unflatten(
             if versions is not None and isinstance(state, OrderedDict):
                 state._metadata = versions  # type: ignore[attr-defined]
             return state if regions is None else SavedObject(kind, state)
+        if tag == tree.INSTANCE:
+            saved = Instance(*children)
+            try:
+                return instances.rebuild(saved, class_named(saved.name))
+            except (TypeError, ValueError) as error:
+                warn_of_stand_in(saved.name, str(error))
+                return saved.plain
         if tag == tree.PICKLE:
             return _unpickle(*children[0], allowed=allow_pickle)
         if (library := tag.partition(".")[0]) not in LIBRARIES:
@@ -85,6 +118,19 @@ def unflatten(
         return tied.setdefault((tag, name), value)  # Tied tensors come back as one object.
 
     return tree.build(node, build_other)
+
+
+def _classes_within(live: object) -> set[type]:
+    """Return the classes of a live state's values, and of the attributes of its objects."""
+    found, waiting = {}, [live]
+    while waiting:
+        if id(value := waiting.pop()) not in found:
+            found[id(value)] = value
+            waiting += (
+                vars(value).values() if is_stateful(value) and hasattr(value, "__dict__") else ()
+            )
+            waiting += value.values() if isinstance(value, ChainMap) else children_of(value)
+    return set(map(type, found.values()))
 
 
 def _unpickle(piece: Piece, words: Words, *, allowed: bool) -> Any:

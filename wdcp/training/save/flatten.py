@@ -2,6 +2,7 @@
 
 import math
 import pickle
+from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -10,11 +11,13 @@ import numpy as np
 from wdcp.errors import UnstorableError, UsageError
 from wdcp.format import limits, tree
 from wdcp.format.part import Piece
-from wdcp.format.tree import OBJECT, PICKLE, Node, Path
+from wdcp.format.tree import INSTANCE, OBJECT, PICKLE, Node, Path
+from wdcp.training import instances
 from wdcp.training.adapters import active_adapters
-from wdcp.training.adapters.base import LayoutAdapter, Source, unstorable
+from wdcp.training.adapters.base import LayoutAdapter, Source, is_instance, unstorable
 from wdcp.training.data.random_state import global_states
 from wdcp.training.distributed import sharding
+from wdcp.training.instances import Instance
 
 RANDOM_NAME = "wdcp.random"
 
@@ -24,6 +27,13 @@ def is_stateful(value: object) -> bool:
     return not isinstance(value, type) and all(
         callable(getattr(value, method, None)) for method in ("state_dict", "load_state_dict")
     )
+
+
+def state_of(value: Any, path: Path) -> Any:
+    """Return an object's `state_dict`, or what its library's adapter has in place of that."""
+    offers = (adapter.objects.state_of(value, path) for adapter in active_adapters().values())
+    state = next((offer for offer in offers if offer is not None), None)
+    return value.state_dict() if state is None else state
 
 
 def check_state(state: object) -> None:
@@ -58,7 +68,7 @@ class Flattener:
         self._names: set[str] = set()
         self._by_identity: dict[Hashable, str] = {}
         self._by_id: dict[int, str] = {}
-        self._objects: list[Any] = []
+        self._objects: dict[int, Any] = {}
         self._tensor_nodes: list[Node] = []
         self._replicated: list[tuple[str, LayoutAdapter, Any]] = []
 
@@ -68,7 +78,7 @@ class Flattener:
         self.tree: Node = ["dict", tree.STATE, values, tree.RANDOM, states]
         self.optimizer_specs = [
             spec
-            for value in self._objects
+            for value in self._objects.values()
             for adapter in self._adapters.values()
             for spec in adapter.optimizers.specs(value, self)
         ]
@@ -119,36 +129,52 @@ class Flattener:
         return self._by_identity.get(next(filter(None, identities), None))
 
     def _flatten_outermost(self, value: Any, path: Path) -> Node:
-        """Flatten a value that is in no object's `state_dict`. Only here can objects be resumed."""
-        if not is_stateful(value):
-            return self._flatten_other(value, path)
-        self._objects.append(value)
-        offers = (adapter.objects.state_of(value, path) for adapter in self._adapters.values())
-        state = next((offer for offer in offers if offer is not None), None)
-        state = value.state_dict() if state is None else state
-        versions = self.flatten(getattr(state, "_metadata", None), path)
-        return [OBJECT, type(value).__name__, self.flatten(state, path), versions]
+        """Flatten a value that is in no object's `state_dict`."""
+        if is_stateful(value):
+            return self._flatten_object(value, path)
+        return self._flatten_data(value, path, self._flatten_outermost)
 
     def _flatten_other(self, value: Any, path: Path) -> Node:
-        """Flatten a value that is not plain Python, by an adapter or else by pickle."""
+        """Flatten a value within an object's `state_dict`."""
+        # The owner may make such an object late, and then only pickle can bring it back.
+        if is_stateful(value) and not self._allow_pickle:
+            return self._flatten_object(value, path)
+        return self._flatten_data(value, path, self._flatten_other)
+
+    def _flatten_object(self, value: Any, path: Path) -> Node:
+        self._objects[id(value)] = value
+        state = state_of(value, path)
+        versions = self.flatten(getattr(state, "_metadata", None), path)
+        if state is value:  # A dict subclass may return itself.
+            state = instances.take_apart(value) or value
+        return [OBJECT, type(value).__name__, self.flatten(state, path), versions]
+
+    def _flatten_data(self, value: Any, path: Path, other: tree.FlattenOther) -> Node:
+        """Flatten a value that is not plain Python: by an adapter, by its parts, or by pickle."""
         for adapter in self._adapters.values():
             if node := adapter.tensors.flatten(value, path, self):
                 return node
+        parts = value if type(value) is Instance else instances.take_apart(value)
         what = f"a {type(value).__module__}.{type(value).__qualname__}"
-        if not self._allow_pickle:
+        if self._allow_pickle and (not parts or _pickles_itself(value)):
+            try:
+                pickled = pickle.dumps(value, protocol=5)
+                pickle.loads(pickled)  # It is better to fail now than at the resume.
+            except Exception as error:
+                if not parts:
+                    what += f" that pickle fails on ({error})"
+                    raise unstorable(path, what, "Leave it out.") from error
+            else:
+                return [PICKLE, self.add("numpy", np.frombuffer(pickled, np.uint8), path, "uint8")]
+        if not parts:
             raise unstorable(
                 path,
                 what,
-                "Use tensors, arrays, numbers, text, lists and dicts, or an entry with "
+                "Use tensors, arrays, plain values and dataclasses, or an object with "
                 "state_dict() and load_state_dict(), or pass allow_pickle=True.",
             )
-        try:
-            pickled = pickle.dumps(value, protocol=5)
-            pickle.loads(pickled)  # It is better to fail now than at the resume.
-        except Exception as error:
-            what += f" that pickle fails on ({error})"
-            raise unstorable(path, what, "Leave it out.") from error
-        return [PICKLE, self.add("numpy", np.frombuffer(pickled, np.uint8), path, "uint8")]
+        nodes = (tree.flatten(part, path, other) for part in (parts.content, parts.attributes))
+        return [INSTANCE, parts.name, *nodes]
 
     def _tensor_node(self, *names: str) -> Node:
         self._tensor_nodes.append([tree.TENSOR, *names])
@@ -172,13 +198,15 @@ class Flattener:
         return name
 
     def _note_broadcast_buffers(self, layout: LayoutAdapter) -> None:
-        if names := [*filter(None, map(self.name_of, layout.broadcast_buffers(self._objects)))]:
+        if names := [
+            *filter(None, map(self.name_of, layout.broadcast_buffers([*self._objects.values()])))
+        ]:
             self.tree += tree.LEADING, ["list", *([tree.TENSOR, name] for name in names)]
 
     def _keep_own_slices(self, layout: LayoutAdapter, members: Sequence[int]) -> None:
         """Replace each tensor that other ranks hold too with the slice that this rank stores."""
         tensors = {name: source.value for name, source in self.sources.items()}
-        found = layout.shards(self._objects, tensors)
+        found = layout.shards([*self._objects.values()], tensors)
         if not (shards := {name: shard for value, shard in found if (name := self.name_of(value))}):
             return
         # A weight and its moments share a key, so that they are sliced alike and can be bundled.
@@ -200,3 +228,11 @@ class Flattener:
         for node in self._tensor_nodes:
             if renamed.get(node[1], node[1]) != node[1]:
                 node[1:] = renamed[node[1]], node[-1]
+
+
+def _pickles_itself(value: Any) -> bool:
+    """Return whether pickle knows more about a data object than its parts show."""
+    special = hasattr(type(value), "__setstate__") and not is_instance(
+        value, "omegaconf", "Container"
+    )
+    return special or isinstance(value, defaultdict) or is_stateful(value)

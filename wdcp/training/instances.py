@@ -1,0 +1,180 @@
+"""Objects that are only data: dataclasses, named tuples, enums, namespaces and the like.
+
+Such an object is stored as its class's name and its plain parts, without pickle. It is rebuilt
+from a class that the program has already defined. Nothing is imported to find that class, and
+none of its code is run.
+"""
+
+import argparse
+import dataclasses
+import enum
+import sys
+from collections import OrderedDict, UserDict, UserList, UserString, deque
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import lru_cache
+from types import MemberDescriptorType, SimpleNamespace
+from typing import Any
+
+from wdcp.training.adapters.base import is_instance
+
+# Each builtin that a data class may extend, and how to copy an instance's content without calling
+# methods that the class has overridden.
+_CONTENT: dict[type, Any] = {
+    str: str.__str__,
+    int: int.__int__,
+    float: float.__float__,
+    bytes: lambda value: bytes(memoryview(value)),
+    tuple: lambda value: tuple(tuple.__iter__(value)),
+    frozenset: lambda value: frozenset(frozenset.__iter__(value)),
+    set: lambda value: set(set.__iter__(value)),
+    list: list.copy,
+    deque: lambda value: deque(deque.__iter__(value), value.maxlen),
+    OrderedDict: lambda value: {key: dict.get(value, key) for key in OrderedDict.__iter__(value)},
+    dict: lambda value: dict(dict.items(value)),
+}
+_MUTABLE = (set, list, deque, OrderedDict, dict)
+# The classes whose data is in their attributes, and the marks of dataclasses, attrs and pydantic.
+_RECORDS = (SimpleNamespace, argparse.Namespace, UserDict, UserList, UserString)
+_RECORD_MARKS = ("__dataclass_fields__", "__attrs_attrs__", "__pydantic_fields__")
+
+
+@dataclasses.dataclass(eq=False)
+class Instance:
+    """An object, taken apart."""
+
+    # Its class, as "module:qualname".
+    name: str
+    # The object as the builtin type that it extends, an enum member's value, or None.
+    content: Any
+    attributes: dict[str, Any] | None
+
+    @property
+    def plain(self) -> Any:
+        """What stands in for the object if its class is not defined."""
+        return self.attributes or {} if self.content is None else self.content
+
+
+def take_apart(value: Any) -> Instance | None:
+    """Return the parts of a data object, as shallow copies, or None if it is not one."""
+    kind = type(value)
+    if is_instance(value, "omegaconf", "Container"):
+        api = sys.modules["omegaconf"].OmegaConf
+        flags = {"struct": api.is_struct(value), "readonly": api.is_readonly(value)}
+        return Instance(class_name(kind), api.to_container(value), flags)
+    if isinstance(value, enum.Enum):
+        return Instance(class_name(kind), value.value, None)
+    if not (base := _base(kind)):
+        return None
+    content = _CONTENT[base](value) if base in _CONTENT else None
+    if getattr(value, "__dict__", None) is value:  # A dict whose items are its attributes.
+        return Instance(class_name(kind), content, {"__dict__": None})
+    state = object.__getstate__(value)
+    in_dict, in_slots = state if isinstance(state, tuple) else (state, None)
+    return Instance(class_name(kind), content, {**(in_dict or {}), **(in_slots or {})})
+
+
+def rebuild(saved: Instance, kind: type | None) -> Any:
+    """Return an object of this class with these parts. Raise `ValueError` if they do not fit."""
+    content, attributes = saved.content, saved.attributes or {}
+    if kind is None:
+        raise ValueError("define or import that class before resuming")
+    if _is_config(kind):
+        config = sys.modules["omegaconf"].OmegaConf.create(content)
+        return config._set_flag([*attributes], [*attributes.values()])
+    if issubclass(kind, enum.Enum):
+        # With `__call__`, Enum builds a combination of flags. Members are only looked up.
+        found = (member for member in kind.__members__.values() if member.value == content)
+        if (member := next(found, None)) is None and not issubclass(kind, enum.Flag):
+            raise ValueError("the enum has no such member")
+        return kind(content) if member is None else member
+    base: Any = _base(kind)
+    if not base or (
+        base in _CONTENT and not isinstance(content, dict if base is OrderedDict else base)
+    ):
+        raise ValueError("the class of that name holds another kind of data")
+    if base is tuple and len(getattr(kind, "_fields", content)) != len(content):
+        raise ValueError("the class has other fields now")
+    value = (
+        base.__new__(kind, content) if base in _CONTENT.keys() - _MUTABLE else base.__new__(kind)
+    )
+    fill(value, saved)
+    return value
+
+
+def fill(live: Any, saved: Instance) -> None:
+    """Give a data object these parts, in place. An attribute that was not saved stays as it is."""
+    kind, content = type(live), saved.content
+    if _is_config(kind):
+        omegaconf = sys.modules["omegaconf"]
+        if omegaconf.OmegaConf.to_container(live) != content:  # Refilling loses a schema's types.
+            with omegaconf.flag_override(live, ["struct", "readonly"], False):
+                # `clear` would resolve the interpolations as it goes.
+                for key in [*live] if isinstance(content, dict) else range(len(live))[::-1]:
+                    del live[key]
+                (live.update if isinstance(content, dict) else live.extend)(content)
+        return
+    base: Any = _base(kind)
+    if base in (dict, OrderedDict):
+        base.clear(live)
+        for key, item in content.items():
+            base.__setitem__(live, key, item)
+    elif base in _MUTABLE:
+        base.__init__(live, content, *[content.maxlen] if base is deque else [])
+    for name, item in (saved.attributes or {}).items():
+        if name == "__dict__":
+            object.__setattr__(live, name, live)
+        elif isinstance(slot := getattr(kind, name, None), MemberDescriptorType):
+            slot.__set__(live, item)
+        else:
+            vars(live)[name] = item
+
+
+def is_mutable(value: Any) -> bool:
+    """Return whether a value is a data object that a resume fills instead of replacing it."""
+    kind = type(value)
+    if (base := _base(kind)) and base not in _CONTENT:
+        # One that is hashed by its value is frozen, or had better be treated as if it were.
+        return kind.__hash__ in (None, object.__hash__)
+    return base in _MUTABLE or _is_config(kind)
+
+
+def class_name(kind: type) -> str:
+    # A process that `multiprocessing` spawns has another name for the main script.
+    return f"{kind.__module__}:{kind.__qualname__}".replace("__mp_main__:", "__main__:")
+
+
+def find_class(name: str, live: Iterable[type]) -> type | None:
+    """Find a class among those of the live state, which may have moved, or else among all."""
+    alike = [kind for kind in live if name.endswith(f":{kind.__qualname__}")]
+    if alike:
+        return next((kind for kind in alike if class_name(kind) == name), alike[0])
+    qualname = name.partition(":")[2]
+    found = [k for k in _all_classes() if k.__qualname__ == qualname and class_name(k) == name]
+    return found[-1] if found else None  # A notebook may have defined it more than once.
+
+
+def _all_classes() -> Iterator[type]:
+    seen, waiting = {id(object)}, deque([object])
+    while waiting:
+        yield (kind := waiting.popleft())
+        new = [child for child in type.__subclasses__(kind) if id(child) not in seen]
+        seen.update(map(id, new))
+        waiting += new
+
+
+def _is_config(kind: type) -> bool:
+    return issubclass(kind, getattr(sys.modules.get("omegaconf"), "Container", ()))
+
+
+@lru_cache(maxsize=1024)
+def _base(kind: type) -> type | None:
+    """Return the builtin class that holds the data of this class, or None if it is not data."""
+    base: Any = next(each for each in kind.__mro__ if each in (*_CONTENT, SimpleNamespace, object))
+    is_record = issubclass(kind, _RECORDS) or any(hasattr(kind, mark) for mark in _RECORD_MARKS)
+    # An object with a finalizer holds some resource. Making one would also run that code.
+    if (is_record or base in _CONTENT.keys() - {kind}) and not hasattr(kind, "__del__"):
+        with suppress(TypeError):  # An extension's type has state that Python cannot see.
+            base.__new__(kind)
+            return None if issubclass(kind, enum.Enum) else base  # type: ignore[no-any-return]
+    return None
