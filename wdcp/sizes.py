@@ -1,6 +1,7 @@
-"""Parses the sizes and durations that people type in flags and settings."""
+"""Parses the sizes, counts and durations that people type in flags and settings."""
 
 import re
+from decimal import Decimal
 
 from wdcp.errors import UsageError
 
@@ -26,7 +27,20 @@ def parse_size(flag: str, text: str, *, least: int = 0) -> int:
         size = int(float(number) * (1024 if binary else 1000) ** " kmgtp".index(prefix or " "))
         if size >= least:
             return size
-    raise UsageError(f"{flag} takes a size such as 5GB or 500MiB, not {text!r}.")
+    raise _refusal(flag, "a size such as 5GB or 500MiB", text)
+
+
+def parse_count(name: str, text: str) -> int:
+    """Parse a whole number such as 5000, 5,000, 5k or 5e3."""
+    plain = _plain(text).removeprefix("+")
+    if re.fullmatch(r"[0-9]{1,19}|[0-9]{1,3}(,[0-9]{3}){1,6}", plain):
+        return int(plain.replace(",", ""))
+    # A point with no exponent or suffix is refused: 5.000 is five thousand in many countries.
+    if (match := re.fullmatch(rf"({_NUMBER})\s*([km]?)", plain)) and re.search("[ekm]", plain):
+        number = Decimal(match[1]) * 1000 ** " km".index(match[2] or " ")
+        if number == int(number):
+            return int(number)
+    raise UsageError(f"{name} takes a whole number such as 5000 or 5k, not {text!r}.")
 
 
 def parse_duration(name: str, text: str) -> float:
@@ -37,7 +51,12 @@ def parse_duration(name: str, text: str) -> float:
     term = rf"({_NUMBER})\s*({'|'.join(_SECONDS)})(?![a-z])\s*"
     if re.fullmatch(f"(?:{term})+", plain):
         return sum(float(number) * _SECONDS[unit] for number, unit in re.findall(term, plain))
-    raise UsageError(f"{name} takes a duration such as 30s, 10m or 1h30m, not {text!r}.")
+    raise _refusal(name, "a duration such as 30s, 10m or 1h30m", text)
+
+
+def _refusal(name: str, wanted: str, text: str) -> UsageError:
+    hint = " A comma could be a decimal point or group digits, so write the number without one."
+    return UsageError(f"{name} takes {wanted}, not {text!r}.{hint if ',' in text else ''}")
 
 
 def _plain(text: str) -> str:

@@ -4,7 +4,6 @@ import os
 import secrets
 import sys
 from enum import StrEnum
-from pathlib import Path
 from typing import Annotated, Any
 
 # Silence gRPC's own log lines, which are not JSON.
@@ -12,6 +11,7 @@ os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
 import typer
 
+from wdcp import flags
 from wdcp.errors import UsageError, WdcpError
 from wdcp.repository.stores import open_store
 from wdcp.repository.stores.base import Store, explain
@@ -34,13 +34,20 @@ class Level(StrEnum):
     DEBUG = "debug"
     INFO = "info"
     WARNING = "warning"
+    WARN = "warn"
+    ERROR = "error"
+    CRITICAL = "critical"
+
+
+def _count(description: str, least: int = 0) -> Any:
+    return _flag("N", description, parser=flags.count(least))
 
 
 def _flag(metavar: str, description: str, **checks: Any) -> Any:
     return typer.Option(metavar=metavar, help=description, show_default=True, **checks)
 
 
-@app.command(context_settings={"auto_envvar_prefix": "WDCP_SERVER"})
+@app.command(context_settings=flags.CONTEXT_SETTINGS | {"auto_envvar_prefix": "WDCP_SERVER"})
 def serve(
     store: Annotated[str, _flag("ROOT", "A folder or fsspec URL. Run NAME is ROOT/NAME.")],
     listen: Annotated[str, _flag("HOST:PORT", "Port 0 picks one.")] = f"127.0.0.1:{DEFAULT_PORT}",
@@ -53,17 +60,22 @@ def serve(
         bool, typer.Option("--insecure", help="Serve other machines without TLS or tokens.")
     ] = False,
     memory: Annotated[str, _flag("SIZE", "For the cache. Default: a quarter of RAM.")] = "",
-    max_calls: Annotated[int, _flag("N", "Calls at once, uploads included.", min=2)] = 256,
-    max_uploads: Annotated[int, _flag("N", "Uploads at once.", min=1)] = 64,
+    max_calls: Annotated[int, _count("Calls at once, uploads included.", least=2)] = 256,
+    max_uploads: Annotated[int, _count("Uploads at once.", least=1)] = 64,
     max_upload_size: Annotated[str, _flag("SIZE", "Of one rank's save. 0 is no limit.")] = "1TB",
     max_run_size: Annotated[str, _flag("SIZE", "Of a run's parts. 0 is no limit.")] = "0",
-    max_runs: Annotated[int, _flag("N", "That a token creates. 0 is no limit.", min=0)] = 100_000,
-    max_leases: Annotated[int, _flag("N", "That a token holds. 0 is no limit.", min=0)] = 10_000,
-    idle_timeout: Annotated[float, _flag("SECONDS", "For a silent client.", min=0.1)] = 120,
+    max_runs: Annotated[int, _count("That a token creates. 0 is no limit.")] = 100_000,
+    max_leases: Annotated[int, _count("That a token holds. 0 is no limit.")] = 10_000,
+    idle_timeout: Annotated[
+        float, _flag("DURATION", "For a silent client.", parser=flags.duration(0.1))
+    ] = 120,
     drain_timeout: Annotated[
-        float, _flag("SECONDS", "For calls, on SIGTERM.", min=0, max=_MAX_DRAIN_SECONDS)
+        float,
+        _flag("DURATION", "For calls, on SIGTERM.", parser=flags.duration(0, _MAX_DRAIN_SECONDS)),
     ] = 10,
-    log_level: Annotated[Level, typer.Option(help="debug logs every call.")] = Level.INFO,
+    log_level: Annotated[
+        Level, typer.Option(case_sensitive=False, help="debug logs every call.")
+    ] = Level.INFO,
 ) -> None:
     """Serve checkpoints to trainers."""
     log_as_json(log_level.value)
@@ -84,7 +96,7 @@ def serve(
         idle_seconds=idle_timeout,
         drain_seconds=drain_timeout,
     )
-    grants = Tokens(Path(tokens).expanduser()) if tokens else None
+    grants = Tokens(flags.local_file("--tokens", tokens)) if tokens else None
     metrics_address = Address.parse("--metrics", metrics) if metrics else None
     address.check_free("--listen")
     server.serve(_writable_root(store), address, metrics_address, tls, grants, limits)

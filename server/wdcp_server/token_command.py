@@ -6,17 +6,24 @@ from typing import Annotated
 
 import typer
 
+from wdcp import flags
 from wdcp.errors import UsageError, WdcpError
 from wdcp_server.auth.tokens import add_token
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
 
-@app.command()
+@app.command(context_settings=flags.CONTEXT_SETTINGS)
 def make_token(
     name: Annotated[str, typer.Argument(metavar="NAME", help="Who it is for, as logs will say.")],
     tokens: Annotated[
-        Path, typer.Option(metavar="FILE", envvar="WDCP_SERVER_TOKENS", help="The server's file.")
+        Path,
+        typer.Option(
+            metavar="FILE",
+            parser=flags.path,
+            envvar="WDCP_SERVER_TOKENS",
+            help="The server's file.",
+        ),
     ],
     prefix: Annotated[
         list[str] | None,
@@ -31,9 +38,15 @@ def make_token(
         raise UsageError("Give either --prefix with the start of a run's name, or --all-runs.")
     if any("*" in one for one in prefixes):
         raise UsageError("--prefix takes no pattern: `team` covers every run under team/.")
+    if any("://" in one for one in prefixes):
+        raise UsageError("--prefix takes a run's name or its start, such as team, and not a URL.")
+    if any("," in one for one in prefixes):
+        print(
+            "wdcp-token: A comma is part of the name. Repeat --prefix for several.", file=sys.stderr
+        )
     if not (name and name.isprintable()):
         raise UsageError("A token's name must be plain text, such as vision-team.")
-    print(add_token(tokens.expanduser(), name, prefixes or [""], write=write))
+    print(add_token(tokens, name, prefixes or [""], write=write))
 
 
 def main() -> None:

@@ -103,7 +103,7 @@ def test_restore_overwrites_only_when_forced(copy, tmp_path):
     [
         (["restore", "run", "--step", "99", "-o", "out.pt"], "Step 99 has not been saved"),
         (["restore", "run", "-o", "out.zip"], ".pt or .safetensors"),
-        (["restore", "run", "-o", "no/such/out.pt"], "Cannot write no/such/out.pt"),
+        (["restore", "run", "-o", "/dev/null/out.pt"], "Cannot write /dev/null/out.pt"),
         (["verify", "."], "wdcp list"),
         (["verify", "typo"], "no run at typo"),
         (["rollback", "run", "99"], "steps 1-6"),

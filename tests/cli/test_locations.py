@@ -110,7 +110,7 @@ def test_spaces_accents_and_a_slash_work_in_every_store(anywhere):
         ("localhost:7411,localhost:7412/gpt", "write wdcp://localhost:7411,localhost:7412/gpt"),
         ("http://SERVER/gpt", "write wdcp://SERVER/gpt"),
         ("grpc://SERVER/gpt", "write wdcp://SERVER/gpt"),
-        ("WDCP://SERVER/gpt", "Did you mean wdcp://SERVER/gpt?"),
+        ("WDCP:/SERVER/gpt", "Did you mean wdcp://SERVER/gpt?"),
         ("wdcp//SERVER/gpt", "Did you mean wdcp://SERVER/gpt?"),
         ("wdcp:SERVER/gpt", "Did you mean wdcp://SERVER/gpt?"),
         ("wdcp://", "names nothing"),

@@ -64,7 +64,7 @@ def test_other_locations_are_unchanged(url):
     [
         f"unknown://me:{SECRET}@host/run",
         f"zip://run::unknown://me:{SECRET}@host/run",
-        f"S3://me:{SECRET}@bucket/run",
+        f"S3:/me:{SECRET}@bucket/run",
         f"wdcp://me:{SECRET}/x@host/run",
         f"https://me:{SECRET}/x@host/run",
         f"memory://me:{SECRET}@host/\0",

@@ -11,8 +11,14 @@ import typer
 from wdcp.cli import copy, demo, diff, importing, listing, manage, report, restore, show, verify
 from wdcp.cli.output import printable
 from wdcp.errors import DamagedError, WdcpError
+from wdcp.flags import CONTEXT_SETTINGS
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings=CONTEXT_SETTINGS,
+)
 _COMMANDS: dict[str, Callable[..., None]] = {
     "list": listing.list_checkpoints,
     "show": show.show,

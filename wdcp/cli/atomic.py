@@ -14,7 +14,6 @@ from wdcp.errors import StorageError, UsageError
 @contextmanager
 def atomic_file(output: Path, force: bool) -> Iterator[Path]:
     """Yield a temporary path to write, and rename it to `output` if the block succeeds."""
-    output = output.expanduser()
     with _scratch_folder(output) as scratch:
         _check_file(output, force)
         yield scratch / output.name
@@ -26,7 +25,6 @@ def atomic_file(output: Path, force: bool) -> Iterator[Path]:
 @contextmanager
 def atomic_folder(output: Path, force: bool, replaceable: Sequence[str]) -> Iterator[Path]:
     """Like `atomic_file`, for a folder. `force` replaces only files that match `replaceable`."""
-    output = output.expanduser()
     target = Path(os.path.realpath(output))
     with _scratch_folder(target, shown=output) as scratch:
         _check_folder(output, force, replaceable)
@@ -49,7 +47,7 @@ def atomic_folder(output: Path, force: bool, replaceable: Sequence[str]) -> Iter
 def _scratch_folder(output: Path, shown: Path | None = None) -> Iterator[Path]:
     scratch = output.parent / f".wdcp-{secrets.token_hex(4)}"
     try:
-        scratch.mkdir()
+        scratch.mkdir(parents=True)
         try:
             yield scratch
         finally:

@@ -7,11 +7,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from wdcp.cli.describe import checkpoint_json, notes, tensor_notes
-from wdcp.cli.options import DEFAULT_TIMEOUT, Json, Timeout, Url
+from wdcp.cli.options import DEFAULT_TIMEOUT, Json, Timeout, Url, select
 from wdcp.cli.output import count, finite, print_json, print_table, progress_bar, say
 from wdcp.format.catalog import Checkpoint
 from wdcp.repository.client import Run
-from wdcp.repository.interface import Selection
 
 if TYPE_CHECKING:
     from wdcp.analysis.diff import Difference
@@ -23,8 +22,8 @@ _WORST_SHOWN = 10
 
 def diff(
     url: Url,
-    first: Annotated[int, typer.Argument(metavar="A", min=0, help="The step to compare with.")],
-    second: Annotated[int, typer.Argument(metavar="B", min=0, help="The step to look into.")],
+    first: Annotated[str, typer.Argument(metavar="A", help="The step to compare with.")],
+    second: Annotated[str, typer.Argument(metavar="B", help="The step to look into.")],
     show_all: Annotated[
         bool, typer.Option("--all", help="Show every tensor, not only each entry's worst.")
     ] = False,
@@ -39,8 +38,8 @@ def diff(
     with (
         Run.open(url, timeout=timeout) as run,
         Workers() as workers,
-        opened(run, Selection(first)) as old,
-        opened(run, Selection(second)) as new,
+        opened(run, select(first)) as old,
+        opened(run, select(second)) as new,
         progress_bar("Comparing") as progress,
     ):
         found = differences(old, new, workers, progress)

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from wdcp import flags
 from wdcp.cli.options import DEFAULT_TIMEOUT, Json, Timeout, Url
 from wdcp.cli.output import print_json, say, size
 from wdcp.errors import UsageError
@@ -25,7 +26,11 @@ def import_checkpoint(
     url: Url,
     step: Annotated[
         int | None,
-        typer.Option(min=0, max=MAX_STEP, help="Finished steps. If left out, SOURCE's own, or 0."),
+        typer.Option(
+            metavar="N",
+            parser=flags.count(most=MAX_STEP),
+            help="Finished steps. If left out, SOURCE's own, or 0.",
+        ),
     ] = None,
     as_json: Json = False,
     timeout: Timeout = DEFAULT_TIMEOUT,

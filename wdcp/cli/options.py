@@ -4,21 +4,34 @@ from typing import Annotated
 
 import typer
 
+from wdcp import flags
 from wdcp.errors import UsageError
 from wdcp.format.limits import MAX_STEP
 from wdcp.repository.interface import Selection
+from wdcp.sizes import parse_count
 
 DEFAULT_TIMEOUT = 10.0
+_NEWEST = ("latest", "last", "newest")
 
 Url = Annotated[
     str, typer.Argument(metavar="URL", help="A folder, an fsspec URL or wdcp://HOST:PORT/NAME.")
 ]
-Step = Annotated[int, typer.Argument(metavar="STEP", min=0, max=MAX_STEP, help="A saved step.")]
+Step = Annotated[
+    int, typer.Argument(metavar="STEP", parser=flags.count(most=MAX_STEP), help="A saved step.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Timeout = Annotated[
-    float, typer.Option(metavar="SECONDS", help="How long to wait for a store that is failing.")
+    float,
+    typer.Option(
+        metavar="DURATION",
+        parser=flags.duration(),
+        help="How long to wait for a store that is failing.",
+    ),
 ]
-ByStep = Annotated[int | None, typer.Option("--step", min=0, help="The newest if left out.")]
+ByStep = Annotated[
+    str | None,
+    typer.Option("--step", metavar="STEP", help="A number, best, or latest, the default."),
+]
 ById = Annotated[
     int | None, typer.Option("--id", min=0, help="A checkpoint that `list --all` shows.")
 ]
@@ -26,9 +39,15 @@ Best = Annotated[bool, typer.Option("--best", help="The best step by the run's k
 Exact = Annotated[bool, typer.Option("--exact", help="Leave out approximate steps.")]
 
 
-def select(step: int | None, checkpoint_id: int | None, best: bool, exact: bool) -> Selection:
+def select(
+    step: str | None, checkpoint_id: int | None = None, best: bool = False, exact: bool = False
+) -> Selection:
+    word = (step or "").strip().lower()
+    if word == "best":
+        step, best = None, True
     if checkpoint_id is not None and (step is not None or exact or best):
         raise UsageError("--id names one checkpoint, so leave out --step, --best and --exact.")
     if best and step is not None:
         raise UsageError("Give --best or --step, and not both.")
-    return Selection(step, checkpoint_id, exact, best)
+    number = None if step is None or word in _NEWEST else parse_count("A step", step)
+    return Selection(number, checkpoint_id, exact, best)

@@ -6,10 +6,12 @@ from typing import Annotated
 
 import typer
 
+from wdcp import flags
 from wdcp.cli.describe import caveat
 from wdcp.cli.options import DEFAULT_TIMEOUT, Best, ById, ByStep, Exact, Json, Timeout, Url, select
 from wdcp.cli.output import count, print_json, print_table, progress_bar, say, size
 from wdcp.cli.targets import Format, Target
+from wdcp.errors import UsageError
 from wdcp.format.catalog import Catalog, Checkpoint
 from wdcp.format.names import PARTS
 from wdcp.history import plan
@@ -20,6 +22,19 @@ class Dtype(StrEnum):
     float32 = "float32"
     float16 = "float16"
     bfloat16 = "bfloat16"
+
+
+_DTYPES = {
+    **dict.fromkeys(("float32", "fp32", "f32", "float"), Dtype.float32),
+    **dict.fromkeys(("float16", "fp16", "f16", "half"), Dtype.float16),
+    **dict.fromkeys(("bfloat16", "bf16"), Dtype.bfloat16),
+}
+
+
+def _parse_dtype(text: str) -> Dtype:
+    if dtype := _DTYPES.get(text.strip().lower().removeprefix("torch.")):
+        return dtype
+    raise UsageError(f"It takes float32 (fp32), float16 (fp16) or bfloat16 (bf16), not {text!r}.")
 
 
 def restore(
@@ -36,15 +51,23 @@ def restore(
         list[str] | None,
         typer.Option(metavar="NAME", help="An entry, a dotted name or a pattern. Can be repeated."),
     ] = None,
-    dtype: Annotated[Dtype | None, typer.Option(help="Cast floating-point tensors.")] = None,
+    dtype: Annotated[
+        Dtype | None,
+        typer.Option(
+            metavar="TYPE",
+            parser=flags.parser(_parse_dtype),
+            help="Cast floats to fp32, fp16 or bf16.",
+        ),
+    ] = None,
     folder_format: Annotated[
-        Format | None, typer.Option("--format", help="What a folder holds; safetensors by default.")
+        Format | None, typer.Option("--format", help="If the name of OUT does not tell.")
     ] = None,
     max_shard_size: Annotated[
         str | None, typer.Option(metavar="SIZE", help="Of a folder's safetensors; 5GB by default.")
     ] = None,
     config: Annotated[
-        Path | None, typer.Option(metavar="PATH", help="A config.json to put in the folder.")
+        Path | None,
+        typer.Option(metavar="PATH", parser=flags.path, help="A config.json to put in the folder."),
     ] = None,
     rank: Annotated[int, typer.Option(min=0, help="Whose per-rank state to write.")] = 0,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only print the plan.")] = False,

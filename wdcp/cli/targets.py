@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 from wdcp.cli.atomic import atomic_file, atomic_folder
 from wdcp.errors import UsageError
+from wdcp.flags import local_file
 from wdcp.sizes import parse_size
 
 if TYPE_CHECKING:
@@ -18,6 +19,11 @@ if TYPE_CHECKING:
 Kind = Literal["pt", "safetensors", "shards", "dcp"]
 
 _FILES: dict[str, Kind] = {".pt": "pt", ".pth": "pt", ".safetensors": "safetensors"}
+# People also give these names to folders, so they mean a file only if nothing says otherwise.
+_USUALLY_FILES: dict[str, Kind] = {
+    **dict.fromkeys((".ckpt", ".bin", ".pth.tar", ".pt.tar", ".ckpt.tar", ".torch"), "pt"),
+    **dict.fromkeys((".sft", ".safetensor"), "safetensors"),
+}
 _EXPORTED_FILES = (
     *("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors"),
     *("adapter_model.safetensors", ".metadata", "__*.distcp"),
@@ -27,6 +33,7 @@ _EXPORTED_FILES = (
 class Format(StrEnum):
     safetensors = "safetensors"
     dcp = "dcp"
+    pt = "pt"
 
 
 @dataclass(frozen=True)
@@ -41,9 +48,7 @@ class Target:
     def parse(
         cls, output: str | None, chosen: Format | None, shard_size: str | None, config: Path | None
     ) -> Self:
-        if "://" in (output or ""):
-            raise UsageError("-o takes a local path. To start a run elsewhere, use `wdcp copy`.")
-        path = Path(output or "").expanduser()
+        path = local_file("-o", output or "", "To start a run elsewhere, use `wdcp copy`.")
         kind = _kind(output or "", path, chosen)
         if kind != "shards" and (shard_size or config):
             raise UsageError("--max-shard-size and --config are for a folder of safetensors.")
@@ -82,22 +87,27 @@ class Target:
 
 def _kind(output: str, path: Path, chosen: Format | None) -> Kind:
     is_folder = output.endswith("/")
-    if (kind := _FILES.get(path.suffix)) and not is_folder:
+    if (kind := _FILES.get(path.suffix.lower())) and not is_folder:
         if chosen and chosen != kind:
-            raise UsageError(f"--format {chosen} writes a folder. Name one, as in -o export/.")
+            writes = "a .pt file" if chosen is Format.pt else "a folder, as in -o export/"
+            raise UsageError(f"--format {chosen} writes {writes}. Name one, or leave it out.")
         return kind
-    if not output or (path.suffix and not (is_folder or chosen or path.is_dir())):
-        raise UsageError(
-            "Name a .pt or .safetensors file to write, as in -o checkpoint.pt, or a folder, as in "
-            "-o export/."
-        )
-    return "dcp" if chosen is Format.dcp else "shards"
+    if output and chosen:
+        return "shards" if chosen is Format.safetensors else chosen.value
+    if output and (is_folder or path.is_dir() or not path.suffix):
+        return "shards"
+    for ending, kind in _USUALLY_FILES.items():
+        if path.name.lower().endswith(ending):
+            return kind
+    raise UsageError(
+        "Name a .pt or .safetensors file to write, as in -o checkpoint.pt, or a folder, as in "
+        "-o export/. With --format pt, a file may have any name."
+    )
 
 
 def _configs(path: Path) -> dict[str, dict[str, Any]]:
     from wdcp.interchange.formats.weights import read_json
 
-    path = path.expanduser()
     if path.is_dir():
         adapter = path / "adapter_config.json"
         path = adapter if adapter.exists() else path / "config.json"

@@ -35,6 +35,7 @@ def open_repository(
     if not isinstance(location, str | os.PathLike) or not (url := os.fsdecode(location)):
         given = safe_url(repr(location))
         raise UsageError(f"A run is a folder or a URL such as {_EXAMPLE}, not {given}.")
+    url = _lower_scheme(url)
     if mistake := url_hints.certain_mistake(url):
         raise UsageError(mistake)
     if is_whole_server(url) and not as_root:
@@ -52,7 +53,7 @@ def open_repository(
 
 
 def is_whole_server(url: str) -> bool:
-    return url.startswith(_SERVER_SCHEMES) and not _addresses_and_run(url)[1]
+    return url.lower().startswith(_SERVER_SCHEMES) and not _addresses_and_run(url)[1]
 
 
 def run_url(root: str, name: str) -> str:
@@ -82,9 +83,14 @@ def check_run_name(name: str) -> None:
 
 def run_identity(url: str) -> str:
     """Return a key that is equal for all spellings of a run, whichever servers they name."""
+    url = _lower_scheme(url)
     if url.startswith(_SERVER_SCHEMES):
         return f"wdcp:///{_addresses_and_run(url)[1]}"
     return local_path(url) or url.rstrip("/")
+
+
+def _lower_scheme(url: str) -> str:
+    return re.sub(r"^[A-Za-z][A-Za-z0-9+.-]*://", lambda scheme: scheme[0].lower(), url)
 
 
 def _addresses_and_run(url: str) -> tuple[list[str], str]:

@@ -78,6 +78,7 @@ def add_token(path: Path, name: str, prefixes: list[str], *, write: bool) -> str
     token = f"wdcp_{secrets.token_urlsafe(32)}"
     grant = Grant(name, "write" if write else "read", tuple(prefixes), _hashed(token))
     try:
+        path.parent.mkdir(parents=True, exist_ok=True)
         with open(path, "a+b", opener=lambda file, flags: os.open(file, flags, 0o640)) as file:
             file.seek(0)
             text = file.read()

@@ -12,6 +12,7 @@ from typing import Annotated, Any
 
 import typer
 
+from wdcp import flags
 from wdcp.cli.options import Json
 from wdcp.cli.output import print_json, print_table, progress_bar, say, size
 from wdcp.errors import UsageError, WdcpError
@@ -29,7 +30,9 @@ class _Outcome:
 
 
 def demo(
-    steps: Annotated[int, typer.Option(min=10, max=10_000, help="How long to train.")] = 120,
+    steps: Annotated[
+        int, typer.Option(metavar="N", parser=flags.count(10, 10_000), help="How long to train.")
+    ] = 120,
     as_json: Json = False,
 ) -> None:
     """Kill a trainer that saves every step, resume it, and compare it with an unbroken run."""

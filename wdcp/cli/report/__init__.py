@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from wdcp import flags
 from wdcp.cli.atomic import atomic_file
 from wdcp.cli.describe import read_head
 from wdcp.cli.options import DEFAULT_TIMEOUT, Json, Timeout, Url
@@ -17,7 +18,10 @@ from wdcp.repository.client import Run
 def report(
     url: Url,
     output: Annotated[
-        Path, typer.Option("--output", "-o", metavar="OUT", help="The HTML file to write.")
+        Path,
+        typer.Option(
+            "--output", "-o", metavar="OUT", parser=flags.path, help="The HTML file to write."
+        ),
     ] = Path("report.html"),
     force: Annotated[bool, typer.Option("--force", help="Overwrite OUT.")] = False,
     as_json: Json = False,

@@ -25,7 +25,7 @@ class _TokenFile:
 
     def read(self) -> str:
         try:
-            text = read_file(self._path, "WDCP_TOKEN_FILE").decode(errors="replace")
+            text = read_file(self._path, "WDCP_TOKEN_FILE").decode("utf-8-sig", "replace")
             self._last = _checked(text, "The file that WDCP_TOKEN_FILE names")
         except UsageError:
             # A file that is being replaced is empty or gone for a moment.
@@ -104,5 +104,5 @@ def _path(variable: str) -> str:
 def _checked(text: str, source: str) -> str:
     """Validate a token here, because gRPC would quote a malformed one in its error."""
     if not _TOKEN.fullmatch(token := text.strip()):
-        raise UsageError(f"{source} must hold just a token, as `wdcp-token` printed it.")
+        raise UsageError(f"{source} must hold just a token, as `wdcp-token` printed it, in UTF-8.")
     return token
