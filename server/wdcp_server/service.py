@@ -101,8 +101,9 @@ class Service:
         return pb.ReleaseReply()
 
     def Sweep(self, request: pb.SweepRequest, _: Context) -> Iterator[pb.SweepReply]:
-        for path in self._repository(request.run).sweep(dry_run=request.dry_run):
-            yield pb.SweepReply(path=path)
+        trim = wire.trim_from_request(request)
+        paths = self._repository(request.run).sweep(dry_run=request.dry_run, trim=trim)
+        return wire.paths_to_replies(paths, trim)
 
     def Search(self, request: pb.SearchRequest, _: Context) -> Iterator[pb.SearchReply]:
         root = self._repository(request.run) if request.run else StoreBackedRepository(self._root)

@@ -3,12 +3,17 @@
 import errno
 import itertools
 import os
+import shutil
+from contextlib import suppress
 
 import pytest
 
 import wdcp
 from tests.helpers import catalog, files, steps, verified
-from tests.repository.runs import Trainer, assert_restores, intercept, resumed, train
+from tests.repository.runs import BareWriter, Trainer, assert_restores, intercept, resumed, train
+from wdcp.history.changes import Trim
+from wdcp.repository.client import Run
+from wdcp.repository.url import open_repository
 
 OPTIONS = {"window": 1, "max_replay": 1, "keep_older": 0}
 # A base, a delta, a base that points into the first, and one that frees a commit.
@@ -113,6 +118,31 @@ def test_a_lasting_failure_of_any_call_is_told_and_spoils_nothing(
     assert len(problems) >= 2 * len(STEPS)
     assert all(os.strerror(KINDS[kind]) in problem for problem in problems)
     assert all(("is full" in problem) == (kind == "full disk") for problem in problems)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("change", ["trim", "claim", "claim of a new run"])
+@pytest.mark.slow
+def test_a_failure_of_any_call_while_making_room_spoils_nothing(tmp_path, no_retries, kind, change):
+    def script(folder):
+        shutil.copytree(tmp_path / "before", folder)
+        with suppress(wdcp.UnavailableError), Run.open(folder) as run:
+            if change == "trim":
+                run.sweep(trim=Trim({"window": 1, "keep_older": 0}, drop_uncommitted=True))
+            else:
+                train(folder, [3], **OPTIONS)
+
+    saved = () if change == "claim of a new run" else (1, 2)
+    train(tmp_path / "before", saved, max_replay=0)
+    BareWriter(open_repository(tmp_path / "before")).upload(3)
+    fired = set()
+    for folder, call, _ in each_fault(tmp_path, kind, in_the_store, script):
+        fired.add(call)
+        assert resumed(folder)[0] in (len(saved), 3)
+        shutil.rmtree(folder / "leases", ignore_errors=True)  # One that was not released expires.
+        train(folder, [9], **OPTIONS)
+        assert set(os.listdir(folder / "parts")) == set(catalog(folder).parts)
+    assert "create" in fired
 
 
 def test_a_passing_failure_of_any_read_is_not_damage(tmp_path, caplog):

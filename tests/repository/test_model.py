@@ -1,4 +1,4 @@
-"""Random saves, rollbacks, rivals, pins and readers on a real folder, against a simple model."""
+"""Random saves, rollbacks, rivals, crashes, pins, trims and readers, against a simple model."""
 
 import itertools
 import tempfile
@@ -12,11 +12,13 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 import wdcp
 from tests.helpers import assert_same
-from tests.repository.runs import Trainer, decoded, listed, state_at
+from tests.repository.runs import BareWriter, Trainer, decoded, listed, state_at
 from wdcp.history import plan
+from wdcp.history.changes import Trim
 from wdcp.reader.checkpoint import opened
 from wdcp.repository.client import Run
 from wdcp.repository.interface import Selection
+from wdcp.repository.url import open_repository
 
 WRITERS = st.sampled_from([0, 0, 0, 1])
 PICKS = st.integers(0, 20)
@@ -28,8 +30,8 @@ class Kept:
     version: int
     loss: float
     pinned: bool
-    # The count of saves at which it was abandoned.
-    abandoned_at: int | None = None
+    # The count of saves at which it expires, if it was abandoned.
+    expires_at: int | None = None
 
 
 class Model:
@@ -39,7 +41,7 @@ class Model:
 
     @property
     def live(self):
-        return [one for one in self.kept if one.abandoned_at is None]
+        return [one for one in self.kept if one.expires_at is None]
 
     def save(self, step, version, loss):
         last = self.live[-1] if self.live else Kept(-1, 0, 0, False)
@@ -60,8 +62,8 @@ class Model:
             one
             for one in self.kept
             if one.pinned
-            or (one.abandoned_at is None and one.step in wanted)
-            or (one.abandoned_at is not None and self.saves < one.abandoned_at + self.window)
+            or (one.expires_at is None and one.step in wanted)
+            or (one.expires_at is not None and self.saves < one.expires_at)
         ]
 
 
@@ -83,6 +85,7 @@ class Machine(RuleBasedStateMachine):
     )
     def start(self, window, max_replay, every, best):
         self.model, self.max_replay = Model(window, every, best), max_replay
+        self.window, self.uncommitted = window, set()
         options = {"window": window, "max_replay": max_replay, "keep_older": 0}
         options |= {"keep_every": every, "keep_best": ("loss", "min", best)}
         self.writers = [self.stack.enter_context(Trainer(self.url, **options)) for _ in range(2)]
@@ -107,8 +110,9 @@ class Machine(RuleBasedStateMachine):
                     writer.store(step, version=version, loss=loss)
                 return
             writer.store(step, version=version, loss=loss)
+            self.model.window = self.window
             self.model.save(step, version, loss)
-            self.current = {who}
+            self.current, self.uncommitted = {who}, set()
 
     @rule(who=WRITERS)
     def resume(self, who):
@@ -122,9 +126,9 @@ class Machine(RuleBasedStateMachine):
         live = self.model.live
         wdcp.rollback(self.url, live[pick % len(live)].step)
         for one in live[pick % len(live) + 1 :]:
-            one.abandoned_at = self.model.saves
+            one.expires_at = self.model.saves + self.model.window
         self.model.drop()
-        self.current = set()
+        self.current, self.uncommitted = set(), set()
         if restart:
             self.resume(0)
 
@@ -137,6 +141,23 @@ class Machine(RuleBasedStateMachine):
         for one in named[-1:] if pinned else same:
             one.pinned = pinned
         self.model.drop()
+
+    @rule()
+    def crash_before_a_commit(self):
+        self.uncommitted.update(BareWriter(open_repository(self.url)).upload(0).parts)
+
+    @rule(window=st.integers(1, 3), abandoned=st.booleans(), uncommitted=st.booleans())
+    def trim(self, window, abandoned, uncommitted):
+        # The writers' own window applies again at their next save.
+        self.model.window = min(window, self.window)
+        trim = Trim({"window": self.model.window}, abandoned, uncommitted)
+        planned = self.run.sweep(dry_run=True, trim=trim)
+        assert sorted(self.run.sweep(trim=trim)) == sorted(planned)
+        for one in self.model.kept if abandoned else ():
+            one.expires_at = one.expires_at and self.model.saves
+        self.model.drop()
+        if uncommitted and self.uncommitted:
+            self.current, self.uncommitted = set(), set()
 
     @rule(pick=PICKS)
     def begin_reading(self, pick):
@@ -161,17 +182,17 @@ class Machine(RuleBasedStateMachine):
             with opened(self.run, Selection(id=checkpoint.id)) as contents:
                 assert_same(decoded(contents), state_at(one.step, one.version))
         leased = {part for contents, *_ in self.readers for part in contents.reader.needed}
-        assert listed(self.url, "parts") == {*held.parts, *leased}
+        assert listed(self.url, "parts") == {*held.parts, *leased, *self.uncommitted}
 
     @invariant()
     def the_run_holds_what_the_model_does(self):
         held = self.run.head().catalog
         assert [(one.step, one.pinned, one.abandoned) for one in held.checkpoints] == [
-            (one.step, one.pinned, one.abandoned_at is not None) for one in self.model.kept
+            (one.step, one.pinned, one.expires_at is not None) for one in self.model.kept
         ]
         assert max(plan.replay(held, one) for one in held.checkpoints) <= self.max_replay
         leased = {part for contents, *_ in self.readers for part in contents.reader.needed}
-        assert listed(self.url, "parts") >= {*held.parts, *leased}
+        assert listed(self.url, "parts") >= {*held.parts, *leased, *self.uncommitted}
 
 
 TestAgainstTheModel = pytest.mark.slow(Machine.TestCase)

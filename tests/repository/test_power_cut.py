@@ -10,7 +10,10 @@ import pytest
 
 import wdcp
 from tests.helpers import verified
-from tests.repository.runs import Trainer, resumed
+from tests.repository.runs import BareWriter, Trainer, listed, resumed
+from wdcp.history.changes import Trim
+from wdcp.repository.client import Run
+from wdcp.repository.url import open_repository
 
 
 class Disk:
@@ -63,7 +66,32 @@ class Disk:
             yield from (frozenset().union(*one) for one in itertools.product(*choices))
 
 
-def power_cuts(tmp_path, forgets=None, fails=None):
+def save_steps(run, disk, steps=range(1, 6), window=1, max_replay=1):
+    with Trainer(run, window=window, max_replay=max_replay, keep_older=0) as trainer:
+        trainer.resume()
+        for step in steps:
+            trainer.store(step)
+            disk.durable = trainer.durable_step
+            disk.note()
+
+
+def claim_and_trim_on_a_full_disk(run, disk):
+    def link_if_room(temporary, target):
+        if len(listed(run, "commits")) > 2:
+            raise OSError(errno.ENOSPC, "injected")
+        link(temporary, target)
+
+    BareWriter(open_repository(run)).upload(1)
+    save_steps(run, disk, [1, 2, 3], window=3, max_replay=0)
+    link = os.link
+    with pytest.MonkeyPatch.context() as patch, Run.open(run) as opened:
+        patch.setattr(os, "link", link_if_room)
+        opened.sweep(trim=Trim({"window": 2}))
+    assert len(listed(run, "commits")) == 2
+    save_steps(run, disk, [4, 5])
+
+
+def power_cuts(tmp_path, forgets=None, fails=None, script=save_steps):
     root = tmp_path / "disk"
     root.mkdir()
     with pytest.MonkeyPatch.context() as patch, ExitStack() as held_open:
@@ -76,11 +104,7 @@ def power_cuts(tmp_path, forgets=None, fails=None):
         patch.setattr(os, "fsync", noted(disk.fsync))
         patch.setattr(os, "link", noted(os.link))
         patch.setattr(os, "unlink", noted(os.unlink))
-        with Trainer(root / "runs/run", window=1, max_replay=1, keep_older=0) as trainer:
-            for step in range(1, 6):
-                trainer.store(step)
-                disk.durable = trainer.durable_step
-                disk.note()
+        script(root / "runs/run", disk)
     assert disk.faults == bool(fails)
     return disk.images
 
@@ -102,6 +126,12 @@ def losses(tmp_path, images):
 @pytest.mark.parametrize("fails", [None, "commits", "parts", "runs"])
 def test_a_power_cut_at_any_point_loses_no_durable_step(tmp_path, fails):
     images = power_cuts(tmp_path, fails=fails)
+    assert set(images.values()) == {0, 1, 2, 3, 4, 5}
+    assert list(losses(tmp_path, images)) == []
+
+
+def test_a_power_cut_while_making_room_loses_no_durable_step(tmp_path):
+    images = power_cuts(tmp_path, script=claim_and_trim_on_a_full_disk)
     assert set(images.values()) == {0, 1, 2, 3, 4, 5}
     assert list(losses(tmp_path, images)) == []
 

@@ -135,10 +135,11 @@ def test_nothing_refers_to_an_unfinished_upload_and_gc_aborts_it(
     assert len(open_store(s3).unfinished("parts")) == (not can_abort)
 
     with Run.open(s3) as run:
-        assert run.sweep() == []  # For all that gc knows, it is still under way.
-        train(s3, [2])
-        assert len(run.sweep()) == (not can_abort)
+        assert len(run.sweep(dry_run=True)) == (not can_abort)
+        # Both gc and the next writer abort it.
+        run.sweep() if failing == "UploadPart" else train(s3, [2])
     assert open_store(s3).unfinished("parts") == []
+    train(s3, [2])
     assert_restores(s3, 1, 2)
 
 

@@ -199,9 +199,10 @@ def test_a_run_that_unfinished_saves_have_filled_is_told_the_way_out(tmp_path):
     run.upload(killed, [bytes(60)])
     run.sweep(dry_run=False)
 
-    with pytest.raises(LimitError, match="`wdcp rollback` to the newest"):
+    with pytest.raises(LimitError, match="`wdcp gc URL` deletes what crashes left"):
         run.upload(restarted, [bytes(60)])
-    printed("rollback", tmp_path, 1)
+    assert "--drop-uncommitted" in printed("gc", tmp_path)
+    printed("gc", tmp_path, "--drop-uncommitted")
     run.upload(restarted.replace("1-", "2-", 1), [bytes(60)])
     assert_restores(tmp_path, 1)
 

@@ -1,13 +1,21 @@
 """The commands that change what a run keeps: `rollback`, `pin`, `unpin` and `gc`."""
 
+import shlex
+from contextlib import suppress
 from typing import Annotated
 
 import typer
 
 from wdcp.cli.options import DEFAULT_TIMEOUT, Json, Step, Timeout, Url
 from wdcp.cli.output import count, print_json, say
+from wdcp.errors import NotARunError, VersionError
+from wdcp.format.limits import MAX_STEP
+from wdcp.format.names import PARTS
+from wdcp.history import changes
+from wdcp.history.changes import Trim
 from wdcp.history.plan import describe_steps
 from wdcp.repository.client import Run
+from wdcp.repository.url_hints import nothing_saved
 
 
 def rollback(
@@ -50,17 +58,64 @@ def _set_pinned(url: str, step: int, pinned: bool, as_json: bool, timeout: float
 
 def gc(
     url: Url,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only name the files.")] = False,
+    window: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=1, max=MAX_STEP, help="Keep the newest N steps from now on."),
+    ] = None,
+    keep_older: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=0, max=MAX_STEP, help="Keep N older bases from now on."),
+    ] = None,
+    drop_abandoned: Annotated[
+        bool, typer.Option("--drop-abandoned", help="Drop the steps that a rollback abandoned.")
+    ] = False,
+    drop_uncommitted: Annotated[
+        bool,
+        typer.Option(
+            "--drop-uncommitted",
+            help="Delete parts that were never committed. This can stop a running trainer.",
+        ),
+    ] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
     as_json: Json = False,
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
-    """Delete what crashes have left behind. It is safe while the run is training."""
+    """Delete what crashes have left behind, or keep fewer steps. It works on a full disk."""
+    given = {"window": window, "keep_older": keep_older}
+    settings = {name: value for name, value in given.items() if value is not None}
+    trim = Trim(settings, drop_abandoned, drop_uncommitted)
     with Run.open(url, timeout=timeout) as run:
-        paths = run.sweep(dry_run=dry_run)
+        before = run.head().catalog
+        paths = run.sweep(dry_run=dry_run, trim=None if trim == Trim() else trim)
+        uncommitted = [] if drop_uncommitted else _uncommitted_parts(run, paths)
+    if not (before.number or paths or uncommitted):
+        raise NotARunError(nothing_saved(run.name))
+    after = changes.trim(before, before.number + 1, trim, has_uncommitted=False)
+    kept = {ckpt.id for ckpt in after.checkpoints}
+    dropped = [ckpt.step for ckpt in before.checkpoints if ckpt.id not in kept]
     if as_json:
-        print_json({"dry_run": dry_run, "files": paths})
+        print_json(
+            {"dry_run": dry_run, "files": paths, "dropped": dropped, "uncommitted": uncommitted}
+        )
         return
     for path in paths:
         say(path)
-    verb = "Would delete" if dry_run else "Deleted"
-    say(f"{verb} {count(len(paths), 'file')}." if paths else "Nothing to delete.")
+    if dropped:
+        say(f"{'Would drop' if dry_run else 'Dropped'} {describe_steps(dropped)}.")
+    if paths:
+        say(f"{'Would delete' if dry_run else 'Deleted'} {count(len(paths), 'file')}.")
+    if uncommitted:
+        say(
+            f"Kept {count(len(uncommitted), 'part')} that a running trainer could still commit. "
+            f"If none is running, run `wdcp gc {shlex.quote(run.name)} --drop-uncommitted`."
+        )
+    if not (paths or dropped or uncommitted):
+        say("Nothing to delete.")
+
+
+def _uncommitted_parts(run: Run, garbage: list[str]) -> list[str]:
+    """List the parts that only `--drop-uncommitted` would delete."""
+    with suppress(VersionError):  # An older server cannot tell.
+        paths = run.sweep(dry_run=True, trim=Trim(drop_uncommitted=True))
+        return sorted({path for path in paths if path.startswith(PARTS)} - set(garbage))
+    return []

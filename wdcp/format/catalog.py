@@ -8,7 +8,7 @@ from msgspec import Meta, Struct, field, structs
 from wdcp.errors import DamagedError
 from wdcp.format import limits
 from wdcp.format.names import PartName, SaveId
-from wdcp.format.records import Count, Digest, unseal
+from wdcp.format.records import EMPTY_COMMIT_VERSION, Count, Digest, seal, unseal, version_of
 
 Metrics = Annotated[dict[str, float], Meta(max_length=limits.MAX_METRICS)]
 Best = tuple[str, Literal["min", "max"], Count]
@@ -65,7 +65,7 @@ class Catalog(Struct, frozen=True):
     """Everything that a run holds as of one commit. The defaults describe an empty run."""
 
     number: Count = 0
-    # The number of the last commit that was a save or a rollback, and the writer that made it.
+    # The number of the last commit that fenced out other writers, and the writer that made it.
     epoch: Count = field(default=0, name="moved")
     last_writer: SaveId | None = field(default=None, name="mover")
     settings: Settings = Settings()
@@ -86,7 +86,18 @@ class Lease(Struct, frozen=True):
     parts: tuple[PartName, ...]
 
 
+def seal_catalog(catalog: Catalog) -> bytes:
+    if catalog.number and not catalog.checkpoints:
+        return seal(catalog, EMPTY_COMMIT_VERSION)
+    return seal(catalog)
+
+
 def read_catalog(sealed: bytes) -> Catalog:
+    if version_of(sealed) == EMPTY_COMMIT_VERSION:
+        empty = unseal(sealed, Catalog, EMPTY_COMMIT_VERSION)
+        if empty.checkpoints or empty.parts:
+            raise DamagedError("it is marked as empty, but is not")
+        return empty
     catalog = unseal(sealed, Catalog)
     # Each part must be listed after the parts that it depends on, which rules out cycles.
     seen: set[str] = set()

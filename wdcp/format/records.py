@@ -10,6 +10,8 @@ from wdcp.errors import DamagedError, UnstorableError, VersionError
 from wdcp.format.limits import MAX_RECORD_BYTES
 
 FORMAT_VERSION = 1
+# A commit with no checkpoint has its own version, because format 1 defines that as damage.
+EMPTY_COMMIT_VERSION = 0
 DIGEST_BYTES = 16
 _MAGIC = b"wdcp"
 _HEADER_BYTES = len(_MAGIC) + 1
@@ -22,14 +24,14 @@ Hasher = xxhash.xxh3_128
 T = TypeVar("T")
 
 
-def seal(record: msgspec.Struct) -> bytes:
+def seal(record: msgspec.Struct, version: int = FORMAT_VERSION) -> bytes:
     packed = msgspec.msgpack.encode(record)
     if len(packed) > MAX_RECORD_BYTES:
         raise UnstorableError(
             f"The names and plain values come to {len(packed):,} bytes, over the limit of "
             f"{MAX_RECORD_BYTES:,}. Keep long lists of numbers in tensors or arrays."
         )
-    sealed = _MAGIC + bytes([FORMAT_VERSION]) + zstandard.compress(packed, 3)
+    sealed = _MAGIC + bytes([version]) + zstandard.compress(packed, 3)
     return sealed + Hasher(sealed).digest()
 
 
@@ -37,16 +39,20 @@ def digest_of(sealed: bytes) -> bytes:
     return sealed[-DIGEST_BYTES:]
 
 
-def unseal(sealed: bytes, kind: type[T]) -> T:
+def version_of(sealed: bytes) -> int | None:
+    return sealed[len(_MAGIC)] if len(sealed) >= _HEADER_BYTES else None
+
+
+def unseal(sealed: bytes, kind: type[T], version: int = FORMAT_VERSION) -> T:
     content = sealed[:-DIGEST_BYTES]
     if len(content) < _HEADER_BYTES or not content.startswith(_MAGIC):
         raise DamagedError("it is cut short, or is not a wdcp record")
     if Hasher(content).digest() != digest_of(sealed):
         raise DamagedError("its digest does not match")
     # The version is checked after the digest, so that a flipped bit is reported as damage.
-    if (version := content[len(_MAGIC)]) != FORMAT_VERSION:
+    if (found := version_of(sealed)) != version:
         raise VersionError(
-            f"This run is in format {version}, and this wdcp reads format {FORMAT_VERSION}. "
+            f"This run is in format {found}, and this wdcp reads format {FORMAT_VERSION}. "
             "Upgrade wdcp."
         )
     packed = inflate(content[_HEADER_BYTES:], MAX_RECORD_BYTES, zstandard.ZstdDecompressor())

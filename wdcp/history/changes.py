@@ -1,11 +1,11 @@
-"""The three changes that a commit can make to a run: a save, a rollback and a pin.
+"""The changes that a commit can make to a run: a save, a rollback, a pin, a claim and a trim.
 
 Each function returns the same catalog object if it already includes the change. This makes a retry
 harmless, and is how the repository confirms that a commit took effect.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
@@ -47,11 +47,30 @@ class Pin:
     pinned: bool
 
 
-Change = Save | Rollback | Pin
+@dataclass(frozen=True)
+class Claim:
+    """Makes room for a writer's first save. The fields are as in `Save`."""
+
+    id: SaveId
+    resumed: int
+    settings: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Trim:
+    """Makes a run keep less, without a save. The default changes nothing."""
+
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    drop_abandoned: bool = False
+    # Fence out every writer if one has parts that it could still commit.
+    drop_uncommitted: bool = False
+
+
+Change = Save | Rollback | Pin | Claim
 
 
 def may_commit(save: SaveId, catalog: Catalog) -> bool:
-    """The fencing check: no other writer has saved or rolled back since this one resumed."""
+    """The fencing check: no other writer has taken the run over since this one resumed."""
     if catalog.last_writer and catalog.last_writer.writer == save.writer:
         return save.serial > catalog.last_writer.serial
     return save.after == catalog.epoch
@@ -89,14 +108,7 @@ def save(
 ) -> Catalog:
     if has_committed(change, catalog):
         return catalog
-    if not may_commit(change.id, catalog):
-        raise ConflictError(
-            "Another writer has saved to this run, or rolled it back, since this one resumed. "
-            "Call resume() to go on from there, or give each job its own run."
-        )
-    catalog = structs.replace(catalog, settings=with_overrides(catalog.settings, change.settings))
-    if not catalog.last_writer or catalog.last_writer.writer != change.id.writer:
-        catalog = _abandon_after(catalog, change.resumed)
+    catalog = _take_over(catalog, change)
     previous = catalog.timeline[-1] if catalog.timeline else None
     if previous and change.step < previous.step:
         raise UsageError(going_back(change.step, previous.step))
@@ -163,6 +175,37 @@ def pin(catalog: Catalog, number: int, change: Pin) -> Catalog:
     return retain(structs.replace(catalog, number=number, checkpoints=checkpoints))
 
 
+def claim(catalog: Catalog, number: int, change: Claim, *, has_uncommitted: bool) -> Catalog:
+    """Take the run over as the writer's first save would, but only if that frees some parts."""
+    if _is_last_writer(change.id, catalog):
+        return catalog
+    claimed = _new_epoch(_take_over(catalog, change), number, change.id)
+    if not catalog.timeline:
+        claimed = structs.replace(claimed, settings=catalog.settings)
+    elif not claimed.timeline:
+        return catalog  # The checkpoint that the writer resumed from has expired.
+    return claimed if has_uncommitted or len(claimed.parts) < len(catalog.parts) else catalog
+
+
+def trim(catalog: Catalog, number: int, change: Trim, *, has_uncommitted: bool) -> Catalog:
+    settings = with_overrides(catalog.settings, change.settings)
+    checkpoints = tuple(
+        structs.replace(ckpt, saves_until_expiry=0)
+        if change.drop_abandoned and ckpt.saves_until_expiry
+        else ckpt
+        for ckpt in catalog.checkpoints
+    )
+    trimmed = catalog
+    if catalog.timeline and (settings, checkpoints) != (catalog.settings, catalog.checkpoints):
+        trimmed = structs.replace(
+            catalog, number=number, settings=settings, checkpoints=checkpoints
+        )
+        trimmed = retain(trimmed)
+    if change.drop_uncommitted and has_uncommitted:
+        return _new_epoch(trimmed, number, None)
+    return trimmed
+
+
 def going_back(step: int, newest: int) -> str:
     return (
         f"Cannot save step {step}, since the run is at step {newest}. Count on from the step "
@@ -170,7 +213,24 @@ def going_back(step: int, newest: int) -> str:
     )
 
 
-def _new_epoch(catalog: Catalog, number: int, writer: SaveId) -> Catalog:
+def _is_last_writer(save: SaveId, catalog: Catalog) -> bool:
+    return catalog.last_writer is not None and catalog.last_writer.writer == save.writer
+
+
+def _take_over(catalog: Catalog, change: Save | Claim) -> Catalog:
+    """Check the fence, apply the writer's settings, and abandon what its resume passed over."""
+    if not may_commit(change.id, catalog):
+        raise ConflictError(
+            "Another writer has saved to this run, or rolled it back, since this one resumed. "
+            "Call resume() to go on from there, or give each job its own run."
+        )
+    catalog = structs.replace(catalog, settings=with_overrides(catalog.settings, change.settings))
+    if _is_last_writer(change.id, catalog):
+        return catalog
+    return _abandon_after(catalog, change.resumed)
+
+
+def _new_epoch(catalog: Catalog, number: int, writer: SaveId | None) -> Catalog:
     return retain(structs.replace(catalog, number=number, epoch=number, last_writer=writer))
 
 

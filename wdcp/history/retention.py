@@ -13,6 +13,8 @@ from wdcp.history import plan
 def retain(catalog: Catalog) -> Catalog:
     """Drop the checkpoints that no rule keeps, and the parts that only they needed."""
     settings, timeline = catalog.settings, catalog.timeline
+    if not timeline:
+        return catalog
     window, earlier = timeline[-settings.window :], timeline[: -settings.window]
     # Keep an exact checkpoint that no rollback within the window can abandon.
     exact = [ckpt for ckpt in (*earlier, window[0]) if ckpt.exact][-1:]

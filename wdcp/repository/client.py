@@ -3,17 +3,18 @@
 import math
 import os
 import secrets
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+import shlex
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from itertools import islice
 from typing import Protocol, Self, TypeVar, runtime_checkable
 
-from wdcp.errors import BaseRequiredError, NotARunError, UsageError, WdcpError
+from wdcp.errors import BaseRequiredError, NotARunError, StorageError, UsageError, WdcpError
 from wdcp.format.catalog import Catalog
 from wdcp.format.names import SaveId
 from wdcp.history import plan
-from wdcp.history.changes import Change, Pin, Rollback
-from wdcp.repository.interface import ChunkId, Found, Head, Part, Range, Repository
+from wdcp.history.changes import Change, Pin, Rollback, Trim
+from wdcp.repository.interface import GC_COMMAND, ChunkId, Found, Head, Part, Range, Repository
 from wdcp.repository.redaction import safe_url
 from wdcp.repository.retry import Attempt, Retrier
 from wdcp.repository.url import Location, StorageOptions, open_repository, run_identity, run_url
@@ -79,7 +80,7 @@ class Run:
 
     def existing_head(self, *, check_all: bool = False) -> Head:
         head = self.head(check_all=check_all)
-        if not head.catalog.number:
+        if not head.catalog.timeline:
             raise NotARunError(nothing_saved(self.name))
         return head
 
@@ -106,6 +107,7 @@ class Run:
         if compact and not (self._server and self._server.can_compact):
             raise BaseRequiredError("There is no cached state to make a base from.")
 
+        @self._naming_the_run()
         def send(attempt: Attempt) -> P:
             part = make_part()
             if self._server:
@@ -117,7 +119,8 @@ class Run:
         return self.retrier.call(send)
 
     def commit(self, change: Change) -> Catalog:
-        return self.retrier.call(lambda _: self._repository.commit(change))
+        with self._naming_the_run():
+            return self.retrier.call(lambda _: self._repository.commit(change))
 
     def read(self, part: str, ranges: Sequence[Range]) -> bytes:
         return self.retrier.call(lambda _: self._repository.read(part, ranges))
@@ -136,9 +139,9 @@ class Run:
         if not self.retrier.degraded:
             self.retrier.call(lambda _: self._repository.release(lease), retry_for=0)
 
-    def sweep(self, *, dry_run: bool = False) -> list[str]:
-        self.existing_head()
-        return self.retrier.call(lambda _: self._repository.sweep(dry_run=dry_run))
+    def sweep(self, *, dry_run: bool = False, trim: Trim | None = None) -> list[str]:
+        with self._naming_the_run():
+            return self.retrier.call(lambda _: self._repository.sweep(dry_run=dry_run, trim=trim))
 
     def rollback(self, step: int) -> Catalog:
         plan.find(self.existing_head().catalog, step)
@@ -151,6 +154,15 @@ class Run:
     def close(self) -> None:
         self.retrier.cancel()
         self._repository.close()
+
+    @contextmanager
+    def _naming_the_run(self) -> Iterator[None]:
+        """Put the user's own URL into the commands that a full run's error advises."""
+        try:
+            yield
+        except StorageError as error:
+            error.args = (str(error).replace(GC_COMMAND, f"wdcp gc {shlex.quote(self.name)}"),)
+            raise
 
     def _location_hint(self) -> str | None:
         with suppress(WdcpError):

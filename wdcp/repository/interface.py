@@ -7,10 +7,17 @@ from typing import Any, Protocol
 from wdcp.errors import DamagedError
 from wdcp.format.catalog import Catalog, Checkpoint
 from wdcp.history import plan
-from wdcp.history.changes import Change
+from wdcp.history.changes import Change, Trim
 from wdcp.history.retention import find_best
 
 LEASE_SECONDS = 300
+# The advice for a full run. Only the client knows the user's URL, and puts it into `GC_COMMAND`.
+GC_COMMAND = "wdcp gc URL"
+HOW_TO_FREE_SPACE = (
+    f"`{GC_COMMAND}` deletes what crashes left behind. To keep fewer steps, run "
+    f"`{GC_COMMAND} --window 2 --keep-older 0 --drop-abandoned`, with --dry-run for a preview. "
+    "Unpin any steps that you no longer need."
+)
 # An offset and a size.
 Range = tuple[int, int]
 # A bundle's position in a part's index, and a chunk's position in that bundle.
@@ -101,8 +108,8 @@ class Repository(Protocol):
 
     def release(self, lease: str) -> None: ...
 
-    def sweep(self, *, dry_run: bool) -> list[str]:
-        """Collect garbage: delete unneeded files, and return their paths within the run."""
+    def sweep(self, *, dry_run: bool, trim: Trim | None = None) -> list[str]:
+        """Commit any trim, delete unneeded files, and return their paths within the run."""
 
     def search(self) -> Iterator[Found]:
         """Yield the runs at and under this location, which need not be a run, in batches."""

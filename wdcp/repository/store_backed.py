@@ -18,15 +18,15 @@ from wdcp.errors import (
     VersionError,
 )
 from wdcp.format import limits, names
-from wdcp.format.catalog import Catalog, Lease, PartEntry, read_catalog
+from wdcp.format.catalog import Catalog, Lease, PartEntry, read_catalog, seal_catalog
 from wdcp.format.names import COMMITS, LEASES, MARKER, PARTS
 from wdcp.format.part import read_summary
 from wdcp.format.records import seal, unseal
 from wdcp.history import changes, garbage
-from wdcp.history.changes import Change, Pin, Rollback, Save
+from wdcp.history.changes import Change, Claim, Pin, Rollback, Save, Trim
 from wdcp.repository import discovery, progress
 from wdcp.repository.interface import LEASE_SECONDS, Found, Head, Range
-from wdcp.repository.stores.base import Store, explaining_errors
+from wdcp.repository.stores.base import NO_SPACE, Store, explaining_errors
 from wdcp.repository.url_hints import CHECKPOINT_SUFFIXES
 
 _MARKER_TEXT = b"This is a wdcp run. `wdcp list` shows its checkpoints.\n"
@@ -57,13 +57,11 @@ class StoreBackedRepository:
     def commit(self, change: Change) -> Catalog:
         with explaining_errors(self._store):
             head = self._commit(change)
-        if not head.catalog.number:
-            return head.catalog
         try:
             with explaining_errors(self._store):
-                self._marked &= head.catalog.number > 1  # The run may have been recreated.
-                self._write_marker()
-                self._delete(self._garbage(head))
+                # Delete first, since the marker may need the room.
+                self._delete(self._garbage(head, leftovers=isinstance(change, Claim)))
+                self._write_marker(head.catalog)
         except StorageError as error:
             logger.warning("Old files were not cleaned up; the next save tries again. %s", error)
         return head.catalog
@@ -94,18 +92,23 @@ class StoreBackedRepository:
         with suppress(OSError):  # It expires anyway.
             self._store.delete(f"{LEASES}/{lease}")
 
-    def sweep(self, *, dry_run: bool) -> list[str]:
+    def sweep(self, *, dry_run: bool, trim: Trim | None = None) -> list[str]:
         with explaining_errors(self._store):
-            head = self._head()[0]
+            head, highest = self._head()
             if head.damaged:
                 raise DamagedError(
                     f"Nothing was deleted, because {next(iter(head.damaged))} is damaged and may "
                     "have needed any file. Save or roll back first."
                 )
-            paths = self._garbage(head, unfinished=self._store.unfinished(PARTS))
-            paths += filter(garbage.marker_is_garbage, self._store.names(""))
-            if not dry_run:
-                self._delete(paths)
+            if trim and dry_run:
+                head = Head(self._apply_change(head, highest + 1, trim, []))
+            paths = self._garbage(head, leftovers=True)
+            if dry_run:
+                return paths
+            self._delete(paths)
+            if trim:
+                self._delete(freed := self._garbage(self._commit(trim), leftovers=True))
+                paths += freed
         return paths
 
     def search(self) -> Iterator[Found]:
@@ -159,12 +162,14 @@ class StoreBackedRepository:
             # A lower number may have been reused by a stalled writer, and was never valid.
             if number <= numbers[0] - garbage.COMMITS_KEPT or (readable and not check_all):
                 break
-            path = f"{COMMITS}/{names.commit_name(number)}"
+            path = _commit_path(number)
             try:
                 catalog = read_catalog(self._read_record(path))
                 if catalog.number != number:
                     raise DamagedError("it is another commit's content")
-                readable.append(catalog)
+                # Falling back to an empty commit would make a damaged run look new.
+                if catalog.timeline or not damaged:
+                    readable.append(catalog)
             except DamagedError as error:
                 damaged[path] = str(error)
         if not readable:
@@ -175,25 +180,54 @@ class StoreBackedRepository:
             )
         return Head(readable[0], damaged)
 
-    def _commit(self, change: Change) -> Head:
+    def _commit(self, change: Change | Trim) -> Head:
         entries: list[PartEntry] = []
         for _ in range(_MAX_RACE_RETRIES):
             head, highest = self._head()
-            catalog = self._apply_change(head.catalog, highest + 1, change, entries)
+            catalog = self._apply_change(head, highest + 1, change, entries)
             if catalog is head.catalog:
                 return head
-            sealed = seal(catalog)
+            path, sealed = _commit_path(catalog.number), seal_catalog(catalog)
             with suppress(FileExistsError):
-                self._store.create(f"{COMMITS}/{names.commit_name(catalog.number)}", sealed)
+                if isinstance(change, Save):
+                    self._store.create(path, sealed)
+                else:
+                    self._create_making_room(path, sealed, head)
                 # The number may have been free only because garbage collection deleted it. If a
                 # higher commit exists, loop to check whether that one includes our change.
-                if self._commit_numbers()[:1] == [catalog.number]:
+                numbers = self._commit_numbers()
+                if numbers[:1] == [catalog.number]:
                     return Head(read_catalog(sealed))
+                if garbage.is_false_fallback(catalog.number, numbers):
+                    self._store.delete(path)
         raise UnavailableError(f"Others keep committing to {self._store.root} first.")
 
+    def _create_making_room(self, path: str, sealed: bytes, head: Head) -> None:
+        """Write a commit. If the disk is full, delete garbage, and then the fallback commits."""
+        if self._create_if_room(path, sealed):
+            return
+        self._delete(self._garbage(head, leftovers=True))
+        if self._create_if_room(path, sealed):
+            return
+        # `garbage.is_false_fallback` relies on the oldest being deleted first.
+        for number in () if head.damaged else sorted(self._commit_numbers()):
+            if number < head.catalog.number:
+                self._store.delete(_commit_path(number))
+        self._store.create(path, sealed)
+
+    def _create_if_room(self, path: str, data: bytes) -> bool:
+        try:
+            self._store.create(path, data)
+        except OSError as error:
+            if error.errno in NO_SPACE:
+                return False
+            raise
+        return True
+
     def _apply_change(
-        self, catalog: Catalog, number: int, change: Change, entries: list[PartEntry]
+        self, head: Head, number: int, change: Change | Trim, entries: list[PartEntry]
     ) -> Catalog:
+        catalog = head.catalog
         match change:
             case Save():
                 changes.check_save(change)
@@ -204,6 +238,17 @@ class StoreBackedRepository:
                 return changes.rollback(catalog, number, change)
             case Pin():
                 return changes.pin(catalog, number, change)
+            case Claim():
+                uncommitted = self._has_uncommitted(head)
+                return changes.claim(catalog, number, change, has_uncommitted=uncommitted)
+            case Trim():
+                uncommitted = change.drop_uncommitted and self._has_uncommitted(head)
+                return changes.trim(catalog, number, change, has_uncommitted=uncommitted)
+
+    def _has_uncommitted(self, head: Head) -> bool:
+        # The parts of a damaged commit would look uncommitted.
+        files = () if head.damaged else self._store.names(PARTS)
+        return any(garbage.part_is_uncommitted(file, head.catalog) for file in files)
 
     def _describe(self, part: str) -> PartEntry:
         """Build a part's catalog entry from the stored file, without trusting its writer."""
@@ -216,32 +261,43 @@ class StoreBackedRepository:
             ) from error
         return PartEntry(size, digest, summary.state_bytes, summary.parent, summary.sources)
 
-    def _write_marker(self) -> None:
-        if not self._marked and MARKER not in self._store.names(""):
+    def _write_marker(self, catalog: Catalog) -> None:
+        # The run may have been recreated since we last saw its marker.
+        known = self._marked and catalog.number > 1
+        if catalog.timeline and not known and MARKER not in self._store.names(""):
             with suppress(FileExistsError):
                 self._store.create(MARKER, _MARKER_TEXT)
-        self._marked = True
+        self._marked = bool(catalog.timeline)
 
-    def _garbage(self, head: Head, unfinished: Sequence[str] = ()) -> list[str]:
+    def _garbage(self, head: Head, *, leftovers: bool) -> list[str]:
+        """List the files to delete. `leftovers` adds all unfinished ones that may be abandoned."""
         if head.damaged:
             return []
         catalog, now, store = head.catalog, time.time(), self._store
+
+        def is_leftover(folder: str, file: str) -> bool:
+            unfinished = leftovers and garbage.is_unfinished(file)
+            return unfinished and not store.is_being_written(f"{folder}/{file}")
+
         # List leases after committing, so that any reader whose lease we miss sees the commit.
         leases = store.names(LEASES)
         expired = [file for file in leases if garbage.lease_is_garbage(file, now)]
         parts = [
             file
-            for file in (*store.names(PARTS), *unfinished)
-            if garbage.part_is_garbage(file, catalog)
+            for file in (*store.names(PARTS), *(store.unfinished(PARTS) if leftovers else ()))
+            if garbage.part_is_garbage(file, catalog) or is_leftover(PARTS, file)
         ]
         for file in leases:
             if parts and file not in expired and names.lease_expiry(file):
                 parts = self._not_leased(parts, file)
         commits = [
-            file for file in store.names(COMMITS) if garbage.commit_is_garbage(file, catalog)
+            file
+            for file in store.names(COMMITS)
+            if garbage.commit_is_garbage(file, catalog) or is_leftover(COMMITS, file)
         ]
         found = {PARTS: parts, COMMITS: commits, LEASES: expired}
-        return [f"{folder}/{file}" for folder, files in found.items() for file in sorted(files)]
+        paths = [f"{folder}/{file}" for folder, files in found.items() for file in sorted(files)]
+        return [*paths, *filter(garbage.marker_is_garbage, store.names("") if leftovers else ())]
 
     def _not_leased(self, parts: list[str], lease: str) -> list[str]:
         try:
@@ -265,6 +321,10 @@ def _map_files(request: Callable[[str], T], files: Sequence[str]) -> list[T]:
         return list(progress.noting(map(request, files)))
     with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
         return list(progress.noting(pool.map(request, files)))
+
+
+def _commit_path(number: int) -> str:
+    return f"{COMMITS}/{names.commit_name(number)}"
 
 
 def _part_path(part: str) -> str:

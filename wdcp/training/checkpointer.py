@@ -275,8 +275,9 @@ class Checkpointer:
     ) -> Future[int]:
         self._check_open()
         if not (writer := self._writer):
-            resume.check_new_run(self._run, self._coordinator)
+            empty = resume.check_new_run(self._run, self._coordinator)
             writer = self._start_writing(Parent())
+            writer.continue_from(empty, None)
         saving = self._saver.save(
             writer, self._state, step, metrics, exact=exact, finished=finished, may_skip=may_skip
         )

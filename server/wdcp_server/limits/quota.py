@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from wdcp.errors import LimitError
 from wdcp.format.names import PARTS, parse_part
-from wdcp.repository.interface import Repository, RepositoryWrapper
+from wdcp.repository.interface import HOW_TO_FREE_SPACE, Repository, RepositoryWrapper
 from wdcp.repository.stores.base import Store, explaining_errors
 
 
@@ -51,8 +51,7 @@ class QuotaRepository(RepositoryWrapper):
             if total > self._max_bytes:
                 raise LimitError(
                     f"This would take the run past the server's limit of {self._max_bytes:,} "
-                    "bytes. Its saved steps are intact. Unpin some, `wdcp rollback` to the newest "
-                    "to drop saves that never finished, `wdcp copy` it to a new run and keep "
-                    "fewer there, or have --max-run-size raised."
+                    f"bytes. Its saved steps are intact. {HOW_TO_FREE_SPACE} Otherwise, have "
+                    "--max-run-size raised."
                 )
             yield block

@@ -13,7 +13,7 @@ import grpc
 from wdcp.errors import AccessError, UnauthenticatedError, UnavailableError, VersionError, WdcpError
 from wdcp.format.catalog import Catalog
 from wdcp.format.records import Hasher
-from wdcp.history.changes import Change
+from wdcp.history.changes import Change, Trim
 from wdcp.repository import progress
 from wdcp.repository.grpc import wire
 from wdcp.repository.grpc.connection import Connection
@@ -80,10 +80,10 @@ class GrpcRepository:
         with self._calling() as call:
             list(call("Release", pb.ReleaseRequest(run=self._run, lease=lease)))
 
-    def sweep(self, *, dry_run: bool) -> list[str]:
+    def sweep(self, *, dry_run: bool, trim: Trim | None = None) -> list[str]:
         with self._calling() as call:
-            replies = call("Sweep", pb.SweepRequest(run=self._run, dry_run=dry_run))
-            return [reply.path for reply in replies if reply.path]
+            replies = call("Sweep", wire.sweep_to_request(self._run, dry_run, trim))
+            return wire.paths_from_replies(replies, trim)
 
     def search(self) -> Iterator[Found]:
         with self._calling() as call:

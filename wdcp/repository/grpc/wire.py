@@ -1,15 +1,15 @@
 """Converts changes, heads and errors to and from gRPC messages, for client and server."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, fields
+from typing import Any
 
 import grpc
 
 from wdcp import errors
-from wdcp.format.catalog import read_catalog
+from wdcp.format.catalog import read_catalog, seal_catalog
 from wdcp.format.names import SaveId
-from wdcp.format.records import seal
-from wdcp.history.changes import Change, Pin, Rollback, Save
+from wdcp.history.changes import Change, Claim, Pin, Rollback, Save, Trim
 from wdcp.repository.grpc.stubs import checkpoints_pb2 as pb
 from wdcp.repository.interface import Found, Head, RunSummary
 from wdcp.repository.progress import slices
@@ -39,7 +39,7 @@ STATUS_CODES: dict[type[errors.WdcpError], grpc.StatusCode] = {
 
 def head_to_replies(head: Head) -> Iterator[pb.HeadReply]:
     yield pb.HeadReply(damaged=head.damaged)
-    for data in slices(seal(head.catalog)):
+    for data in slices(seal_catalog(head.catalog)):
         yield pb.HeadReply(commit=data)
 
 
@@ -62,16 +62,13 @@ def found_from_reply(reply: pb.SearchReply) -> Found:
 def change_to_request(run: str, change: Change) -> pb.CommitRequest:
     match change:
         case Save():
-            settings = dict(change.settings)
-            if best := settings.get("keep_best"):
-                settings["keep_best"] = pb.Best(metric=best[0], mode=best[1], count=best[2])
             save = pb.Save(
                 id=str(change.id),
                 step=change.step,
                 parts=change.parts,
                 resumed=change.resumed,
                 metrics=change.metrics,
-                settings=pb.Settings(**settings),
+                settings=_settings_to_message(change.settings),
                 tolerance=change.tolerance,
                 non_finite=None if change.non_finite is None else {"tensors": change.non_finite},
                 finished=change.finished,
@@ -82,22 +79,23 @@ def change_to_request(run: str, change: Change) -> pb.CommitRequest:
             return pb.CommitRequest(run=run, rollback=rollback)
         case Pin():
             return pb.CommitRequest(run=run, pin=pb.Pin(step=change.step, pinned=change.pinned))
+        case Claim():
+            settings = _settings_to_message(change.settings)
+            claim = pb.Claim(id=str(change.id), resumed=change.resumed, settings=settings)
+            return pb.CommitRequest(run=run, claim=claim)
 
 
 def change_from_request(request: pb.CommitRequest) -> Change:
     match request.WhichOneof("change"):
         case "save":
             save = request.save
-            settings = {field.name: value for field, value in save.settings.ListFields()}
-            if best := settings.get("keep_best"):
-                settings["keep_best"] = best.metric, best.mode, best.count
             return Save(
                 SaveId.parse(save.id),
                 save.step,
                 tuple(save.parts),
                 save.resumed,
                 dict(sorted(save.metrics.items())),
-                settings,
+                _settings_from_message(save.settings),
                 save.tolerance,
                 tuple(save.non_finite.tensors) if save.HasField("non_finite") else None,
                 save.finished,
@@ -106,4 +104,53 @@ def change_from_request(request: pb.CommitRequest) -> Change:
             return Rollback(SaveId.parse(request.rollback.id), request.rollback.step)
         case "pin":
             return Pin(request.pin.step, request.pin.pinned)
-    raise errors.UsageError("A commit needs a save, a rollback or a pin.")
+        case "claim":
+            settings = _settings_from_message(request.claim.settings)
+            return Claim(SaveId.parse(request.claim.id), request.claim.resumed, settings)
+    raise errors.UsageError("A commit needs a save, a rollback, a pin or a claim.")
+
+
+def sweep_to_request(run: str, dry_run: bool, trim: Trim | None) -> pb.SweepRequest:
+    request = pb.SweepRequest(run=run, dry_run=dry_run)
+    if trim:
+        request.trim.settings.CopyFrom(_settings_to_message(trim.settings))
+        request.trim.drop_abandoned = trim.drop_abandoned
+        request.trim.drop_uncommitted = trim.drop_uncommitted
+    return request
+
+
+def trim_from_request(request: pb.SweepRequest) -> Trim | None:
+    if not request.HasField("trim"):
+        return None
+    trim = request.trim
+    return Trim(_settings_from_message(trim.settings), trim.drop_abandoned, trim.drop_uncommitted)
+
+
+def paths_to_replies(paths: Iterable[str], trim: Trim | None) -> Iterator[pb.SweepReply]:
+    if trim:
+        yield pb.SweepReply(trimmed=True)
+    yield from (pb.SweepReply(path=path) for path in paths)
+
+
+def paths_from_replies(stream: Iterable[pb.SweepReply], trim: Trim | None) -> list[str]:
+    replies = list(stream)
+    if trim and not any(reply.trimmed for reply in replies):
+        raise errors.VersionError(
+            "The server is too old to drop steps or parts without a save, so it kept them. "
+            "Upgrade it, or run this command on the run's folder in the server's store."
+        )
+    return [reply.path for reply in replies if reply.path]
+
+
+def _settings_to_message(settings: Mapping[str, Any]) -> pb.Settings:
+    given = dict(settings)
+    if best := given.get("keep_best"):
+        given["keep_best"] = pb.Best(metric=best[0], mode=best[1], count=best[2])
+    return pb.Settings(**given)
+
+
+def _settings_from_message(message: pb.Settings) -> dict[str, Any]:
+    settings = {field.name: value for field, value in message.ListFields()}
+    if best := settings.get("keep_best"):
+        settings["keep_best"] = best.metric, best.mode, best.count
+    return settings

@@ -6,8 +6,9 @@ from contextlib import contextmanager
 from typing import Protocol
 
 from wdcp.errors import NotARunError, StorageError, UnavailableError
-from wdcp.repository.interface import Range
+from wdcp.repository.interface import HOW_TO_FREE_SPACE, Range
 
+NO_SPACE = {errno.ENOSPC, errno.EDQUOT}
 _PERMANENT = {errno.EROFS, errno.ENAMETOOLONG, errno.ENOTDIR, errno.EISDIR, errno.ELOOP}
 _UNSUPPORTED = {errno.ENOSYS, errno.EOPNOTSUPP, errno.EXDEV, errno.EINVAL, errno.EFBIG}
 
@@ -44,6 +45,10 @@ class Store(Protocol):
     def delete(self, path: str) -> None:
         """Delete a file if it exists."""
 
+    def is_being_written(self, path: str) -> bool:
+        """Whether a live process is known to be writing this temporary file."""
+        return False
+
     def unfinished(self, folder: str) -> list[str]:
         """List interrupted uploads that use space but do not appear in `names`."""
         return []
@@ -73,6 +78,8 @@ def explain(error: OSError, root: str) -> StorageError:
             f"Cannot use {root}: {cause}. The store must be able to create large files, and a "
             "folder to link or rename them. For a mounted bucket, give the bucket's URL instead."
         )
-    if error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return UnavailableError(f"{root} is full: {cause}. Free some room; saved steps are intact.")
+    if error.errno in NO_SPACE:
+        return UnavailableError(
+            f"{root} is full: {cause}. Saved steps are intact. {HOW_TO_FREE_SPACE}"
+        )
     return UnavailableError(f"{root} failed: {cause}.")

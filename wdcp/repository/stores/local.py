@@ -75,6 +75,14 @@ class LocalStore(Store):
         with suppress(FileNotFoundError):
             os.unlink(self._path(path))
 
+    def is_being_written(self, path: str) -> bool:
+        try:
+            with open(self._path(path), "rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
+
     def _path(self, path: str) -> str:
         return os.path.join(self.root, path) if path else self.root
 
@@ -84,6 +92,8 @@ class LocalStore(Store):
         temporary = unfinished_name(target, secrets.token_hex(8))
         try:
             with open(temporary, "xb") as file:
+                with suppress(OSError):  # The lock only saves us from having to write it again.
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 _write_behind(file, blocks, self._syncs)
                 file.flush()
                 if durable:

@@ -95,7 +95,7 @@ def resume(
     found, epoch = _read_newest_intact(run, ranks, read)
     if not found:
         logger.info("%s is a new run.", run.name)
-        return Parent(), Catalog(), None
+        return Parent(), Catalog(epoch=epoch), None
     saved, load = found
     load()
     catalog, checkpoint = saved.reader.catalog, saved.checkpoint
@@ -113,14 +113,14 @@ def resume(
     return parent, structs.replace(catalog, epoch=epoch), checkpoint
 
 
-def check_new_run(run: Run, ranks: Coordinator) -> None:
-    """Start a session without resuming, which is allowed only if the run has no checkpoint."""
+def check_new_run(run: Run, ranks: Coordinator) -> Catalog:
+    """Start a session without resuming, if the run has no checkpoint. Return its empty catalog."""
     ranks.join(run.retrier)
     with ranks.exchange("new") as exchange:
         _check_same_run(exchange.gather(run.identity, str))
-        if ranks.is_leader:
-            check_empty(run, "Call resume() before saving, or give this job a new run.")
-        exchange.broadcast(True, bool)
+        hint = "Call resume() before saving, or give this job a new run."
+        epoch = check_empty(run, hint).epoch if ranks.is_leader else 0
+        return Catalog(epoch=exchange.broadcast(epoch, int))
 
 
 def _read_newest_intact(
@@ -138,11 +138,11 @@ def _read_newest_intact(
             stack.callback(run.retrier.renew)
             _check_same_run(exchange.gather(run.identity, str))
             # The leader chooses, and its lease keeps the checkpoint while the others open it.
-            reader = _open_newest(run, damaged, stack) if ranks.is_leader else None
-            choice = (reader.checkpoints[0].id, reader.catalog.epoch) if reader else (0, 0)
-            chosen, epoch = exchange.broadcast(choice, tuple[int, int])
+            reader, epoch = _open_newest(run, damaged, stack) if ranks.is_leader else (None, 0)
+            chosen = reader.checkpoints[0].id if reader else 0
+            chosen, epoch = exchange.broadcast((chosen, epoch), tuple[int, int])
             if not chosen:
-                return None, 0
+                return None, epoch
             result, problem = None, _Problem()
             try:
                 reader = reader or stack.enter_context(reading(run, partial(_with_id, chosen)))
@@ -184,8 +184,13 @@ def _judge(reader: PartReader, problems: list[_Problem]) -> _Verdict:
     return _Verdict(message, tuple(ckpt.id for ckpt in lost))
 
 
-def _open_newest(run: Run, damaged: Mapping[int, str], stack: ExitStack) -> PartReader | None:
-    """Lease the newest checkpoint that is not known to be damaged. Return None for a new run."""
+def _open_newest(
+    run: Run, damaged: Mapping[int, str], stack: ExitStack
+) -> tuple[PartReader | None, int]:
+    """Lease the newest checkpoint that is not known to be damaged, and return the epoch too.
+
+    A new run has no reader.
+    """
 
     def newest(head: Head) -> list[Checkpoint]:
         if left := [each for each in head.catalog.timeline if each.id not in damaged]:
@@ -193,11 +198,12 @@ def _open_newest(run: Run, damaged: Mapping[int, str], stack: ExitStack) -> Part
         raise DamagedError(f"No checkpoint of {run.name} is intact. {[*damaged.values()][-1]}")
 
     head = run.head()
-    if not head.catalog.number:
-        return None
+    if not head.catalog.timeline:
+        return None, head.catalog.epoch
     for path, problem in () if damaged else head.damaged.items():
         logger.warning("%s is damaged: %s. Resuming from the commit before it.", path, problem)
-    return stack.enter_context(reading(run, newest))
+    reader = stack.enter_context(reading(run, newest))
+    return reader, reader.catalog.epoch
 
 
 def _with_id(checkpoint_id: int, head: Head) -> list[Checkpoint]:

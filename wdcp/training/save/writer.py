@@ -4,6 +4,7 @@ import itertools
 import logging
 import secrets
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -20,7 +21,7 @@ from wdcp.format.limits import MAX_NON_FINITE
 from wdcp.format.names import SaveId, part_name
 from wdcp.format.part import ChunkRef, Pieces
 from wdcp.history import plan
-from wdcp.history.changes import Save, with_overrides
+from wdcp.history.changes import Claim, Save, with_overrides
 from wdcp.history.retention import is_milestone
 from wdcp.reader.parts import DamagedPartError, read_part
 from wdcp.reader.scrubbing import Scrubber
@@ -89,6 +90,11 @@ class Writer:
 
     def write(self, job: SaveJob, parent: Parent) -> tuple[Parent, PartEncoder, int]:
         """Make a save durable. Return the next parent, the part, and the bytes stored for it."""
+        if job.exchange.number == 1:
+            # No rank uploads until the leader has made room.
+            if job.exchange.gather(True, bool):
+                self._claim(self.coordinator.session)
+            job.exchange.broadcast(True, bool)
         job, tolerance = self._apply_tolerance(job, parent)
         try:
             return self._upload_and_commit(job, parent, tolerance, serial=2 * job.exchange.number)
@@ -108,7 +114,9 @@ class Writer:
 
         The snapshots are stored as they are, and marked with this writer's tolerance.
         """
+        self.continue_from(check_empty(self._run, "Name a new run."), None)
         save = SaveId(self._epoch, secrets.token_hex(8), serial=1)
+        self._claim(save.writer)
 
         def upload(rank: int, snapshot: Snapshot) -> str:
             return self._send(_part_names(save, rank), snapshot, Parent()).name
@@ -118,6 +126,12 @@ class Writer:
         return self._run.commit(
             Save(save, step, parts, 0, metrics, self._overrides, self._tolerance, non_finite)
         )
+
+    def _claim(self, writer: str) -> None:
+        """Delete what crashed writers left behind, and what this writer's settings do not keep."""
+        resumed = self._resumed.id if self._resumed else 0
+        with suppress(UsageError):  # An older server does not know this change.
+            self._run.commit(Claim(SaveId(self._epoch, writer, 0), resumed, self._overrides))
 
     def _apply_tolerance(self, job: SaveJob, parent: Parent) -> tuple[SaveJob, float]:
         """Quantise the snapshot if it may be approximate. Return the tolerance to record for it."""
@@ -207,13 +221,15 @@ class Writer:
         self._diverged = bool(save.non_finite)
 
 
-def check_empty(run: Run, hint: str) -> None:
+def check_empty(run: Run, hint: str) -> Catalog:
     """Raise if the run has checkpoints, which a writer that has not resumed must not add to."""
-    if timeline := run.head().catalog.timeline:
+    catalog = run.head().catalog
+    if timeline := catalog.timeline:
         raise ConflictError(
             f"{run.name} already holds checkpoints, up to step {timeline[-1].step}, and was left "
             f"as it is. {hint}"
         )
+    return catalog
 
 
 def parents_at(catalog: Catalog, checkpoint: Checkpoint, ranks: Iterable[int]) -> list[Parent]:

@@ -75,16 +75,18 @@ class UploadReply(_message.Message):
     def __init__(self, replicated: bool = ..., folded: bool = ...) -> None: ...
 
 class CommitRequest(_message.Message):
-    __slots__ = ("run", "save", "rollback", "pin")
+    __slots__ = ("run", "save", "rollback", "pin", "claim")
     RUN_FIELD_NUMBER: _ClassVar[int]
     SAVE_FIELD_NUMBER: _ClassVar[int]
     ROLLBACK_FIELD_NUMBER: _ClassVar[int]
     PIN_FIELD_NUMBER: _ClassVar[int]
+    CLAIM_FIELD_NUMBER: _ClassVar[int]
     run: str
     save: Save
     rollback: Rollback
     pin: Pin
-    def __init__(self, run: _Optional[str] = ..., save: _Optional[_Union[Save, _Mapping]] = ..., rollback: _Optional[_Union[Rollback, _Mapping]] = ..., pin: _Optional[_Union[Pin, _Mapping]] = ...) -> None: ...
+    claim: Claim
+    def __init__(self, run: _Optional[str] = ..., save: _Optional[_Union[Save, _Mapping]] = ..., rollback: _Optional[_Union[Rollback, _Mapping]] = ..., pin: _Optional[_Union[Pin, _Mapping]] = ..., claim: _Optional[_Union[Claim, _Mapping]] = ...) -> None: ...
 
 class Save(_message.Message):
     __slots__ = ("id", "step", "parts", "resumed", "metrics", "settings", "tolerance", "non_finite", "finished")
@@ -161,6 +163,16 @@ class Pin(_message.Message):
     pinned: bool
     def __init__(self, step: _Optional[int] = ..., pinned: bool = ...) -> None: ...
 
+class Claim(_message.Message):
+    __slots__ = ("id", "resumed", "settings")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    RESUMED_FIELD_NUMBER: _ClassVar[int]
+    SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    resumed: int
+    settings: Settings
+    def __init__(self, id: _Optional[str] = ..., resumed: _Optional[int] = ..., settings: _Optional[_Union[Settings, _Mapping]] = ...) -> None: ...
+
 class Range(_message.Message):
     __slots__ = ("offset", "size")
     OFFSET_FIELD_NUMBER: _ClassVar[int]
@@ -232,18 +244,32 @@ class ReleaseReply(_message.Message):
     def __init__(self) -> None: ...
 
 class SweepRequest(_message.Message):
-    __slots__ = ("run", "dry_run")
+    __slots__ = ("run", "dry_run", "trim")
     RUN_FIELD_NUMBER: _ClassVar[int]
     DRY_RUN_FIELD_NUMBER: _ClassVar[int]
+    TRIM_FIELD_NUMBER: _ClassVar[int]
     run: str
     dry_run: bool
-    def __init__(self, run: _Optional[str] = ..., dry_run: bool = ...) -> None: ...
+    trim: Trim
+    def __init__(self, run: _Optional[str] = ..., dry_run: bool = ..., trim: _Optional[_Union[Trim, _Mapping]] = ...) -> None: ...
+
+class Trim(_message.Message):
+    __slots__ = ("settings", "drop_abandoned", "drop_uncommitted")
+    SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    DROP_ABANDONED_FIELD_NUMBER: _ClassVar[int]
+    DROP_UNCOMMITTED_FIELD_NUMBER: _ClassVar[int]
+    settings: Settings
+    drop_abandoned: bool
+    drop_uncommitted: bool
+    def __init__(self, settings: _Optional[_Union[Settings, _Mapping]] = ..., drop_abandoned: bool = ..., drop_uncommitted: bool = ...) -> None: ...
 
 class SweepReply(_message.Message):
-    __slots__ = ("path",)
+    __slots__ = ("path", "trimmed")
     PATH_FIELD_NUMBER: _ClassVar[int]
+    TRIMMED_FIELD_NUMBER: _ClassVar[int]
     path: str
-    def __init__(self, path: _Optional[str] = ...) -> None: ...
+    trimmed: bool
+    def __init__(self, path: _Optional[str] = ..., trimmed: bool = ...) -> None: ...
 
 class SearchRequest(_message.Message):
     __slots__ = ("run",)
