@@ -35,34 +35,41 @@ def protect_workers(loader: T) -> T:
     """
     inner: Any = getattr(loader, "base_dataloader", loader)  # Accelerate wraps the real loader.
     if getattr(inner, "num_workers", 0) and hasattr(inner, "multiprocessing_context"):
-        current = inner.multiprocessing_context or multiprocessing.get_context()
-        # A fork server would itself die of the signal, so its workers are spawned instead.
-        if current.get_start_method() == "fork":
-            inner.multiprocessing_context = _ForkContext()
-        else:
-            inner.multiprocessing_context = _SpawnContext()
-            with _signals_blocked():  # Spawning needs this helper process, which is signalled too.
-                resource_tracker.ensure_running()
+        inner.multiprocessing_context = protected_context(inner.multiprocessing_context)
     return loader
+
+
+def protected_context(usual: context.BaseContext | None = None) -> context.BaseContext:
+    """Return a multiprocessing context like `usual`, whose processes ignore preemption signals."""
+    if (usual or multiprocessing).get_start_method() == "fork":
+        return _ForkContext()
+    with _signals_blocked():  # Spawning needs this helper process, which gets the signal too.
+        resource_tracker.ensure_running()
+    # A fork server would itself die of the signal, so its workers are spawned instead.
+    return _SpawnContext()
 
 
 class _Worker(BaseProcess):
     """A process that blocks SIGTERM, and is terminated through a semaphore instead."""
 
+    # The standard library sets these.
+    _start_method: str
+    _parent_pid: int
+    _popen: Any
+
     def start(self) -> None:
-        self._exit_request = multiprocessing.get_context(self._start_method).Semaphore(0)  # type: ignore[attr-defined]
+        self._exit_request = multiprocessing.get_context(self._start_method).Semaphore(0)
         with _signals_blocked():
             super().start()
-        # At exit, multiprocessing terminates its children through this object and not the process.
-        popen = self._popen  # type: ignore[attr-defined]
-        popen.terminate = partial(_terminate, weakref.proxy(popen), self._exit_request)
+        # At exit, multiprocessing calls `terminate` on this object, and not on the process.
+        self._popen.terminate = partial(_terminate, weakref.proxy(self._popen), self._exit_request)
 
     def run(self) -> None:
         threading.Thread(target=self._exit_when_asked_or_orphaned, daemon=True).start()
         super().run()
 
     def _exit_when_asked_or_orphaned(self) -> None:
-        while os.getppid() == self._parent_pid:  # type: ignore[attr-defined]
+        while os.getppid() == self._parent_pid:
             if self._exit_request.acquire(timeout=_PARENT_CHECK_SECONDS):
                 break
         os._exit(0)

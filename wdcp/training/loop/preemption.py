@@ -79,7 +79,7 @@ class Preemption:
     def __call__(self, number: int, frame: FrameType | None) -> None:
         if self._installed and os.getpid() == self._pid:
             self.receive(number)
-        elif signal.getsignal(number) is self:
+        elif signal.getsignal(number) == self:
             # A forked child, or the owner of a dropped `Checkpointer`, has no loop to stop.
             self.uninstall()
             signal.raise_signal(number)
