@@ -15,6 +15,7 @@ import wdcp
 from tests.helpers import steps
 from tests.training.distributed.launch import assert_passed, fork_ranks
 from wdcp.repository import retry
+from wdcp.repository.progress import Progress
 from wdcp.training.loop import watchdog
 from wdcp.training.save import saver
 from wdcp.training.save.writer import Writer
@@ -34,7 +35,9 @@ def be_late(_, url):
         mock.patch.object(Writer, "write", late),
         mock.patch.object(retry, "_WORRYING_SECONDS", 0.1),
         # Only the wait for the other rank is to be judged by that short limit.
-        mock.patch.object(retry.Retrier, "call", lambda _, call, **__: call(retry.Attempt(0))),
+        mock.patch.object(
+            retry.Retrier, "call", lambda _, call, **__: call(retry.Attempt(0, Progress()))
+        ),
     ):
         for step in 1, 2, 3:
             checkpoints.save(step)

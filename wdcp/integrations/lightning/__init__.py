@@ -8,7 +8,8 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy
 
-from wdcp import UsageError
+from wdcp import UsageError, protect_workers
+from wdcp.integrations._patching import wrapped
 from wdcp.integrations.lightning._exact import ExactFit
 from wdcp.integrations.lightning._fit import Fit
 from wdcp.integrations.lightning._private_names import check_private_names
@@ -33,6 +34,15 @@ class WdcpCheckpoint(Callback):  # type: ignore[misc]
             raise UsageError(
                 f"{type(trainer.strategy).__name__} shards the state in a way that wdcp cannot put "
                 'together. Use strategy="ddp", or Lightning\'s own checkpoints.'
+            )
+        if stage == "fit" and not trainer.fast_dev_run:
+            # Every loader passes through this method, perhaps before `on_fit_start`.
+            self._cleanup.enter_context(
+                wrapped(
+                    trainer.strategy,
+                    "process_dataloader",
+                    lambda usual, loader: usual(protect_workers(loader)),
+                )
             )
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

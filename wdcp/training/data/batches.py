@@ -7,6 +7,7 @@ from typing import Any, Generic, Self, TypeVar
 
 from wdcp.errors import MismatchError, UsageError
 from wdcp.training.data.random_state import RandomState, loader_parts, seeds_itself
+from wdcp.training.data.workers import protect_workers
 
 T = TypeVar("T")
 
@@ -137,7 +138,7 @@ class Batches(Generic[T]):
     def _start(self, loader: Iterable[T]) -> Iterator[T]:
         self._random_at_start = self._random.get()
         self.set_loader_epoch(loader, self._epoch)
-        return iter(loader)
+        return iter(protect_workers(loader))
 
     def _start_persistent_workers(self) -> None:
         """Starting them draws a seed. The unbroken run did that in its first epoch only."""
@@ -145,4 +146,4 @@ class Batches(Generic[T]):
             with self._random.preserved():
                 self.set_loader_epoch(self._loader, 0)
                 # Accelerate's wrapper would start nothing before its first batch.
-                iter(getattr(self._loader, "base_dataloader", self._loader))
+                iter(protect_workers(getattr(self._loader, "base_dataloader", self._loader)))
