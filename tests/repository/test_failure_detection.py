@@ -170,7 +170,7 @@ def test_a_server_that_is_decoding_is_not_silent(tmp_path, monkeypatch, caplog):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("call", ["stream", "read"])
-def test_a_hung_store_behind_a_live_server_is_given_up(tmp_path, monkeypatch, call):
+def test_a_hung_store_behind_a_live_server_is_given_up(tmp_path, monkeypatch, no_retries, call):
     """The read is a worker's, of chunks that a base points at, in the middle of decoding."""
     real, recovered, hung = getattr(LocalStore, call), threading.Event(), []
 
