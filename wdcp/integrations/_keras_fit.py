@@ -14,6 +14,7 @@ import keras
 from keras.src.trainers.epoch_iterator import EpochIterator
 
 from wdcp.errors import UsageError
+from wdcp.integrations._keras_workers import workers_protected
 
 # The first and last batch of one call of the train function, and the iterator that it reads.
 _Call = tuple[int, int, Iterator[Any]]
@@ -49,6 +50,9 @@ class Fit:
         callbacks[callbacks.index(self._callback)] = keras.callbacks.Callback()
         callbacks.append(self._callback)
         return True
+
+    def workers_protected(self) -> AbstractContextManager[None]:
+        return workers_protected(self._input)
 
     def start_at(self, epoch: int | None) -> None:
         self._model._initial_epoch = epoch

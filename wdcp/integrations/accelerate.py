@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from wdcp import protect_workers
 from wdcp.errors import UsageError
 from wdcp.integrations.toolkit import unwrap
 from wdcp.repository.url import Location
@@ -41,6 +42,8 @@ def checkpointer(
     held = {name: one for name, one in _entries(accelerator) if id(_inner(one)) not in named}
     if taken := held.keys() & state.keys():
         raise UsageError(f"The accelerator's own {min(taken)!r} has that name. Choose another.")
+    for loader in getattr(accelerator, "_dataloaders", ()):
+        protect_workers(loader)
     return Checkpointer(url, ChainMap(state, held), **options)
 
 

@@ -46,6 +46,7 @@ class WdcpCheckpoint(keras.callbacks.Callback):  # type: ignore[misc]
             return
         self._open.close()  # An earlier `fit` may have failed outside its batches.
         self._fit, self._random = fit, None
+        self._open.enter_context(fit.workers_protected())
         self._state = State(self.model, fit.other_callbacks, fit.epochs.start)
         options, self._loop_options = split_options(self._options)
         self._checkpoints = Checkpointer(self._url, self._state.entries, **options)

@@ -8,9 +8,10 @@ from typing import Any
 from transformers import EarlyStoppingCallback, Trainer
 from transformers.trainer_utils import has_length
 
-from wdcp import Checkpointer
+from wdcp import Checkpointer, protect_workers
 from wdcp.errors import MismatchError, UsageError
 from wdcp.integrations import _trainer_entries as entries
+from wdcp.integrations._patching import wrapped
 from wdcp.integrations.toolkit import RandomState, split_options, unwrap
 from wdcp.repository.url import Location
 from wdcp.training.options import as_names
@@ -51,10 +52,16 @@ def train(
     state: dict[str, Any] = {}
     options, loop_options = split_options(options)
     with Checkpointer(url, state, **options) as checkpoints, ExitStack() as undo:
+        for method in ("get_train_dataloader", "get_eval_dataloader"):
+            undo.enter_context(wrapped(trainer, method, _protected_loader))
         _Training(trainer, checkpoints, state, as_names(skip), undo, loop_options).attach()
         if ignore_keys_for_eval is None:
             return trainer.train()  # A subclass's may take no arguments.
         return trainer.train(ignore_keys_for_eval=ignore_keys_for_eval)
+
+
+def _protected_loader(get_loader: Any, *arguments: Any, **options: Any) -> Any:
+    return protect_workers(get_loader(*arguments, **options))
 
 
 def _check(trainer: Any, options: dict[str, Any]) -> None:
