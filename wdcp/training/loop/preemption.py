@@ -50,7 +50,7 @@ class Preemption:
         if not _in_main_thread():
             return
         for number, handler in self._previous.items():
-            if signal.getsignal(number) is self:
+            if self._handles(number):
                 signal.signal(number, handler)
         if self._has_wakeup_pipe:
             self._has_wakeup_pipe = False
@@ -79,7 +79,7 @@ class Preemption:
     def __call__(self, number: int, frame: FrameType | None) -> None:
         if self._installed and os.getpid() == self._pid:
             self.receive(number)
-        elif signal.getsignal(number) == self:
+        elif self._handles(number):
             # A forked child, or the owner of a dropped `Checkpointer`, has no loop to stop.
             self.uninstall()
             signal.raise_signal(number)
@@ -87,6 +87,9 @@ class Preemption:
         previous = self._previous[number]
         if callable(previous) and previous is not signal.default_int_handler:
             previous(number, frame)
+
+    def _handles(self, number: int) -> bool:
+        return signal.getsignal(number) is self
 
 
 def caught_signals() -> set[int]:
