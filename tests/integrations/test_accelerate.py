@@ -1,3 +1,4 @@
+import gc
 import os
 import runpy
 import signal
@@ -22,6 +23,8 @@ from tests.integrations.hugging_face import (
     crash,
     die_once_saved,
     listing,
+    record_warnings,
+    rename,
     write_result,
 )
 from tests.s3_server import free_ports
@@ -30,7 +33,7 @@ from wdcp.integrations.accelerate import checkpointer
 STEPS = 9
 
 
-class TensorDiffStats:
+class Tally:
     def __init__(self):
         self.total = 0.0
 
@@ -67,14 +70,15 @@ class Job:
             DataLoader(rows, batch_size=8, shuffle=True, collate_fn=noisy),
         )
         torch.manual_seed(1 + accelerator.process_index)
-        self.tally = TensorDiffStats()
+        self.tally = Tally()
         accelerator.register_for_checkpointing(self.tally)
 
-    def run(self, url=None, after=-1, act=crash):
+    def run(self, url=None, after=-1, act=crash, state=None):
         """Return the steps that were trained. With no URL, this has nothing of wdcp's in it."""
         epochs = (batch for _ in count() for batch in self.loader)
         batches, trained = wdcp.Batches(self.loader) if url else epochs, []
-        saving = checkpointer(self.accelerator, url, {"batches": batches}) if url else nullcontext()
+        state = {"batches": batches, **(state or {})}
+        saving = checkpointer(self.accelerator, url, state) if url else nullcontext()
         with saving as checkpoints:
             for step in checkpoints.steps(STEPS) if url else range(STEPS):
                 for batch in batches:
@@ -109,6 +113,7 @@ def unbroken(**settings):
 
 def process(folder, url, first, kill_after=-1):
     job = Job(width=384)
+    gc.freeze()  # This hides the DDP wrapper from any search of the heap.
     trained = job.run(url, kill_after, partial(die_once_saved, url, kill_after))
     assert trained == [*range(first, STEPS + 1)]
     assert job.accelerator.num_processes == int(os.environ.get("WORLD_SIZE", 1))
@@ -142,6 +147,36 @@ def test_a_resumed_run_equals_the_unbroken_one(folder, settings):
     assert job.run(folder) == [6, 7, 8, 9]
     assert_same(job.result(), unbroken(**settings))
     assert Job(**settings).run(folder) == []
+
+
+def upgraded_process(folder, url, names, first, kill_after=-1):
+    for name in names:
+        rename(Accelerator, name)
+    warnings, job = record_warnings(), Job()
+    if "_models" in names:
+        with pytest.raises(wdcp.UsageError, match=r"has no _models.*pass it in state"):
+            job.run(url)
+    held = {"_models": "model", "_optimizers": "optimizer", "_schedulers": "scheduler"}
+    state = {held[name]: getattr(job, held[name]) for name in held.keys() & names}
+    if "_custom_objects" in names:
+        state["registered"] = job.tally
+    trained = job.run(url, kill_after, partial(die_once_saved, url, kill_after), state)
+    assert trained == [*range(first, STEPS + 1)]
+    (warning,) = warnings
+    assert f"has no {', '.join(names)}," in warning.getMessage()
+    write_result(folder, "resumed", job.result())
+    write_result(folder, "unbroken", unbroken())
+
+
+@pytest.mark.parametrize(
+    "names", [["_schedulers"], ["_models", "_optimizers", "_schedulers", "_custom_objects"]]
+)
+def test_without_its_private_lists_what_is_in_the_state_resumes(tmp_path, folder, names):
+    with pytest.raises(Crash):
+        Job().run(folder, 2)  # The run began before the upgrade.
+    assert launch(upgraded_process, tmp_path, folder, names, 3, 4) == [-signal.SIGKILL]
+    assert launch(upgraded_process, tmp_path, folder, names, 5) == [0]
+    assert_same_results(tmp_path, 1)
 
 
 def test_the_entries_and_their_names(folder):
@@ -182,6 +217,8 @@ def test_refusals(folder):
         checkpointer(folder, job.accelerator)
     with pytest.raises(wdcp.UsageError, match=r"prepare\(\) first"):
         checkpointer(Accelerator(cpu=True), folder)
+    with pytest.raises(wdcp.UsageError, match="must be a dict"):
+        checkpointer(job.accelerator, folder, job.model)
     with pytest.raises(wdcp.UsageError, match="'model' has that name"):
         checkpointer(job.accelerator, folder, {"model": nn.Linear(2, 2)})
     with pytest.raises(wdcp.UsageError, match="use_stateful_dataloader"):

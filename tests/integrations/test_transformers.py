@@ -31,6 +31,8 @@ from tests.integrations.hugging_face import (
     crash,
     die_once_saved,
     listing,
+    record_warnings,
+    rename,
     write_result,
 )
 from tests.s3_server import free_ports
@@ -82,6 +84,7 @@ def make(
     *callbacks,
     kind=Trainer,
     width=16,
+    dropout=0.1,
     lora=False,
     stream=False,
     scaler=False,
@@ -91,6 +94,7 @@ def make(
 ):
     set_seed(0)
     sizes = {"vocab_size": 32, "n_positions": 8, "n_embd": width, "n_layer": 1, "n_head": 2}
+    sizes |= dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), dropout)
     model = GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))
     if lora:
         model = get_peft_model(model, LoraConfig(r=2, lora_dropout=0.1, fan_in_fan_out=True))
@@ -195,6 +199,77 @@ def deltas(url):
     return [one for one in listing(url) if one["kind"] == "delta"]
 
 
+def upgraded_job(folder, name, settings, first, kill_after=-1):
+    rename(Trainer, name)
+    warnings, url = record_warnings(), folder / "run"
+
+    def kill():
+        assert len(warnings) == 1
+        die_once_saved(url, kill_after)
+
+    trainer = make(folder, watch := Watch(kill_after, kill), **settings)
+    assert train(trainer, url).global_step == STEPS
+    assert watch.trained == [*range(first, STEPS + 1)]
+    (warning,) = warnings
+    assert name in warning.getMessage()
+    write_result(folder, "resumed", result(trainer))
+
+
+def same_batch(rows):
+    """With this collator and no dropout, the position in the data makes no difference."""
+    tokens = torch.arange(32).reshape(4, 8)
+    return {"input_ids": tokens, "labels": tokens}
+
+
+@pytest.mark.parametrize("name", ["_run_epoch", "steps_trained_in_current_epoch"])
+def test_without_its_private_hook_all_but_the_data_position_resumes(tmp_path, name):
+    settings = {"collator": same_batch, "dropout": 0.0, "gradient_accumulation_steps": 1}
+    settings |= {"max_steps": STEPS, "eval_strategy": "steps", "eval_steps": 2}
+    # The best weights are the first that were saved, and so differ from the last.
+    settings |= {"save_strategy": "steps", "save_steps": 2, "load_best_model_at_end": True}
+    settings |= {"metric_for_best_model": "loss", "greater_is_better": True}
+    job, url = partial(launch, upgraded_job, tmp_path, name, settings), tmp_path / "run"
+    assert job(1, 4) == [-signal.SIGKILL]
+    assert "eval_loss" in catalog(url).timeline[-1].metrics
+    assert job(5) == [0]
+
+    found = torch.load(tmp_path / "resumed-0.pt")
+    expected = unbroken(tmp_path, **settings)
+    last = unbroken(tmp_path, **settings | {"load_best_model_at_end": False})
+    for entry in ("model", "optimizer", "scheduler"):
+        assert_same(found[entry], expected[entry])
+    assert [one.get("loss") for one in found["log"]] == [one.get("loss") for one in last["log"]]
+    assert_same(wdcp.load(url)["model"], last["model"])
+    assert not last["model"]["lm_head.weight"].equal(expected["model"]["lm_head.weight"])
+
+    finished = catalog(url)
+    assert job(STEPS + 1) == [0]
+    assert catalog(url) == finished
+
+
+def test_a_run_outlives_an_upgrade_and_a_downgrade(tmp_path):
+    crash_after(2, tmp_path)
+    assert launch(upgraded_job, tmp_path, "_run_epoch", {}, 3, 4) == [-signal.SIGKILL]
+    assert "data" not in wdcp.load(tmp_path / "run")
+    assert resume(tmp_path)[1] == [*range(5, STEPS + 1)]
+
+
+def test_without_its_private_totals_only_the_logged_numbers_differ(tmp_path):
+    job = partial(launch, upgraded_job, tmp_path, "_tr_loss", {})
+    assert job(1, 5) == [-signal.SIGKILL]
+    assert job(6) == [0]
+    found, expected = torch.load(tmp_path / "resumed-0.pt"), unbroken(tmp_path)
+    for entry in ("model", "optimizer", "scheduler"):
+        assert_same(found[entry], expected[entry])
+
+
+def test_the_returned_loss_covers_only_the_steps_of_this_call(tmp_path):
+    losses = [one["loss"] for one in unbroken(tmp_path, logging_steps=1)["log"] if "loss" in one]
+    crash_after(5, tmp_path)
+    output = train(make(tmp_path), tmp_path / "run")
+    assert output.training_loss == pytest.approx(sum(losses[5:]) / (STEPS - 5))
+
+
 class Skipping(Trainer):
     def get_resumed_dataloader(self, dataloader, num_batches):
         self.skipped = num_batches
@@ -257,6 +332,7 @@ def test_a_finished_run_trains_only_if_it_is_given_more_steps(tmp_path):
     assert steps(tmp_path / "run") == [4]
     assert saved.timeline[-1].metrics["loss"] == first.state.log_history[-2]["loss"]
     assert not {"_run_epoch", "_load_rng_state"} & vars(first).keys()
+    assert not any("wdcp" in type(one).__module__ for one in first.callback_handler.callbacks)
 
     again, trained = resume(tmp_path, max_steps=4, **settings)
     assert (trained, catalog(tmp_path / "run")) == ([], saved)
@@ -331,6 +407,14 @@ def test_refusals(tmp_path):
         def train(self):
             self.callback_handler.on_train_begin(self.args, self.state, self.control)
 
+    class OwnEpochs(Trainer):
+        def _inner_training_loop(self, *arguments, **options):
+            self.callback_handler.train_dataloader = self.get_train_dataloader()
+            self.create_optimizer_and_scheduler(STEPS)
+            self.state.max_steps = STEPS
+            self.callback_handler.on_train_begin(self.args, self.state, self.control)
+            self.callback_handler.on_step_begin(self.args, self.state, self.control)
+
     sharded = make(tmp_path)
     sharded.is_deepspeed_enabled = True
     for trainer, options, message in (
@@ -340,6 +424,7 @@ def test_refusals(tmp_path):
         (make(tmp_path), {"resume_from_checkpoint": True}, "wdcp import"),
         (make(tmp_path), {"every": 0}, "every"),
         (make(tmp_path, kind=OwnLoop), {}, "loop of its own"),
+        (make(tmp_path, kind=OwnEpochs), {}, "loop of its own"),
     ):
         with pytest.raises(wdcp.UsageError, match=message):
             train(trainer, tmp_path / "run", **options)

@@ -1,26 +1,29 @@
 """A `Checkpointer` over everything that an `Accelerator` holds."""
 
-import gc
+import logging
+import os
 from collections import ChainMap
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
-from torch import nn
-from torch.nn.parallel import DistributedDataParallel
+from torch import distributed, nn
 
-from wdcp.errors import UsageError
+from wdcp import Checkpointer, UsageError
+from wdcp.integrations._patching import missing
 from wdcp.integrations.toolkit import unwrap
-from wdcp.repository.url import Location
-from wdcp.training.checkpointer import Checkpointer
-from wdcp.training.save.flatten import check_state
 
 __all__ = ["checkpointer"]
 
 _REFUSED = {"DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatron-LM"}
+# An accelerator has no public way to list what it holds. These are its private lists.
+_LISTS = ("_models", "_optimizers", "_schedulers", "_custom_objects")
 
 
 def checkpointer(
-    accelerator: Any, url: Location, state: MutableMapping[str, Any] | None = None, **options: Any
+    accelerator: Any,
+    url: str | os.PathLike[str],
+    state: MutableMapping[str, Any] | None = None,
+    **options: Any,
 ) -> Checkpointer:
     """Save all that `accelerator` has prepared or registered so far, and the entries of `state`.
 
@@ -33,41 +36,56 @@ def checkpointer(
             f"wdcp cannot put together what {engine} shards. Use DDP, or keep to "
             "accelerator.save_state()."
         )
-    if not accelerator._models:
+    if not isinstance(state := {} if state is None else state, Mapping):
+        raise UsageError(f"The state must be a dict, not a {type(state).__name__}.")
+    if absent := missing(accelerator, *_LISTS, "step"):
+        problem = (
+            f"This version of Accelerate has no {', '.join(absent)}, so wdcp cannot find what was "
+            "kept there. It is saved only if you pass it in state, as in {'model': model}."
+        )
+        if "_models" in absent and not any(isinstance(one, nn.Module) for one in state.values()):
+            raise UsageError(problem)
+        logging.getLogger("wdcp").warning(problem)
+    if "_models" not in absent and not accelerator._models:
         raise UsageError("The accelerator holds no model. Call accelerator.prepare() first.")
-    state = {} if state is None else state
-    check_state(state)
-    named = {id(_inner(value)) for value in state.values()}
-    held = {name: one for name, one in _entries(accelerator) if id(_inner(one)) not in named}
+    named = {id(unwrap(value)) for value in state.values()}
+    held = {name: one for name, one in _entries(accelerator) if id(unwrap(one)) not in named}
     if taken := held.keys() & state.keys():
         raise UsageError(f"The accelerator's own {min(taken)!r} has that name. Choose another.")
     return Checkpointer(url, ChainMap(state, held), **options)
 
 
 def _entries(accelerator: Any) -> Iterator[tuple[str, Any]]:
+    models, optimizers, schedulers, registered = (getattr(accelerator, one, ()) for one in _LISTS)
     kinds = {
-        "model": _as_prepared(accelerator._models),
-        "optimizer": map(unwrap, accelerator._optimizers),
-        "scheduler": map(unwrap, accelerator._schedulers),
+        "model": [_as_prepared(accelerator, model) for model in models],
+        "optimizer": map(unwrap, optimizers),
+        "scheduler": map(unwrap, schedulers),
         "scaler": [] if accelerator.scaler is None else [accelerator.scaler],
-        "registered": accelerator._custom_objects,
-        "accelerator": [_Counters(accelerator)],
+        "registered": registered,
+        "accelerator": [_Counters(accelerator)] if hasattr(accelerator, "step") else [],
     }
     for kind, values in kinds.items():
         for number, value in enumerate(values):
             yield f"{kind}_{number}" if number else kind, value
 
 
-def _as_prepared(models: list[nn.Module]) -> list[nn.Module]:
-    """Accelerate keeps no DDP wrapper, and only that shows which weights the ranks share."""
-    wrappers = {
-        id(_inner(one)): one for one in gc.get_objects() if type(one) is DistributedDataParallel
-    }
-    return [wrappers.get(id(_inner(model)), model) for model in models]
+def _as_prepared(accelerator: Any, model: nn.Module) -> nn.Module:
+    """Mark the model as replicated if `prepare` wraps such a model in DDP."""
+    is_split = getattr(getattr(accelerator, "parallelism_config", None), "tp_enabled", False)
+    uses_ddp = accelerator.distributed_type.name.startswith("MULTI_") and not is_split
+    is_trained = any(weight.requires_grad for weight in model.parameters())
+    return _Replicated(model, accelerator.ddp_handler) if uses_ddp and is_trained else model
 
 
-def _inner(value: Any) -> Any:
-    return unwrap(value)
+class _Replicated(nn.parallel.DistributedDataParallel):
+    """Tells wdcp what the DDP wrapper would, since Accelerate does not keep that. It never runs."""
+
+    def __init__(self, module: nn.Module, ddp_options: Any) -> None:
+        nn.Module.__init__(self)  # DDP's own constructor would communicate and add hooks.
+        self.module, self.process_group = module, distributed.group.WORLD
+        self.broadcast_buffers = getattr(ddp_options, "broadcast_buffers", True)
+        self.parameters_to_ignore = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
 
 
 class _Counters:

@@ -31,7 +31,7 @@ class Batches(Generic[T]):
                 "one. Turn Accelerate's use_stateful_dataloader off."
             )
         self._loader, self._random = loader, RandomState(lambda: [loader])
-        self._epoch = self._used = 0
+        self._epoch = self.used = 0  # `used` counts the batches of this epoch that were given out.
         # The random states before the epoch began, and before its latest batch was loaded.
         self._random_at_start: dict[str, Any] | None = None
         self._random_at_last: dict[str, Any] | None = None
@@ -43,11 +43,6 @@ class Batches(Generic[T]):
         """The epoch that the latest batch came from, counted from 0."""
         return self._epoch
 
-    @property
-    def used(self) -> int:
-        """How many batches of that epoch have been given out."""
-        return self._used
-
     def __iter__(self) -> Self:
         return self
 
@@ -57,7 +52,7 @@ class Batches(Generic[T]):
                 self._iterator = self._open_epoch(None)
             with suppress(StopIteration):
                 return self._next(self._iterator)
-            if not self._used:
+            if not self.used:
                 raise UsageError("The loader gave no batch. Is its dataset smaller than one?")
             self.seek(self._epoch + 1)
 
@@ -73,7 +68,7 @@ class Batches(Generic[T]):
 
     def seek(self, epoch: int, used: int = 0) -> None:
         """Move to the point where `used` batches of `epoch` have been given out."""
-        self._epoch, self._used, self._iterator = epoch, used, None
+        self._epoch, self.used, self._iterator = epoch, used, None
 
     def set_loader_epoch(self, loader: Any, epoch: int) -> None:
         """Call `set_epoch` on the loader, its dataset and its samplers. A subclass may do less."""
@@ -84,7 +79,7 @@ class Batches(Generic[T]):
     def state_dict(self) -> dict[str, Any]:
         return {
             "epoch": self._epoch,
-            "used": self._used,
+            "used": self.used,
             "random_at_start": self._random_at_start,
             "random_at_last": self._random_at_last,
             "generators": self._random.get_generators(),
@@ -104,7 +99,7 @@ class Batches(Generic[T]):
 
     def _next(self, iterator: Iterator[T]) -> T:
         random, batch = self._random.get(), next(iterator)
-        self._used, self._random_at_last = self._used + 1, random
+        self.used, self._random_at_last = self.used + 1, random
         return batch
 
     def _open_epoch(self, skipped: Iterable[T] | None) -> Iterator[T]:
@@ -113,7 +108,7 @@ class Batches(Generic[T]):
             if self._epoch and not self._has_started:
                 self._start_persistent_workers()
             self._has_started = True
-            if not self._used:
+            if not self.used:
                 return self._start(self._loader)
         with self._random.preserved():
             if self._random_at_start:
@@ -124,12 +119,10 @@ class Batches(Generic[T]):
                 return chain(list(islice(iterator, 1)), iterator)
             iterator = self._start(self._loader)
             # A loader that looks ahead, as Accelerate's does, makes the next batch with the last.
-            found = self._random.replay(
-                iterator, self._used, {self._used - 1: self._random_at_last}
-            )
-        if found < self._used:
+            found = self._random.replay(iterator, self.used, {self.used - 1: self._random_at_last})
+        if found < self.used:
             raise MismatchError(
-                f"The run was saved {self._used} batches into an epoch, and this loader has only "
+                f"The run was saved {self.used} batches into an epoch, and this loader has only "
                 f"{found}. Use the same data and batch size, or skip this entry on resuming."
             )
         return iterator
