@@ -83,7 +83,8 @@ class _Replicated(nn.parallel.DistributedDataParallel):
 
     def __init__(self, module: nn.Module, ddp_options: Any) -> None:
         nn.Module.__init__(self)  # DDP's own constructor would communicate and add hooks.
-        self.module, self.process_group = module, distributed.group.WORLD
+        self.module = module
+        self.process_group: Any = distributed.group.WORLD
         self.broadcast_buffers = getattr(ddp_options, "broadcast_buffers", True)
         self.parameters_to_ignore = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
 

@@ -27,7 +27,7 @@ class AlreadyFinishedError(Exception):
 
 
 @dataclass(eq=False, repr=False)
-class CheckpointCallback(TrainerCallback):
+class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
     """Saves and resumes everything but the data position, which callbacks cannot set."""
 
     _trainer: Any
