@@ -10,7 +10,9 @@ import sys
 sys.modules["torch"] = None
 
 import hashlib
+import inspect
 import json
+import logging.handlers
 import os
 import random
 import runpy
@@ -138,8 +140,39 @@ def train(
         "batches": watcher.batches,
         "saves": checkpoint.stats.saves,
         "weights": digests(model.get_weights()),
+        "updates": int(optimizer.iterations.numpy()),
         "final": {"state": digests(state), "history": history, "drawn": watcher.drawn},
     }
+
+
+def rename_in_keras(names):
+    """Rename attributes and functions throughout Keras's loaded code, as an upgrade might."""
+
+    def renamed(code):
+        return code.replace(
+            co_names=tuple(f"{name}_v2" if name in names else name for name in code.co_names),
+            co_consts=tuple(renamed(one) if inspect.iscode(one) else one for one in code.co_consts),
+        )
+
+    modules = [one for name, one in sys.modules.items() if name.startswith("keras.src.")]
+    classes = {one for module in modules for one in vars(module).values() if type(one) is type}
+    for owner in (*modules, *(one for one in classes if one.__module__.startswith("keras."))):
+        for name, value in list(vars(owner).items()):
+            for one in (value.fget, value.fset) if type(value) is property else (value,):
+                if type(one) is type(renamed) and one.__module__.startswith("keras."):
+                    inspect.unwrap(one).__code__ = renamed(inspect.unwrap(one).__code__)
+            if name in names:
+                setattr(owner, f"{name}_v2", value)
+                delattr(owner, name)
+
+
+def upgraded(names, **options):
+    """Train on a Keras that lacks these names, and also return the callback's warnings."""
+    rename_in_keras(names)
+    logging.getLogger("wdcp").addHandler(log := logging.handlers.BufferingHandler(99))
+    result = train(eager=True, **options)
+    messages = [one.getMessage() for one in log.buffer]
+    return result | {"warnings": [one for one in messages if "private names" in one]}
 
 
 def predict(url, optimizer, width=192, steps=12, **settings):

@@ -16,6 +16,8 @@ import wdcp
 from tests.helpers import ROOT, assert_same, catalog, snippets, steps
 from wdcp.history import plan
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
@@ -103,6 +105,56 @@ def test_after_ctrl_c_the_same_process_resumes_and_then_has_nothing_to_do(job, u
     wider = job("train", url=folder, eager=True, width=9)
     assert wider["error"].startswith("MismatchError")
     assert "saved as float32 of shape [3, 8], but is now float32 of shape [3, 9]" in wider["error"]
+
+
+@pytest.mark.parametrize(
+    ("names", "first_batch"),
+    [
+        (["_enumerate_iterator"], [1, 0]),
+        (["callbacks", "_initial_epoch", "_async_train", "global_seed_generator"], [0, 0]),
+    ],
+)
+def test_without_private_names_a_run_warns_and_repeats_the_interrupted_epoch(
+    job, folder, names, first_batch
+):
+    assert job("upgraded", names=names, url=folder, at=[1, 3])["status"] == -signal.SIGKILL
+    assert steps(folder)[-1] == 4
+    resumed = job("upgraded", names=names, url=folder)
+    again = job("upgraded", names=names, url=folder)
+
+    (warning,) = resumed["warnings"]
+    assert all(name in warning for name in names)
+    assert "a resume is not exact" in warning
+    assert (resumed["batches"][0], len(resumed["batches"])) == (first_batch, 10)
+    # Four updates before the kill, and nine batches that count after it.
+    assert resumed["updates"] == steps(folder)[-1] == 8
+    assert resumed["weights"] == again["weights"] == digests(wdcp.load(folder))
+    assert again["saves"] == 0
+
+
+def test_without_the_input_a_run_keeps_its_schedule_and_stops_early(job, unbroken, folder):
+    options = {"names": ["_enumerate_iterator"], "url": folder, "full": True}
+    assert job("upgraded", at=[2, 0], **options)["status"] == -signal.SIGKILL
+    resumed, again = job("upgraded", **options), job("upgraded", **options)
+    history, expected = resumed["final"]["history"], unbroken(full=True)["final"]["history"]
+
+    assert len(resumed["warnings"]) == 1
+    assert (resumed["batches"][0], resumed["batches"][-1]) == ([2, 0], [3, 4])
+    assert history["learning_rate"] == expected["learning_rate"]
+    assert again["final"] == resumed["final"]
+
+
+def test_without_the_names_for_epochs_and_optimizers_a_resume_is_still_exact(job, unbroken, folder):
+    names = ["_initial_epoch", "_trainable_variables", "_momentums", "_iterations"]
+    assert job("upgraded", names=names, url=folder, at=[1, 3])["status"] == -signal.SIGKILL
+    resumed = job("upgraded", names=names, url=folder)
+    again = job("upgraded", names=names, url=folder)
+
+    (warning,) = resumed["warnings"]
+    assert "numbers the remaining epochs anew" in warning
+    assert "not predicted" in warning
+    assert (resumed["batches"][0], steps(folder)[-1]) == ([0, 3], 7)
+    assert resumed["final"] == again["final"] == unbroken(eager=True)["final"]
 
 
 def test_an_unreachable_server_stops_the_job_before_it_trains(job):

@@ -10,31 +10,29 @@ from weakref import WeakValueDictionary
 
 import keras
 import numpy as np
-from keras.src.backend.common.global_state import get_global_attribute
-from keras.src.random.seed_generator import GLOBAL_SEED_GENERATOR, global_seed_generator
 
-from wdcp.errors import MismatchError
-from wdcp.integrations import _keras_updates
-from wdcp.training.adapters.base import OptimizerSpec
-from wdcp.training.adapters.numpy.updates import ArrayOptimizer
-from wdcp.training.save.flatten import is_stateful
+from wdcp import MismatchError
+from wdcp.integrations._patching import missing
+from wdcp.integrations.keras import _updates
 
-_CARRIED = {
+# The attributes that are saved for Keras's own callbacks, which have no `state_dict`.
+_ATTRIBUTES = {
     keras.callbacks.EarlyStopping: ("wait", "best", "best_epoch", "best_weights", "stopped_epoch"),
     keras.callbacks.ReduceLROnPlateau: ("wait", "best", "cooldown_counter"),
     keras.callbacks.ModelCheckpoint: ("best",),
     keras.callbacks.History: ("epoch", "history"),
 }
+_SEED_NAMES = "GLOBAL_SEED_GENERATOR", "global_seed_generator", "global_state.get_global_attribute"
 
 logger = logging.getLogger("wdcp")
 
 
 @dataclass
 class Progress:
-    """Where `fit` is to go on."""
+    """How far `fit` has come."""
 
-    first_epoch: int
-    epoch: int
+    first_epoch: int = 0
+    epoch: int = 0
     # Calls of the train function so far in that epoch.
     calls: int = 0
     logs: dict[str, Any] = field(default_factory=dict)
@@ -48,22 +46,25 @@ class Progress:
 
 
 class _Entry:
-    """A resume only hands it what was saved, since Keras has yet to create some variables."""
+    """Keeps what a resume has read until `restore`, since Keras creates some variables late."""
 
     saved: dict[str, Any]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self.saved = saved
 
-    def misfit(self) -> str | None:
+    def mismatch(self) -> str | None:
         return None
 
     def restore(self) -> None:
-        raise NotImplementedError
+        """Put the saved values into the live objects."""
 
 
 class _Variables(_Entry):
-    """Matched by order, as in `set_weights`: paths depend on what else the process has built."""
+    """Variables, matched by order, since their paths depend on what else the process has built."""
 
     def __init__(
         self, find: Callable[[], Sequence[Any]], arrays: WeakValueDictionary[int, Any]
@@ -76,7 +77,7 @@ class _Variables(_Entry):
         self._arrays.update(zip(map(id, variables), arrays, strict=True))
         return dict(zip(_distinct(one.path for one in variables), arrays, strict=True))
 
-    def misfit(self) -> str | None:
+    def mismatch(self) -> str | None:
         variables = self._find()
         if len(variables) != len(self.saved):
             return f"saved with {len(self.saved)} variables, but now has {len(variables)}"
@@ -91,69 +92,60 @@ class _Variables(_Entry):
             variable.assign(array)
 
 
-class _Optimizer(_Variables, ArrayOptimizer):
+class _Optimizer(_Variables, _updates.DescribedOptimizer):
     def __init__(self, optimizer: Any, arrays: WeakValueDictionary[int, Any]) -> None:
         super().__init__(lambda: optimizer.variables, arrays)
         self._optimizer = optimizer
-
-    def specs(self, name_of: Callable[[Any], str | None]) -> Iterator[OptimizerSpec]:
-        return _keras_updates.stepped(
-            self._optimizer, lambda variable: name_of(self._arrays.get(id(variable)))
-        )
-
-
-class _Metrics(_Variables):
-    """Other metrics are no reason to give up a run."""
-
-    def misfit(self) -> None:
-        return None
-
-    def restore(self) -> None:
-        if super().misfit():
-            logger.warning("The metrics have changed, so their running values are not restored.")
-        else:
-            super().restore()
 
 
 class _GlobalSeed(_Entry):
     """The generator behind unseeded `keras.random` calls. Making it early would change the run."""
 
     def state_dict(self) -> dict[str, Any]:
-        generator = get_global_attribute(GLOBAL_SEED_GENERATOR)
+        module = keras.src.random.seed_generator
+        generator = module.global_state.get_global_attribute(module.GLOBAL_SEED_GENERATOR)
         return {"state": generator.state.numpy()} if generator else {}
 
     def restore(self) -> None:
         if self.saved:
-            global_seed_generator().state.assign(self.saved["state"])
+            generator = keras.src.random.seed_generator.global_seed_generator()
+            generator.state.assign(self.saved["state"])
 
 
 class _Callbacks(_Entry):
-    """Matched by class, so that a script may gain or lose a callback between two runs."""
+    """The other callbacks, matched by class, so that a script may add or drop one."""
 
     def __init__(self, callbacks: Sequence[Any]) -> None:
-        kept = [one for one in callbacks if is_stateful(one) or _carried(one)]
+        kept = [one for one in callbacks if _is_stateful(one) or _attributes(one)]
         self._named = dict(zip(_distinct(type(one).__name__ for one in kept), kept, strict=True))
 
     def state_dict(self) -> dict[str, Any]:
         return {
             name: one.state_dict()
-            if is_stateful(one)
-            else {key: _without_tensors(getattr(one, key)) for key in _carried(one)}
+            if _is_stateful(one)
+            else {key: _without_tensors(getattr(one, key)) for key in _attributes(one)}
             for name, one in self._named.items()
         }
 
     def restore(self) -> None:
         for name, one in self._named.items():
             if name in self.saved:
-                load = one.load_state_dict if is_stateful(one) else vars(one).update
+                load = one.load_state_dict if _is_stateful(one) else vars(one).update
                 load(deepcopy(self.saved[name]))  # It may be changed, and then restored again.
 
 
 class State:
-    def __init__(self, model: Any, callbacks: Sequence[Any], first_epoch: int) -> None:
+    """The entries that are saved for one `fit`."""
+
+    def __init__(self, model: Any, callbacks: Sequence[Any]) -> None:
+        for_seed = missing(keras, *(f"src.random.seed_generator.{name}" for name in _SEED_NAMES))
+        self.losses = {
+            "unseeded keras.random calls give other numbers after a resume": for_seed,
+            "steps are not predicted, so deltas are larger": _updates.missing_names(),
+        }
         # Each variable's array in the save that is being made.
         arrays: WeakValueDictionary[int, Any] = WeakValueDictionary()
-        self.progress = Progress(first_epoch, first_epoch)
+        self.progress, self._callbacks = Progress(), callbacks
         self._optimizers = {
             name: one for name, one in vars(model).items() if isinstance(one, keras.Optimizer)
         }
@@ -161,29 +153,36 @@ class State:
             "model": _Variables(lambda: model.weights, arrays),
             **{name: _Optimizer(one, arrays) for name, one in self._optimizers.items()},
             "seeds": _Variables(lambda: _seeds(model), arrays),
-            "global_seed": _GlobalSeed(),
-            "metrics": _Metrics(lambda: model.metrics_variables, arrays),
+            "global_seed": _Entry() if for_seed else _GlobalSeed(),
+            "metrics": _Variables(lambda: model.metrics_variables, arrays),
             "callbacks": _Callbacks(callbacks),
         }
-
-    @property
-    def entries(self) -> dict[str, Any]:
-        return {**self._entries, "progress": self.progress}
+        self.entries = {**self._entries, "progress": self.progress}
 
     @property
     def is_accumulating(self) -> bool:
-        return any(map(_keras_updates.is_accumulating, self._optimizers.values()))
+        return any(map(_updates.is_accumulating, self._optimizers.values()))
+
+    @property
+    def stopped_early(self) -> bool:
+        kind = keras.callbacks.EarlyStopping
+        return any(isinstance(one, kind) and one.stopped_epoch for one in self._callbacks)
 
     def restore(self) -> None:
         """Put what a resume has read into the live objects, if all of it fits."""
-        misfits = {name: entry.misfit() for name, entry in self._entries.items()}
-        if listed := "".join(f"\n  {name}: {why}" for name, why in misfits.items() if why):
+        mismatches = {name: entry.mismatch() for name, entry in self._entries.items()}
+        # A run still resumes if its metrics have changed.
+        skipped = "metrics" if mismatches.pop("metrics") else None
+        if listed := "".join(f"\n  {name}: {why}" for name, why in mismatches.items() if why):
             raise MismatchError(
                 f"The checkpoint does not fit the model, so nothing was loaded:{listed}\n"
                 "Build and compile the model as it was saved, or use a new run."
             )
-        for entry in self._entries.values():
-            entry.restore()
+        for name, entry in self._entries.items():
+            if name == skipped:
+                logger.warning("The metrics have changed, so their running values start anew.")
+            else:
+                entry.restore()
 
     def forget_saved(self) -> None:
         for entry in self._entries.values():
@@ -195,12 +194,16 @@ def _seeds(model: Any) -> list[Any]:
     return [one for one in model.variables if id(one) not in weights]
 
 
-def _carried(callback: Any) -> tuple[str, ...]:
-    return next((keys for kind, keys in _CARRIED.items() if isinstance(callback, kind)), ())
+def _is_stateful(callback: Any) -> bool:
+    return not missing(callback, "state_dict", "load_state_dict")
+
+
+def _attributes(callback: Any) -> tuple[str, ...]:
+    return next((keys for kind, keys in _ATTRIBUTES.items() if isinstance(callback, kind)), ())
 
 
 def _without_tensors(value: Any) -> Any:
-    """A callback may have put a tensor into the logs, and so into the history."""
+    """Convert to arrays any tensors that a callback has put into the logs, and so the history."""
     return keras.tree.map_structure(
         lambda one: one.numpy() if hasattr(one, "numpy") else one, value
     )
