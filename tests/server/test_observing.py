@@ -121,8 +121,8 @@ def test_the_metrics_agree_with_a_training_run_and_survive_a_restart(guarded, mo
     assert after["wdcp_run_step", name] == 5
     assert (after["wdcp_run_finished", name], after["wdcp_run_diverged", name]) == (1, 0)
     assert 0 < after["wdcp_run_step_age_seconds", name] < time.time() - started
-    assert grown("wdcp_calls_total", "ok", "Upload") == grown("wdcp_calls_total", "ok", "Commit")
-    assert grown("wdcp_calls_total", "ok", "Commit") == 5
+    assert grown("wdcp_calls_total", "ok", "Upload") == 5
+    assert grown("wdcp_calls_total", "ok", "Commit") == 6  # A claim, and five saves.
     assert grown("wdcp_calls_total", "UnauthenticatedError", "Head") == 1
     assert grown("wdcp_call_seconds_bucket", "+Inf", "Upload") == 5
     assert 0 < grown("wdcp_call_seconds_sum", "Upload") < time.time() - started

@@ -157,7 +157,7 @@ class StoreBackedRepository:
 
     def _read_commits(self, numbers: list[int], check_all: bool) -> Head:
         readable: list[Catalog] = []
-        damaged = {}
+        damaged: dict[str, str] = {}
         for number in numbers:
             # A lower number may have been reused by a stalled writer, and was never valid.
             if number <= numbers[0] - garbage.COMMITS_KEPT or (readable and not check_all):

@@ -13,6 +13,7 @@ from benchmarks.servers import Server
 from tests.helpers import assert_same, replays, steps, verified
 from tests.training.distributed.jobs import copied, parallel
 from tests.training.distributed.launch import assert_passed, fork_ranks, torchrun
+from wdcp.repository.client import Run
 
 pytestmark = pytest.mark.slow
 
@@ -72,6 +73,31 @@ def test_a_rank_that_dies_before_its_upload_is_named_and_commits_nothing(tmp_pat
     with wdcp.Checkpointer(tmp_path / "outlive_a_rank", {"own": torch.zeros(9)}) as restarted:
         assert restarted.resume() == 1
         assert restarted.save(2).result() == 2
+
+
+def fail_on_one_rank_in_every_life(folder, url, files):
+    def fail(*_, **__):
+        raise wdcp.StorageError("injected")
+
+    for life in range(4):
+        state = {"own": torch.ones(9)}
+        with pytest.MonkeyPatch.context() as patch, wdcp.Checkpointer(url, state) as checkpoints:
+            if life < 3 and dist.get_rank() == 1:
+                patch.setattr(Run, "upload", fail)
+            checkpoints.save(checkpoints.resume() + 1)
+            if life < 3:
+                with pytest.raises(wdcp.StorageError, match="injected"):
+                    checkpoints.wait()
+            if life < 3 and dist.get_rank() == 0:
+                assert len(os.listdir(f"{files}/parts")) == 1
+
+
+def test_the_parts_of_a_save_that_one_rank_never_finishes_do_not_pile_up(tmp_path, on_disk):
+    job = fail_on_one_rank_in_every_life
+    output, _ = fork_ranks(2, tmp_path, [job], url=on_disk.url, files=on_disk.files)
+
+    assert_passed(2, tmp_path, job, output)
+    assert (steps(on_disk.url), len(os.listdir(f"{on_disk.files}/parts"))) == ([1], 2)
 
 
 def outlive_a_server(folder, url, server_pid):
