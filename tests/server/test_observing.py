@@ -18,6 +18,7 @@ from tests.server.guarded import running
 from wdcp.errors import UnauthenticatedError, UsageError
 from wdcp.repository.grpc.client import GrpcRepository
 from wdcp.repository.grpc.stubs import checkpoints_pb2 as pb
+from wdcp.repository.interface import RunSummary
 from wdcp_server.metrics import NewestSteps
 
 GRPCURL = ROOT / ".tools/ops/bin/grpcurl"
@@ -144,9 +145,9 @@ def test_the_metrics_agree_with_a_training_run_and_survive_a_restart(guarded, mo
 
 def test_a_search_of_the_store_does_not_undo_a_save_and_old_runs_are_left_out():
     newest = NewestSteps()
-    newest.note("live", 2, time.time())
-    newest.note("live", 1, time.time(), replace=False)
-    newest.note("old", 1, time.time() - 8 * 24 * 3600)
+    newest.note(RunSummary("live", step=2, time=time.time()))
+    newest.note(RunSummary("live", step=1, time=time.time()), replace=False)
+    newest.note(RunSummary("old", step=1, time=time.time() - 8 * 24 * 3600))
 
     steps = next(newest.collect())
     assert [(one.labels, one.value) for one in steps.samples] == [({"run": "live"}, 2)]

@@ -228,3 +228,14 @@ def test_a_run_is_finished_at_its_total_until_it_trains_on_or_is_rolled_back(on_
 
     assert marks == [False, True, True, False, True]
     assert not catalog(on_disk.url).finished
+
+
+@pytest.mark.parametrize("every", [1, 100])
+def test_a_framework_s_end_marks_the_run_without_saving_a_stored_step_again(on_disk, every):
+    with wdcp.Checkpointer(on_disk.url, {}) as checkpoints:
+        checkpoints.start_loop(every=every)
+        checkpoints.step_done()
+        checkpoints.end_loop()
+
+    assert catalog(on_disk.url).finished
+    assert checkpoints.stats.saves == 1

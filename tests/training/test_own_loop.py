@@ -137,6 +137,16 @@ def test_end_loop_saves_a_stored_step_again_only_if_it_changed(folder, changed):
     assert metrics(folder) == {1: {"loss": 1, "score": 2} if changed else {"loss": 1}}
 
 
+def test_end_loop_saves_what_was_reported_after_the_last_step(folder):
+    with wdcp.Checkpointer(folder, counter()) as checkpoints:
+        checkpoints.start_loop()
+        checkpoints.step_done({"loss": 1})
+        checkpoints.report(score=2)
+        checkpoints.end_loop()
+
+    assert metrics(folder) == {1: {"loss": 1, "score": 2}}
+
+
 def test_end_loop_saves_nothing_if_no_step_was_done(folder):
     with wdcp.Checkpointer(folder, counter()) as checkpoints:
         checkpoints.start_loop()

@@ -1,4 +1,4 @@
-"""The changes that a commit can make to a run: a save, a rollback, a pin, a claim and a trim.
+"""The changes that a commit can make to a run: a save, a rollback, a pin and the like.
 
 Each function returns the same catalog object if it already includes the change. This makes a retry
 harmless, and is how the repository confirms that a commit took effect.
@@ -48,6 +48,13 @@ class Pin:
 
 
 @dataclass(frozen=True)
+class Finish:
+    """Marks the run as finished at a step that was saved before that was known."""
+
+    step: int
+
+
+@dataclass(frozen=True)
 class Claim:
     """Makes room for a writer's first save. The fields are as in `Save`."""
 
@@ -66,7 +73,7 @@ class Trim:
     drop_uncommitted: bool = False
 
 
-Change = Save | Rollback | Pin | Claim
+Change = Save | Rollback | Pin | Finish | Claim
 
 
 def may_commit(save: SaveId, catalog: Catalog) -> bool:
@@ -173,6 +180,12 @@ def pin(catalog: Catalog, number: int, change: Pin) -> Catalog:
         for ckpt in catalog.checkpoints
     )
     return retain(structs.replace(catalog, number=number, checkpoints=checkpoints))
+
+
+def finish(catalog: Catalog, number: int, change: Finish) -> Catalog:
+    if catalog.finished or [ckpt.step for ckpt in catalog.timeline[-1:]] != [change.step]:
+        return catalog
+    return structs.replace(catalog, number=number, finished=True)
 
 
 def claim(catalog: Catalog, number: int, change: Claim, *, has_uncommitted: bool) -> Catalog:

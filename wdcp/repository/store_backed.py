@@ -23,7 +23,7 @@ from wdcp.format.names import COMMITS, LEASES, MARKER, PARTS
 from wdcp.format.part import read_summary
 from wdcp.format.records import seal, unseal
 from wdcp.history import changes, garbage
-from wdcp.history.changes import Change, Claim, Pin, Rollback, Save, Trim
+from wdcp.history.changes import Change, Claim, Finish, Pin, Rollback, Save, Trim
 from wdcp.repository import discovery, progress
 from wdcp.repository.interface import LEASE_SECONDS, Found, Head, Range
 from wdcp.repository.stores.base import NO_SPACE, Store, explaining_errors
@@ -238,6 +238,8 @@ class StoreBackedRepository:
                 return changes.rollback(catalog, number, change)
             case Pin():
                 return changes.pin(catalog, number, change)
+            case Finish():
+                return changes.finish(catalog, number, change)
             case Claim():
                 uncommitted = self._has_uncommitted(head)
                 return changes.claim(catalog, number, change, has_uncommitted=uncommitted)

@@ -81,6 +81,7 @@ class Checkpointer:
         # Set by `resume()`, or by the first save of a new run.
         self._writer: Writer | None = None
         self._loop: Loop | None = None
+        self._saved_exactly = False
         self._step, self._watchdog = 0, Watchdog(self._coordinator)
         self._closer = Closer(self, self._saver)
         cleanup = self._closer.cleanup  # It runs these from last to first.
@@ -102,10 +103,11 @@ class Checkpointer:
         return self._stats.summary(lag_steps, every=self._loop.interval if self._loop else 1)
 
     def peek(self, only: str | Iterable[str] = ()) -> Preview | None:
-        """Describe the checkpoint that `resume()` would load, or return None for a new run.
+        """Describe the newest checkpoint, or return None for a new run.
 
         The entries named in `only` are read too, so that the caller can prepare the live state
-        for them. This changes nothing, and waits for no other rank.
+        for them. This changes nothing, and waits for no other rank. `resume()` then loads the same
+        checkpoint, unless it finds damage in the rest of it.
         """
         self._check_open()
         names = options.as_names(only)
@@ -204,19 +206,23 @@ class Checkpointer:
     def end_loop(
         self, metrics: Mapping[str, float] | None = None, *, changed: bool = False
     ) -> None:
-        """End a loop that has no `total`, and make its last step durable and exact.
+        """End a loop that has no `total`: make its last step durable, and mark the run finished.
 
         Pass `changed=True` if the state has changed since `step_done()`. If the step has to be
-        saved, `metrics` are added to those that it had.
+        saved, it is saved exactly, and `metrics` are added to those that it had.
         """
         if not (loop := self._loop):
             raise UsageError("Call start_loop() before end_loop().")
         self._saver.wait_pending()
-        is_stored = self.durable_step == loop.step and not self._tolerance
-        if loop.last_metrics is not None and (changed or not is_stored):
+        loop.report(metrics, save=changed)
+        metrics, requested = loop.take_report()
+        is_stored = self.durable_step == loop.step and self._saved_exactly
+        if loop.last_metrics is not None and (requested or not is_stored):
             metrics = options.merge_metrics(loop.last_metrics, metrics)
-            self._save(loop.step, metrics, exact=True, may_skip=False)
+            self._save(loop.step, metrics, exact=True, may_skip=False, finished=True)
         self.wait()
+        if self._writer:
+            self._writer.mark_finished(loop.step)
         self._close_loop(loop)
 
     def report(self, /, **metrics: float) -> None:
@@ -281,7 +287,7 @@ class Checkpointer:
         saving = self._saver.save(
             writer, self._state, step, metrics, exact=exact, finished=finished, may_skip=may_skip
         )
-        self._step = step
+        self._step, self._saved_exactly = step, exact or not self._tolerance
         return saving
 
     def _start_writing(self, parent: Parent) -> Writer:

@@ -96,6 +96,7 @@ class WdcpCheckpoint(keras.callbacks.Callback):  # type: ignore[misc]
             if not progress.finished and progress.epoch > progress.first_epoch:
                 progress.finished = True
                 self._checkpoints.save(self._step, numeric_metrics(progress.logs), exact=True)
+            self._checkpoints.end_loop()
 
     def _resume(self) -> None:
         """Read the checkpoint, and bring `fit` as near to where it was as Keras allows."""

@@ -9,7 +9,7 @@ import grpc
 from wdcp import errors
 from wdcp.format.catalog import read_catalog, seal_catalog
 from wdcp.format.names import SaveId
-from wdcp.history.changes import Change, Claim, Pin, Rollback, Save, Trim
+from wdcp.history.changes import Change, Claim, Finish, Pin, Rollback, Save, Trim
 from wdcp.repository.grpc.stubs import checkpoints_pb2 as pb
 from wdcp.repository.interface import Found, Head, RunSummary
 from wdcp.repository.progress import slices
@@ -79,6 +79,8 @@ def change_to_request(run: str, change: Change) -> pb.CommitRequest:
             return pb.CommitRequest(run=run, rollback=rollback)
         case Pin():
             return pb.CommitRequest(run=run, pin=pb.Pin(step=change.step, pinned=change.pinned))
+        case Finish():
+            return pb.CommitRequest(run=run, finish=pb.Finish(step=change.step))
         case Claim():
             settings = _settings_to_message(change.settings)
             claim = pb.Claim(id=str(change.id), resumed=change.resumed, settings=settings)
@@ -104,10 +106,12 @@ def change_from_request(request: pb.CommitRequest) -> Change:
             return Rollback(SaveId.parse(request.rollback.id), request.rollback.step)
         case "pin":
             return Pin(request.pin.step, request.pin.pinned)
+        case "finish":
+            return Finish(request.finish.step)
         case "claim":
             settings = _settings_from_message(request.claim.settings)
             return Claim(SaveId.parse(request.claim.id), request.claim.resumed, settings)
-    raise errors.UsageError("A commit needs a save, a rollback, a pin or a claim.")
+    raise errors.UsageError("A commit needs a save, a rollback, a pin, a claim or a finish.")
 
 
 def sweep_to_request(run: str, dry_run: bool, trim: Trim | None) -> pb.SweepRequest:

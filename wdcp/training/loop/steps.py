@@ -51,6 +51,15 @@ class Loop:
         self._metrics = merge_metrics(self._metrics, metrics)
         self._save_requested |= save
 
+    def take_report(self) -> tuple[dict[str, float], bool]:
+        """Return the reported metrics and whether a save was asked for, and forget both."""
+        report, self._metrics, self._save_requested = (
+            (self._metrics, self._save_requested),
+            {},
+            False,
+        )
+        return report
+
     def advance(self) -> bool:
         """Count the step that was under way as finished, and return whether to save it."""
         if self._coordinator.session != self._session:
@@ -70,8 +79,7 @@ class Loop:
         self._signal = schedule.signal
         self.preemption.receive(schedule.signal)
         due = self.step % self._every == 0 if self._every else self.step in schedule.saves
-        requested, self._save_requested = self._save_requested, False
-        self.last_metrics, self._metrics = self._metrics, {}
+        self.last_metrics, requested = self.take_report()
         return requested or due or not self.running
 
     def take_signal(self) -> int:

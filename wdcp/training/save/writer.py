@@ -15,13 +15,13 @@ from wdcp.codec.encoder import Parent, PartEncoder
 from wdcp.codec.quantising import quantise
 from wdcp.codec.snapshot import Snapshot
 from wdcp.codec.workers import Workers
-from wdcp.errors import BaseRequiredError, ConflictError, UsageError
+from wdcp.errors import BaseRequiredError, ConflictError, StorageError, UsageError
 from wdcp.format.catalog import Catalog, Checkpoint, Settings
 from wdcp.format.limits import MAX_NON_FINITE
 from wdcp.format.names import SaveId, part_name
 from wdcp.format.part import ChunkRef, Pieces
 from wdcp.history import plan
-from wdcp.history.changes import Claim, Save, with_overrides
+from wdcp.history.changes import Claim, Finish, Save, with_overrides
 from wdcp.history.retention import is_milestone
 from wdcp.reader.parts import DamagedPartError, read_part
 from wdcp.reader.scrubbing import Scrubber
@@ -126,6 +126,13 @@ class Writer:
         return self._run.commit(
             Save(save, step, parts, 0, metrics, self._overrides, self._tolerance, non_finite)
         )
+
+    def mark_finished(self, step: int) -> None:
+        """Record that training ended at a step that is already durable."""
+        if self.coordinator.is_leader:
+            # Only alerts read the mark, so an older server or a read-only token may refuse it.
+            with suppress(UsageError, StorageError):
+                self._run.commit(Finish(step))
 
     def _claim(self, writer: str) -> None:
         """Delete what crashed writers left behind, and what this writer's settings do not keep."""

@@ -75,18 +75,20 @@ class UploadReply(_message.Message):
     def __init__(self, replicated: bool = ..., folded: bool = ...) -> None: ...
 
 class CommitRequest(_message.Message):
-    __slots__ = ("run", "save", "rollback", "pin", "claim")
+    __slots__ = ("run", "save", "rollback", "pin", "claim", "finish")
     RUN_FIELD_NUMBER: _ClassVar[int]
     SAVE_FIELD_NUMBER: _ClassVar[int]
     ROLLBACK_FIELD_NUMBER: _ClassVar[int]
     PIN_FIELD_NUMBER: _ClassVar[int]
     CLAIM_FIELD_NUMBER: _ClassVar[int]
+    FINISH_FIELD_NUMBER: _ClassVar[int]
     run: str
     save: Save
     rollback: Rollback
     pin: Pin
     claim: Claim
-    def __init__(self, run: _Optional[str] = ..., save: _Optional[_Union[Save, _Mapping]] = ..., rollback: _Optional[_Union[Rollback, _Mapping]] = ..., pin: _Optional[_Union[Pin, _Mapping]] = ..., claim: _Optional[_Union[Claim, _Mapping]] = ...) -> None: ...
+    finish: Finish
+    def __init__(self, run: _Optional[str] = ..., save: _Optional[_Union[Save, _Mapping]] = ..., rollback: _Optional[_Union[Rollback, _Mapping]] = ..., pin: _Optional[_Union[Pin, _Mapping]] = ..., claim: _Optional[_Union[Claim, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ...) -> None: ...
 
 class Save(_message.Message):
     __slots__ = ("id", "step", "parts", "resumed", "metrics", "settings", "tolerance", "non_finite", "finished")
@@ -162,6 +164,12 @@ class Pin(_message.Message):
     step: int
     pinned: bool
     def __init__(self, step: _Optional[int] = ..., pinned: bool = ...) -> None: ...
+
+class Finish(_message.Message):
+    __slots__ = ("step",)
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    step: int
+    def __init__(self, step: _Optional[int] = ...) -> None: ...
 
 class Claim(_message.Message):
     __slots__ = ("id", "resumed", "settings")
