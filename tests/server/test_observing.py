@@ -18,6 +18,7 @@ from tests.server.guarded import running
 from wdcp.errors import UnauthenticatedError, UsageError
 from wdcp.repository.grpc.client import GrpcRepository
 from wdcp.repository.grpc.stubs import checkpoints_pb2 as pb
+from wdcp.repository.interface import RunSummary
 from wdcp_server.metrics import NewestSteps
 
 GRPCURL = ROOT / ".tools/ops/bin/grpcurl"
@@ -121,8 +122,8 @@ def test_the_metrics_agree_with_a_training_run_and_survive_a_restart(guarded, mo
     assert after["wdcp_run_step", name] == 5
     assert (after["wdcp_run_finished", name], after["wdcp_run_diverged", name]) == (1, 0)
     assert 0 < after["wdcp_run_step_age_seconds", name] < time.time() - started
-    assert grown("wdcp_calls_total", "ok", "Upload") == grown("wdcp_calls_total", "ok", "Commit")
-    assert grown("wdcp_calls_total", "ok", "Commit") == 5
+    assert grown("wdcp_calls_total", "ok", "Upload") == 5
+    assert grown("wdcp_calls_total", "ok", "Commit") == 6  # A claim, and five saves.
     assert grown("wdcp_calls_total", "UnauthenticatedError", "Head") == 1
     assert grown("wdcp_call_seconds_bucket", "+Inf", "Upload") == 5
     assert 0 < grown("wdcp_call_seconds_sum", "Upload") < time.time() - started
@@ -144,9 +145,9 @@ def test_the_metrics_agree_with_a_training_run_and_survive_a_restart(guarded, mo
 
 def test_a_search_of_the_store_does_not_undo_a_save_and_old_runs_are_left_out():
     newest = NewestSteps()
-    newest.note("live", 2, time.time())
-    newest.note("live", 1, time.time(), replace=False)
-    newest.note("old", 1, time.time() - 8 * 24 * 3600)
+    newest.note(RunSummary("live", step=2, time=time.time()))
+    newest.note(RunSummary("live", step=1, time=time.time()), replace=False)
+    newest.note(RunSummary("old", step=1, time=time.time() - 8 * 24 * 3600))
 
     steps = next(newest.collect())
     assert [(one.labels, one.value) for one in steps.samples] == [({"run": "live"}, 2)]
