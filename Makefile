@@ -12,8 +12,8 @@ CONDA := $(shell command -v micromamba || command -v mamba || command -v conda)
 
 test: .venv/has-test-tools
 	$(PYTEST) --ignore tests/integrations -m "not extra" $(ARGS)
-	@echo 'Left out: the tests that need Transformers, Accelerate, Lightning, Keras, torchdata,'
-	@echo 'Ray, S3 or grpcurl, and the huge cases. `make test-all` runs them too.'
+	@echo 'Left out: the tests that need Transformers, Accelerate, Lightning, Keras or other'
+	@echo 'libraries, Ray, S3 or grpcurl, and the huge cases. `make test-all` runs them too.'
 
 check: lint
 	$(PYTEST) --ignore tests/integrations -m "not extra and not slow" $(ARGS)
@@ -56,7 +56,7 @@ bench: .venv/has-test-tools
 
 .venv/has-frameworks: .venv/has-test-tools
 	$(INSTALL) -e ".[server,s3,ray,transformers,accelerate,lightning,keras]" \
-		peft tensorflow-cpu torchdata
+		peft tensorflow-cpu torchdata trl bitsandbytes torchao omegaconf h5py attrs pydantic
 	touch $@
 
 # A program, its folder under .tools, and its package on conda-forge.
