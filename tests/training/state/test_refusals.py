@@ -20,10 +20,6 @@ Pair = namedtuple("Pair", "tensor count")
 Colour = enum.IntEnum("Colour", "RED")
 
 
-class Subclass(torch.Tensor):
-    pass
-
-
 class Witness:
     """Notes each process that unpickles it."""
 
@@ -53,7 +49,6 @@ def unsorted_csr():
 
 REFUSED = {
     "quantized": (lambda: torch.quantize_per_tensor(torch.ones(2), 1, 0, torch.qint8), "int_repr"),
-    "subclass": (lambda: torch.ones(2).as_subclass(Subclass), "plain tensors"),
     "meta": (lambda: torch.ones(2, device="meta"), "Materialise"),
     "nested": (lambda: torch.nested.nested_tensor([torch.ones(1)]), "unbind"),
     "lazy": (lambda: nn.LazyLinear(2), "forward pass"),

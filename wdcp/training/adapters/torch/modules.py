@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from wdcp.format.tree import Path
-from wdcp.training.adapters.torch import tensors
+from wdcp.training.adapters.torch import four_bit, tensors
 from wdcp.training.adapters.wrappers import plain_key, unwrap
 from wdcp.training.restore.load_plan import LoadPlan
 
@@ -38,7 +38,9 @@ def plan_load(module: nn.Module, saved: Any, path: Path, plan: LoadPlan) -> None
         plan.reject(path, f"saved as a {type(saved).__name__}, but is now a module")
         return
     keys = {plain_key(key, module): key for key in live}
-    for name in saved.keys() - keys.keys():
+    taken = four_bit.plan_load({name: live[key] for name, key in keys.items()}, saved, path, plan)
+    keys = {name: key for name, key in keys.items() if name not in taken}
+    for name in saved.keys() - keys.keys() - taken:
         plan.reject((*path, name), "saved, but not in the model")
     state: Any = OrderedDict((key, saved.get(name)) for name, key in keys.items())
     for name, key in keys.items():

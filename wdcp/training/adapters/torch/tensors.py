@@ -11,7 +11,7 @@ from torch import Tensor
 
 from wdcp.format.dtypes import ITEM_BYTES, Words, word_type
 from wdcp.format.part import Piece
-from wdcp.format.tree import Node, Path, unknown_tag
+from wdcp.format.tree import Node, Path, dotted, tensors, unknown_tag
 from wdcp.training.adapters.base import Buffer, Copier, Source, is_instance, unstorable
 from wdcp.training.adapters.numpy.arrays import empty_words
 from wdcp.training.restore.load_plan import LoadPlan
@@ -45,6 +45,8 @@ def flatten(value: Any, path: Path, flat: Flattener) -> Node | None:
         dtype = DTYPE_NAMES[value.dtype]
         trainable = value.requires_grad and value.is_leaf
         node = flat.add("torch", value, path, dtype, frozen=frozen, trainable=trainable)
+        if (owner := _owner(path, flat)) is not None:
+            _follow(owner, node, flat)
         return ["torch.tensor", node]
     if type(value) is torch.Size:
         return ["torch.size", *value]
@@ -83,8 +85,35 @@ def is_dtensor(value: object) -> bool:
 
 
 def local(tensor: Tensor) -> Tensor:
-    """Return this rank's shard of a DTensor, and any other tensor as it is."""
-    return tensor._local_tensor if is_dtensor(tensor) else tensor  # type: ignore[attr-defined]
+    """Return the plain tensor with this rank's values: a DTensor's shard, or a subclass's data."""
+    if is_dtensor(tensor):
+        tensor = tensor._local_tensor  # type: ignore[attr-defined]
+    if type(tensor) in _PLAIN or _is_wrapper(tensor) or torch.nn.parameter.is_lazy(tensor):
+        return tensor
+    with torch._C.DisableTorchFunctionSubclass():
+        return tensor.as_subclass(Tensor)
+
+
+def _is_wrapper(tensor: Tensor) -> bool:
+    """Return whether a tensor has no memory of its own, and keeps its values in its attributes."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def _owner(path: Path, flat: Flattener) -> Tensor | None:
+    """Return the `Parameter` subclass that a tensor belongs to, as `weight.absmax` to `weight`."""
+    name = dotted(path)
+    while name := name.rpartition(".")[0]:
+        if source := flat.sources.get(name):
+            return source.origin if type(source.origin) not in _PLAIN else None  # type: ignore[no-any-return]
+    return None
+
+
+def _follow(owner: Tensor, node: Node, flat: Flattener) -> None:
+    """Count the tensors in `node` as frozen if `owner` is, and as changed whenever it changes."""
+    if isinstance(owner, torch.nn.Parameter) and not owner.requires_grad:
+        for name, stored in tensors(node):
+            if name == stored:
+                flat.sources[name] = flat.sources[name]._replace(frozen=True, origin=owner)
 
 
 def _check_storable(tensor: Tensor, path: Path) -> None:
@@ -110,7 +139,8 @@ def identity(tensor: Any) -> Hashable | None:
         # An empty shard has no address, but every rank must find the same tensors tied.
         return "sharded", identity(local(tensor)) or id(tensor)
     if (
-        type(tensor) not in _PLAIN
+        not isinstance(tensor, Tensor)
+        or type(tensor := local(tensor)) not in _PLAIN
         or tensor.layout is not torch.strided
         or not (address := tensor.data_ptr())
     ):
@@ -207,7 +237,7 @@ def _copying(events: dict[torch.device, Any]) -> Iterator[Callable[[Tensor, Buff
     def copy_out(tensor: Tensor, buffer: Buffer) -> None:
         if tensor.is_cuda:
             devices.add(tensor.device)
-        _copy(buffer.native, tensor, tensor.is_cuda)
+        _copy(buffer.native, local(tensor), tensor.is_cuda)
 
     with ExitStack() as stack:
         for device, event in events.items():
