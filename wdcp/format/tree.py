@@ -25,8 +25,8 @@ FlattenOther = Callable[[Any, Path], Node]
 BuildOther = Callable[[str, list[Any]], Any]
 
 TENSOR, OBJECT, INSTANCE, PICKLE = "tensor", "object", "instance", "pickle"
-# The keys at the root of a part's tree. The last lists the buffers that DDP broadcasts.
-STATE, RANDOM, LEADING = "state", "random", "leading"
+# The keys at the root of a part's tree. `LEADING` lists the buffers that DDP broadcasts.
+STATE, RANDOM, LEADING, PARAMETERS = "state", "random", "leading", "parameters"
 
 _SEQUENCES: dict[str, type] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS: dict[str, type] = {"dict": dict, "ordered": OrderedDict, "counter": Counter}

@@ -2,10 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 
 from wdcp.errors import MismatchError
-from wdcp.format import tree
+from wdcp.format import patterns, tree
 from wdcp.format.tree import Node
 from wdcp.training.restore.remap_keys import items_of
 
@@ -24,18 +23,19 @@ class Picked:
 
 def pick(state: Mapping[str, Node], only: Sequence[str]) -> Picked:
     """Select what matches. Naming a single mapping makes it the root; otherwise names stay full."""
-    whole = ["dict", *(item for pair in state.items() for item in pair)]
+    whole = patterns.as_node(state)
     if not only:
         return Picked(whole)
     for pattern in only:
-        if _pruned(whole, (), [pattern]) is None:
+        if not any(patterns.find(whole, [pattern])):
             raise MismatchError(
                 f"Nothing in the checkpoint matches {pattern!r}. Its entries are "
                 f"{', '.join(map(repr, state))}; `wdcp show` gives their tensors."
             )
     if len(set(only)) == 1 and (inner := _mapping_at(whole, (), only[0])):
         return Picked(inner, only[0])
-    return Picked(_pruned(whole, (), only))
+    unwanted = patterns.others(whole, set(patterns.find(whole, only)))
+    return Picked(patterns.without(whole, unwanted))
 
 
 def _items(node: Node) -> list[tuple[Node, Node]] | None:
@@ -58,22 +58,3 @@ def _mapping_at(node: Node, path: tree.Path, name: str) -> Node:
         if inside:
             return ["dict", *(x for key, sub in inside for x in (key.removeprefix(prefix), sub))]
     return next(filter(None, (_mapping_at(sub, (*path, key), name) for key, sub in items)), None)
-
-
-def _pruned(node: Node, path: tree.Path, only: Sequence[str]) -> Node:
-    """Return a mapping node with only the children that match, or None if none does."""
-    kept = []
-    for key, child in _items(node) or ():
-        if any(_matches(tree.dotted((*path, key)), pattern) for pattern in only):
-            kept += [key, child]
-        elif inner := _pruned(child, (*path, key), only):
-            kept += [key, inner]
-    if not kept:
-        return None
-    return [*node[:2], [node[2][0], *kept], node[3]] if _is_object(node) else [node[0], *kept]
-
-
-def _matches(name: str, pattern: str) -> bool:
-    """Match a name or any prefix of it, so that `model.head` matches `model.head.weight`."""
-    literal = f"{name}.".startswith(f"{pattern}.")
-    return literal or fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")

@@ -51,6 +51,7 @@ class CheckpointReader:
             entries = tree.entries(root)
             self.state = tree.entries(entries.get(tree.STATE))
             self.random = entries.get(tree.RANDOM)
+            self.parameters = entries.get(tree.PARAMETERS)
             self.leading = {name for _, name in tree.tensors(entries.get(tree.LEADING))}
 
     def tensor(self, name: str) -> Piece:

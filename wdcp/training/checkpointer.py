@@ -16,6 +16,7 @@ from wdcp.training.adapters import find_coordinator
 from wdcp.training.loop.preemption import Preemption
 from wdcp.training.loop.steps import Loop
 from wdcp.training.loop.watchdog import Watchdog
+from wdcp.training.parameters import Start
 from wdcp.training.restore import resume
 from wdcp.training.restore.resume import Preview
 from wdcp.training.save.flatten import check_state
@@ -67,6 +68,7 @@ class Checkpointer:
         options.check_choice("frozen", frozen, "check", "trust")
         self._tolerance = options.as_tolerance(tolerance)
         self._state, self._allow_pickle = state, allow_pickle
+        self._start, self._has_begun = Start(state), False
         self._workers, self._stats = Workers(), StatsRecorder()
         self._coordinator = find_coordinator(group)
         self._run = Run.open(url, storage_options, timeout, self._coordinator.global_rank)
@@ -116,12 +118,21 @@ class Checkpointer:
     def resume(self, skip: str | Iterable[str] = ()) -> int:
         """Load the newest intact checkpoint and return its step, or 0 for a new run.
 
-        The entries named in `skip` are left as they are.
+        What the dotted names or patterns in `skip` match is left as it is, and so is the optimizer
+        state of a skipped weight.
         """
         self.wait()
         names, self._writer = options.as_names(skip), None
+        if not self._has_begun:  # The script may have set up more since it made this object.
+            self._start = Start(self._state)
         parent, catalog, checkpoint = resume.resume(
-            self._run, self._workers, self._coordinator, self._state, names, self._allow_pickle
+            self._run,
+            self._workers,
+            self._coordinator,
+            self._state,
+            names,
+            self._allow_pickle,
+            self._start,
         )
         self._start_writing(parent).continue_from(catalog, checkpoint)
         self._step = parent.step or 0
@@ -291,7 +302,8 @@ class Checkpointer:
         return saving
 
     def _start_writing(self, parent: Parent) -> Writer:
-        self._saver.restart_from(parent)
+        self._has_begun = True
+        self._saver.restart_from(parent, self._start)
         self._writer = Writer(
             self._run, self._workers, self._coordinator, self._settings, self._tolerance
         )

@@ -5,14 +5,17 @@ from typing import Any
 
 from wdcp.codec.workers import Workers
 from wdcp.errors import MismatchError
+from wdcp.format import patterns, tree
 from wdcp.reader.checkpoint import opened
 from wdcp.repository.client import DEFAULT_TIMEOUT, Run
 from wdcp.repository.interface import Selection
 from wdcp.repository.url import Location, StorageOptions
 from wdcp.training.options import as_names, as_step
-from wdcp.training.restore.load_plan import plan_load
+from wdcp.training.restore.selection import Filter, fitted_tree, plan_selected
 from wdcp.training.restore.unflatten import read_values
 from wdcp.training.save.flatten import check_state
+
+_MISMATCH_HINT = "Leave out what differs, or load it without `into`."
 
 
 def load(
@@ -29,8 +32,9 @@ def load(
 ) -> Mapping[str, Any]:
     """Return the state saved at `step`, or at the newest step, for evaluation or a warm start.
 
-    `only` names the entries to read. With `into`, the entries that it names are loaded into its
-    live objects, and it is returned. Random states are left alone, and nothing falls back.
+    `only` has the dotted names or patterns of what to read. With `into`, the entries that it names
+    are loaded into its live objects, and it is returned. Random states and `requires_grad` are
+    left alone, and nothing falls back.
     With `exact`, approximate checkpoints do not count. Sharded tensors come back whole, and
     whatever was per rank is that of `rank`.
     """
@@ -42,17 +46,27 @@ def load(
         Workers() as workers,
         opened(run, Selection(step, exact=exact), rank=as_step(rank, "rank")) as reader,
     ):
-        names = as_names(only if only is not None else reader.state if into is None else into)
-        if missing := [name for name in names if name not in reader.state]:
+        live = into or {}
+        root = fitted_tree(reader, live)
+        wanted = Filter(()) if only is None else Filter(as_names(only), only=True)
+        if into is not None:  # A wildcard does not reach into entries that `into` lacks.
+            named = {*into, *wanted.patterns, *(one.partition(".")[0] for one in wanted.patterns)}
+            root = patterns.without(root, {(name,) for name in reader.state.keys() - named})
+        missing = [name for name in live if name not in reader.state and only is None]
+        if missing := missing or wanted.unmatched(root, {}):
             raise MismatchError(
-                f"Step {reader.checkpoint.step} has no entry {missing[0]!r}. "
-                f"It holds {', '.join(map(repr, reader.state))}."
+                f"Step {reader.checkpoint.step} has no entry {missing[0]!r}, and nothing that "
+                f"matches it. It holds {', '.join(map(repr, reader.state))}."
             )
-        nodes = {name: reader.state[name] for name in names}
-        saved = read_values(reader, nodes, workers, allow_pickle=allow_pickle, into=into)
-    if into is None:
-        return saved
-    plan_load(into, saved, names, "Leave out what differs, or load it without `into`.").run()
+        if into is None:
+            nodes = tree.entries(patterns.without(root, wanted.omitted(root, {})))
+            # Entries that are asked for by name come in the order of asking.
+            nodes = {name: nodes[name] for name in wanted.patterns if name in nodes} | nodes
+            return read_values(reader, nodes, workers, allow_pickle=allow_pickle)
+        plan = plan_selected(
+            reader, root, into, wanted, workers, allow_pickle=allow_pickle, hint=_MISMATCH_HINT
+        )
+    plan.run()
     return into
 
 

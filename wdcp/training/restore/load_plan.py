@@ -53,10 +53,18 @@ class LoadPlan:
 
 
 def plan_load(
-    live: Mapping[str, Any], saved: dict[str, Any], names: list[str], hint: str
+    live: Mapping[str, Any],
+    saved: dict[str, Any],
+    names: list[str],
+    hint: str,
+    known: Iterable[str] = (),
 ) -> LoadPlan:
-    """Return the plan that loads the entries with these names, or raise if they do not fit."""
+    """Return the plan that loads the entries with these names, or raise if they do not fit.
+
+    `known` has the problems that the caller has already found.
+    """
     plan = LoadPlan()
+    plan.problems += known
     for name in names:
         if name not in saved:
             plan.reject((name,), _NOT_SAVED)
@@ -79,6 +87,8 @@ def plan_load(
 
 def _plan(live: Any, saved: Any, path: Path, plan: LoadPlan) -> Any:
     """Plan to load one value. Return `live` if it is loaded in place, or else its replacement."""
+    if saved is live:  # It was skipped.
+        return live
     if is_stateful(live) or isinstance(saved, SavedObject):
         _plan_object(live, saved, path, plan)
         return live

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from wdcp.errors import MismatchError
-from wdcp.format import tree
+from wdcp.format import patterns, tree
 from wdcp.reader import decoder
 from wdcp.reader.checkpoint import CheckpointReader
 from wdcp.training.adapters.base import is_instance
@@ -23,8 +23,8 @@ def check_world_size_change(
     """Raise if an entry that belonged to each rank is not skipped, and warn of what is lost."""
     step, ranks = saved.checkpoint.step, len(saved.checkpoint.parts)
     change = f"Step {step} was saved at a world size of {ranks}, and is resumed at {size}"
-    per_rank = _entries_that_differ(saved) if ranks > 1 else _data_streams(saved, state)
-    if differing := sorted(per_rank - set(skip)):
+    per_rank = _entries_that_differ(saved, skip) if ranks > 1 else _data_streams(saved, state, skip)
+    if differing := sorted(per_rank):
         raise MismatchError(
             f"{change}. {', '.join(map(repr, differing))} belonged to each rank, and "
             f"cannot be carried over. To go on without, resume with skip={differing}."
@@ -33,11 +33,25 @@ def check_world_size_change(
     logger.warning("%s, so random states are left as they are%s.", change, buffers)
 
 
-def _data_streams(saved: CheckpointReader, state: Mapping[str, Any]) -> set[str]:
+def _not_skipped(saved: CheckpointReader, skip: Collection[str]) -> dict[str, tree.Node]:
+    root = patterns.as_node(saved.state)
+    return tree.entries(patterns.without(root, set(patterns.find(root, skip))))
+
+
+def _data_streams(
+    saved: CheckpointReader, state: Mapping[str, Any], skip: Collection[str]
+) -> set[str]:
     """Return the entries with a loader or a generator, whose copies would all give the same."""
 
     def is_loader(value: object) -> bool:
         return isinstance(value, Batches) or is_instance(value, "torch.utils.data", "DataLoader")
+
+    def has_loader(node: tree.Node, live: Any) -> bool:
+        if type(live) not in (dict, list, tuple):
+            return node is not None and contains([live], is_loader)
+        items = live if type(live) is dict else dict(enumerate(live))
+        inside = [pair for pair in patterns.children(node) if type(pair[0]) is not list]
+        return any(has_loader(child, items.get(key)) for key, child in inside)
 
     def has_generator(node: tree.Node) -> bool:
         return type(node) is list and (
@@ -46,21 +60,21 @@ def _data_streams(saved: CheckpointReader, state: Mapping[str, Any]) -> set[str]
 
     return {
         name
-        for name, node in saved.state.items()
-        if has_generator(node) or contains([state.get(name)], is_loader)
+        for name, node in _not_skipped(saved, skip).items()
+        if has_generator(node) or has_loader(node, state.get(name))
     }
 
 
-def _entries_that_differ(first: CheckpointReader) -> set[str]:
+def _entries_that_differ(first: CheckpointReader, skip: Collection[str]) -> set[str]:
     """Compare the ranks' entries by their digests, so that only indexes are read."""
-    expected, differing = _signatures(first), set()
+    expected, differing = _signatures(first, skip), set()
     for rank in range(1, len(first.checkpoint.parts)):
-        found = _signatures(CheckpointReader(first.reader, first.checkpoint, rank))
+        found = _signatures(CheckpointReader(first.reader, first.checkpoint, rank), skip)
         differing |= {name for name in expected | found if expected.get(name) != found.get(name)}
     return differing
 
 
-def _signatures(saved: CheckpointReader) -> dict[str, Any]:
+def _signatures(saved: CheckpointReader, skip: Collection[str]) -> dict[str, Any]:
     """Return, for each entry, its tree and the digests of its tensors that are this rank's own."""
     part = saved.checkpoint.parts[saved.rank]
     own = [pieces for pieces in saved.reader.open(part).bundles if not pieces[0].box]
@@ -74,5 +88,5 @@ def _signatures(saved: CheckpointReader) -> dict[str, Any]:
             msgspec.msgpack.encode(node),
             [digests.get(name) for _, name in tree.tensors(node) if name not in saved.leading],
         )
-        for entry, node in saved.state.items()
+        for entry, node in _not_skipped(saved, skip).items()
     }

@@ -24,8 +24,6 @@ def remap_keys(node: Node, live: Any, path: Path) -> Node:
     saved = dict(items)
     if type(live) is dict:
         saved = {key: remap_keys(child, live.get(key), (*path, key)) for key, child in items}
-    elif is_stateful(live) and hasattr(live, "param_groups"):
-        _locate_moments(saved, path)
     elif is_stateful(live):
         for adapter in active_adapters().values():
             if (state := adapter.objects.state_of(live, path)) is not None:
@@ -39,34 +37,13 @@ def _fit_names(saved: dict[str, Node], memory: Mapping[str, Any], path: Path) ->
     by_plain_name = {plain_key(name): name for name in memory}
     for key in [key for key in saved if key not in memory]:
         if (name := by_plain_name.get(plain_key(key))) and name not in saved:
-            saved[name] = _named(saved.pop(key), (*path, name))
+            saved[name] = renamed(saved.pop(key), (*path, name))
     held = {memory[name]: node for name, node in saved.items() if memory.get(name)}
     tied = {name: held[place] for name, place in memory.items() if place in held}
-    return {name: _named(node, (*path, name)) for name, node in tied.items()} | saved
+    return {name: renamed(node, (*path, name)) for name, node in tied.items()} | saved
 
 
-def _locate_moments(saved: dict[str, Node], path: Path) -> None:
-    """Name DCP's moments by their weight's number, which is how their live shards are found."""
-    groups, states = saved.get("param_groups"), items_of(saved.get("state"))
-    if type(groups) is not list or not states:
-        return
-    lists = (
-        child for group in groups[1:] for key, child in items_of(group) or () if key == "params"
-    )
-    keys = [key for node in lists if type(node) is list for key in node[1:]]
-    numbers = {key: number for number, key in enumerate(keys) if type(key) is str}
-    saved["state"] = saved["state"][:1]
-    for key, state in states:
-        if type(key) is str and key in numbers and (moments := items_of(state)):
-            at = (*path, "state", numbers[key])
-            state = [
-                state[0],
-                *(x for kind, child in moments for x in (kind, _named(child, (*at, kind)))),
-            ]
-        saved["state"] += [key, state]
-
-
-def _named(node: Node, path: Path) -> Node:
+def renamed(node: Node, path: Path) -> Node:
     """Return a node for the same stored tensor, under the name that its live shard has."""
     match node:
         case [tag, [tree.TENSOR, stored, *_]]:

@@ -23,8 +23,9 @@ from wdcp.repository.interface import Head
 from wdcp.training.adapters import active_adapters
 from wdcp.training.data.random_state import set_global_states
 from wdcp.training.distributed.coordinator import Coordinator
-from wdcp.training.restore.load_plan import plan_load
+from wdcp.training.parameters import Start
 from wdcp.training.restore.per_rank import check_world_size_change
+from wdcp.training.restore.selection import Filter, fitted_tree, plan_selected
 from wdcp.training.restore.unflatten import read_values
 from wdcp.training.save.flatten import RANDOM_NAME
 from wdcp.training.save.writer import check_empty, parents_at
@@ -85,13 +86,14 @@ def resume(
     state: Mapping[str, Any],
     skip: Collection[str],
     allow_pickle: bool,
+    start: Start,
 ) -> tuple[Parent, Catalog, Checkpoint | None]:
     """Start a session, and load the state once every rank has shown that it can.
 
     Return the parent of the next save, the run's catalog, and the checkpoint, if the run has one.
     """
     ranks.join(run.retrier)
-    read = partial(_read_state, workers, ranks, state, skip, allow_pickle)
+    read = partial(_read_state, workers, ranks, state, skip, allow_pickle, start)
     found, epoch = _read_newest_intact(run, ranks, read)
     if not found:
         logger.info("%s is a new run.", run.name)
@@ -223,26 +225,36 @@ def _read_state(
     state: Mapping[str, Any],
     skip: Collection[str],
     allow_pickle: bool,
+    start: Start,
     reader: PartReader,
 ) -> tuple[CheckpointReader, Callable[[], None]]:
     """Decode a checkpoint and check that it fits. Return it with the function that loads it."""
     saved = _open_own_part(reader, ranks)
-    if unknown := set(skip) - {*state, *saved.state, RANDOM_NAME}:
-        raise UsageError(f"Cannot skip {min(unknown)!r}: neither state nor checkpoint has it.")
-    nodes = dict(saved.state)
-    if len(saved.checkpoint.parts) == ranks.size:
+    root, wanted = fitted_tree(saved, state), Filter([one for one in skip if one != RANDOM_NAME])
+    if unknown := wanted.unmatched(root, state):
+        raise UsageError(
+            f"Cannot skip {unknown[0]!r}: nothing in the state or the checkpoint matches it. "
+            "`wdcp show` gives the saved names."
+        )
+    random = {}
+    if len(saved.checkpoint.parts) != ranks.size:
+        if ranks.is_leader:
+            check_world_size_change(saved, state, wanted.patterns, ranks.size)
+    elif RANDOM_NAME not in skip:
         # Only the random states of the libraries that this process uses.
-        usable = [
-            pair for pair in tree.entries(saved.random).items() if pair[0] in active_adapters()
-        ]
-        nodes[RANDOM_NAME] = ["dict", *(item for pair in usable for item in pair)]
-    elif ranks.is_leader:
-        check_world_size_change(saved, state, skip, ranks.size)
-    nodes = {name: node for name, node in nodes.items() if name not in skip}
-    live = {name: value for name, value in state.items() if name not in skip}
-    values = read_values(saved, nodes, workers, allow_pickle=allow_pickle, into=live)
-    random = values.pop(RANDOM_NAME, {})
-    load_plan = plan_load(state, values, list(live | values), _MISMATCH_HINT)
+        nodes = tree.entries(saved.random)
+        nodes = {name: node for name, node in nodes.items() if name in active_adapters()}
+        random = read_values(saved, nodes, workers, allow_pickle=allow_pickle)
+    load_plan = plan_selected(
+        saved,
+        root,
+        state,
+        wanted,
+        workers,
+        allow_pickle=allow_pickle,
+        hint=_MISMATCH_HINT,
+        start=start,
+    )
     load_plan.actions.append(partial(set_global_states, random))
     return saved, load_plan.run
 

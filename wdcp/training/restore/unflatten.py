@@ -20,7 +20,6 @@ from wdcp.training.adapters import LIBRARIES, active_adapters, adapter
 from wdcp.training.adapters.base import Region, SavedObject
 from wdcp.training.instances import Instance
 from wdcp.training.restore.load_plan import children_of
-from wdcp.training.restore.remap_keys import remap_keys
 from wdcp.training.save.flatten import is_stateful
 
 logger = logging.getLogger("wdcp")
@@ -36,7 +35,6 @@ def read_values(
 ) -> dict[str, Any]:
     """Decode some entries. With `into`, make them ready to load there, and sharded as it is."""
     live = into or {}
-    nodes = {name: remap_keys(node, live.get(name), (name,)) for name, node in nodes.items()}
     live_regions = {
         name: region
         for entry in nodes.keys() & live.keys()

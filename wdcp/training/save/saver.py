@@ -10,6 +10,7 @@ from typing import Any
 
 from wdcp.codec.encoder import Parent
 from wdcp.errors import StorageError, UnavailableError, UsageError, WdcpError
+from wdcp.format.tree import PARAMETERS
 from wdcp.history.changes import going_back
 from wdcp.repository.retry import Retrier
 from wdcp.repository.tasks import Task
@@ -17,6 +18,7 @@ from wdcp.training.adapters import active_adapters
 from wdcp.training.adapters.base import OptimizerSpec
 from wdcp.training.distributed.coordinator import Exchange
 from wdcp.training.loop.preemption import Preemption
+from wdcp.training.parameters import Parameters, Setup, Start
 from wdcp.training.save.diagnostics import why_not_predicted
 from wdcp.training.save.flatten import Flattener
 from wdcp.training.save.snapshots import DeferredCopy, SnapshotPool, explain_out_of_memory
@@ -53,6 +55,7 @@ class AsyncSaver:
         self._trust_frozen, self._allow_pickle = trust_frozen, allow_pickle
         self._warn_on_error = warn_on_error
         self.durable_step: int | None = None
+        self._script_start: Start | None = None
         # The loop's signals. After one, the saves that an outage holds up share one timeout.
         self.preemption: Preemption | None = None
         self._pending: Task[int] | None = None
@@ -65,10 +68,10 @@ class AsyncSaver:
         self._deferred: DeferredCopy | None = None
         self._remove_hooks: list[Callable[[], None]] = []
 
-    def restart_from(self, parent: Parent) -> None:
+    def restart_from(self, parent: Parent, start: Start) -> None:
         """Make the next save follow the checkpoint that was just resumed from."""
         self._pool.set_parent(parent)
-        self.durable_step = parent.step
+        self.durable_step, self._script_start = parent.step, start
 
     def save(
         self,
@@ -95,6 +98,8 @@ class AsyncSaver:
                 raise UsageError(going_back(step, self.durable_step))
             members = writer.coordinator.members
             flat = Flattener(state, allow_pickle=self._allow_pickle, members=members)
+            if (setup := Parameters(state).setup(self._script_start)) != Setup():
+                flat.tree += PARAMETERS, setup.as_node()
             is_base = writer.base_is_due(step, self._pool.parent)
             trust_frozen = self._trust_frozen and not is_base
             snapshot, parent, deferred = self._pool.take(flat, trust_frozen=trust_frozen)

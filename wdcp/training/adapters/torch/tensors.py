@@ -295,6 +295,8 @@ def _fits_expanded(live: Tensor, saved: Tensor) -> bool:
 
 
 def plan_load(live: Tensor, saved: Any, path: Path, plan: LoadPlan) -> None:
+    if saved is live:  # It was skipped.
+        return
     if live.is_meta:
         plan.reject(path, "on the meta device, where it can hold no values")
     elif describe(saved) != describe(live):

@@ -1,0 +1,124 @@
+"""What no `state_dict` says: which weights each optimizer steps, by name, and which are frozen."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import msgspec
+
+from wdcp.errors import DamagedError
+from wdcp.format import tree
+from wdcp.format.patterns import child_path
+from wdcp.format.tree import Node, Path, dotted
+from wdcp.training.adapters.base import is_instance
+from wdcp.training.adapters.wrappers import plain_key, unwrap
+from wdcp.training.save.flatten import is_stateful
+
+_ATOMS = (int, float, str, bool, bytes, type(None))
+
+
+class Setup(msgspec.Struct, frozen=True):
+    """How a script has set up its parameters at one moment. This is stored with each checkpoint."""
+
+    # For each optimizer, each of its groups and each parameter there: the names of that parameter.
+    # A tied one has several, and one that is not in the state has none.
+    groups: dict[str, list[list[list[str]]]] = {}
+    frozen: list[str] = []
+    # These two describe the start of the script, and so tell its later changes from an edit to it:
+    # the parameters that have been frozen or unfrozen since, and how many groups there were.
+    toggled: list[str] = []
+    first_groups: dict[str, int] = {}
+
+    def as_node(self) -> Node:
+        return tree.flatten(msgspec.structs.asdict(self), (), _refuse)
+
+    @classmethod
+    def from_node(cls, node: Node) -> "Setup | None":
+        """Return None if there is no node, as after an import or a save by an older wdcp."""
+        try:
+            return None if node is None else msgspec.convert(tree.build(node, _refuse), cls)
+        except msgspec.ValidationError as error:
+            raise DamagedError(f"its record of the parameters is malformed: {error}") from error
+
+
+class Parameters:
+    """The weights, optimizers and schedulers of a live state. Finding them calls no user code."""
+
+    def __init__(self, state: Mapping[str, Any]) -> None:
+        found = list(_walk(dict(state), ()))
+        self.optimizers = _once_each(found, "torch.optim", "Optimizer")
+        self.schedulers = _once_each(found, "torch.optim.lr_scheduler", "LRScheduler")
+        stepped = {
+            id(weight)
+            for optimizer in self.optimizers.values()
+            for group in optimizer.param_groups
+            for weight in group["params"]
+        }
+        self.weights: dict[str, Any] = {}
+        # The entries of the state that hold weights.
+        self.entries: set[str] = set()
+        self._names: dict[int, list[str]] = {}
+        for path, value in found:
+            if id(value) in stepped or is_instance(value, "torch.nn", "Parameter"):
+                self.weights[name := dotted(path)] = value
+                self.entries.add(dotted(path[:1]))
+                self._names.setdefault(id(value), []).append(name)
+
+    def names_of(self, weight: Any) -> list[str]:
+        return self._names.get(id(weight), [])
+
+    def setup(self, start: "Start | None" = None) -> Setup:
+        groups = {
+            dotted(path): [[*map(self.names_of, one["params"])] for one in optimizer.param_groups]
+            for path, optimizer in self.optimizers.items()
+        }
+        frozen = self.frozen()
+        was = start.frozen if start else {}
+        toggled = [name for name, flag in frozen.items() if was.get(name, flag) != flag]
+        names = [name for name, flag in frozen.items() if flag]
+        return Setup(groups, names, toggled, start.groups if start else {})
+
+    def frozen(self) -> dict[str, bool]:
+        return {name: not weight.requires_grad for name, weight in self.weights.items()}
+
+
+class Start:
+    """The frozen weights and the counts of groups that a script had before it began to train."""
+
+    def __init__(self, state: Mapping[str, Any]) -> None:
+        live = Parameters(state)
+        self.frozen = live.frozen()
+        self.groups = {dotted(path): len(one.param_groups) for path, one in live.optimizers.items()}
+
+
+def _walk(value: Any, path: Path, *, in_object: bool = False) -> Iterator[tuple[Path, Any]]:
+    """Yield each object and tensor with its path. An object's attributes stand for its state."""
+    if len(path) > tree.MAX_NESTING:
+        return  # The save refuses this, and says why.
+    if isinstance(value, dict | list | tuple):
+        for key, child in value.items() if isinstance(value, dict) else enumerate(value):
+            if type(child) not in _ATOMS:
+                yield from _walk(child, child_path(path, key), in_object=in_object)
+        return
+    value = unwrap(value)
+    yield path, value
+    if is_instance(value, "torch.nn", "Module"):
+        for key, weight in value.named_parameters(remove_duplicate=False):
+            yield child_path(path, plain_key(key, value)), weight
+    elif not in_object and is_stateful(value) and not hasattr(value, "param_groups"):
+        # Lists are left out, because those of a data loader or a replay buffer may be huge.
+        for key, child in getattr(value, "__dict__", {}).items():
+            if is_stateful(child) or is_instance(child, "torch.nn", "Parameter"):
+                yield from _walk(child, child_path(path, key), in_object=True)
+
+
+def _once_each(found: list[tuple[Path, Any]], module: str, kind: str) -> dict[Path, Any]:
+    """Return the instances of a class by their shortest paths. A scheduler holds its optimizer."""
+    first: dict[int, tuple[Path, Any]] = {}
+    instances = [pair for pair in found if is_instance(pair[1], module, kind)]
+    for path, value in sorted(instances, key=lambda pair: len(pair[0])):
+        first.setdefault(id(value), (path, value))
+    return dict(first.values())
+
+
+def _refuse(*_: Any) -> Any:
+    raise DamagedError("its record of the parameters holds something other than names")
