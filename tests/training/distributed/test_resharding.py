@@ -1,5 +1,6 @@
 """Saving on some ranks and layouts, and resuming on others, within one launch of four."""
 
+from collections import OrderedDict
 from unittest import mock
 
 import pytest
@@ -139,6 +140,32 @@ def stages_that_each_share_a_tensor_under_one_name(folder):
     assert_same(wdcp.load(folder, rank=dist.get_rank()), gathered(saved))
 
 
+def shards_follow_names_into_added_groups_and_past_a_new_head(folder):
+    def build(order, head):
+        rows = {"a": 7, "b": 7, "late": 5, "head": head}
+        model = nn.Sequential(OrderedDict((name, nn.Linear(8, rows[name])) for name in order))
+        fully_shard(model, mesh=init_device_mesh("cpu", (4,)))
+        weights = [one for name, one in model.named_parameters() if "late" not in name]
+        return {"model": model, "optimizer": torch.optim.AdamW(weights, foreach=False)}
+
+    def moments(state):
+        held, named = state["optimizer"].state, sorted(state["model"].named_parameters())
+        return gathered({name: held[one] for name, one in named if one in held})
+
+    old, new = build(["a", "b", "late", "head"], 4), build(["head", "late", "b", "a"], 6)
+    old["optimizer"].add_param_group({"params": old["model"].late.parameters()})
+    with wdcp.Checkpointer(folder, old) as checkpoints:
+        for weight in old["model"].parameters():
+            weight.grad = weight.detach().clone()
+        old["optimizer"].step()
+        checkpoints.save(1)
+    with wdcp.Checkpointer(folder, new) as checkpoints:
+        checkpoints.resume(skip="model.head")
+
+    expected = {name: one for name, one in moments(old).items() if "head" not in name}
+    assert_same(moments(new), expected)
+
+
 def a_partial_sum_is_refused(folder):
     partial = DTensor.from_local(torch.ones(3), init_device_mesh("cpu", (4,)), [Partial()])
     checkpoints = wdcp.Checkpointer(folder, {"sum": partial})
@@ -151,6 +178,7 @@ SCENARIOS = [
     between_two_dimensional_layouts,
     a_rank_reads_only_what_it_needs,
     stages_that_each_share_a_tensor_under_one_name,
+    shards_follow_names_into_added_groups_and_past_a_new_head,
     a_partial_sum_is_refused,
 ]
 
