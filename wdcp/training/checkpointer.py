@@ -4,6 +4,7 @@ import logging
 import signal
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future
+from datetime import timedelta
 from typing import Any, Literal, Self
 
 from wdcp.codec.encoder import Parent
@@ -14,6 +15,7 @@ from wdcp.repository.url import Location, StorageOptions
 from wdcp.training import options
 from wdcp.training.adapters import find_coordinator
 from wdcp.training.loop.preemption import Preemption
+from wdcp.training.loop.progress import training_marks
 from wdcp.training.loop.steps import Loop
 from wdcp.training.loop.watchdog import Watchdog
 from wdcp.training.parameters import Start
@@ -84,6 +86,11 @@ class Checkpointer:
         self._writer: Writer | None = None
         self._loop: Loop | None = None
         self._saved_exactly = False
+        # The metrics that `log()` has been given since the last save.
+        self._logged: dict[str, float] = {}
+        # While a loop's step is under way, the state's `training_marks` from before that step.
+        self._marks: list[Any] | None = None
+        self._has_uncounted_step = False
         self._step, self._watchdog = 0, Watchdog(self._coordinator)
         self._closer = Closer(self, self._saver)
         cleanup = self._closer.cleanup  # It runs these from last to first.
@@ -135,7 +142,9 @@ class Checkpointer:
             self._start,
         )
         self._start_writing(parent).continue_from(catalog, checkpoint)
-        self._step = parent.step or 0
+        self._step, self._logged = parent.step or 0, {}
+        if checkpoint:
+            self._state_matches_step()
         return self._step
 
     def save(
@@ -147,12 +156,14 @@ class Checkpointer:
         this save is lossless even if the run has a `tolerance`.
         """
         step, metrics = options.as_step(step), options.as_metrics(metrics)
-        return self._save(step, metrics, exact=bool(exact), may_skip=True)
+        saving = self._save(step, metrics, exact=bool(exact), may_skip=True)
+        self._state_matches_step()
+        return saving
 
     def steps(
         self,
         total: int | None = None,
-        every: int | Literal["auto"] = 1,
+        every: int | str | timedelta = 1,
         *,
         overhead: float = 0.05,
         signals: Iterable[int] = (signal.SIGTERM,),
@@ -162,9 +173,9 @@ class Checkpointer:
         After the pass that yields `n`, this saves step `n + 1` if that is a multiple of `every`
         or the last. A pass that is left by an exception or `break` is not saved.
 
-        `every="auto"` saves as often as it can while the loop waits for no more than `overhead`
-        of the time that it trains. After one of `signals`, all ranks finish the same step, make it
-        durable, and exit with 128 plus the signal's number.
+        `every` may be a duration, such as "10m". `every="auto"` saves as often as it can while the
+        loop waits for no more than `overhead` of the time that it trains. After one of `signals`,
+        all ranks finish the same step, make it durable, and exit with 128 plus the signal's number.
         """
 
         def count(loop: Loop) -> Iterator[int]:
@@ -174,6 +185,8 @@ class Checkpointer:
                     if loop.step == step:  # The body may have called `step_done` itself.
                         self.step_done()
             finally:
+                if loop is self._loop:
+                    self._leave_step()
                 loop.close()
 
         return count(self._start_loop(total, every, overhead, signals))
@@ -181,7 +194,7 @@ class Checkpointer:
     def start_loop(
         self,
         total: int | None = None,
-        every: int | Literal["auto"] = 1,
+        every: int | str | timedelta = 1,
         *,
         overhead: float = 0.05,
         signals: Iterable[int] = (signal.SIGTERM,),
@@ -202,14 +215,17 @@ class Checkpointer:
         loop.report(metrics, save=save)
         if loop.advance():
             last = not loop.running
+            # `end_loop` may save this step again, and needs all of its metrics.
+            loop.last_metrics = options.merge_metrics(self._logged, loop.last_metrics)
             self._save(
                 loop.step,
-                loop.last_metrics or {},
+                loop.last_metrics,
                 exact=last,
                 finished=loop.reached_total,
                 may_skip=not last,
             )
         self._step = loop.step
+        self._state_matches_step()
         if not loop.running:
             self._close_loop(loop)
         return loop.running
@@ -239,6 +255,11 @@ class Checkpointer:
     def report(self, /, **metrics: float) -> None:
         """Inside a loop: save this step when it is done, with these metrics."""
         self._running_loop("report").report(metrics, save=True)
+
+    def log(self, /, **metrics: float) -> None:
+        """Attach these metrics to the next save, without causing one."""
+        self._check_open()
+        self._logged = options.merge_metrics(self._logged, metrics)
 
     def stop(self) -> None:
         """Inside a loop: save this step when it is done, and end the loop after it."""
@@ -295,10 +316,12 @@ class Checkpointer:
             empty = resume.check_new_run(self._run, self._coordinator)
             writer = self._start_writing(Parent())
             writer.continue_from(empty, None)
+        metrics = options.merge_metrics(self._logged, metrics)
         saving = self._saver.save(
             writer, self._state, step, metrics, exact=exact, finished=finished, may_skip=may_skip
         )
         self._step, self._saved_exactly = step, exact or not self._tolerance
+        self._logged = {}
         return saving
 
     def _start_writing(self, parent: Parent) -> Writer:
@@ -311,11 +334,15 @@ class Checkpointer:
 
     def _start_loop(self, total: Any, every: Any, overhead: Any, signals: Any) -> Loop:
         total = None if total is None else options.as_step(total, "total")
-        every = None if every == "auto" else options.as_step(every, 'every, unless "auto",', 1)
+        every = options.as_interval(every)
         overhead, preemption = options.as_fraction("overhead", overhead), Preemption(signals)
         self._check_open()
         if not self._writer:
             self.resume()
+        self._leave_step()
+        if self._has_uncounted_step:
+            self._saver.wait_pending()
+            raise UsageError(_uncounted_step(self._step, self.durable_step))
         if self._loop:
             self._loop.close()
             preemption.receive(self._loop.preemption.received)
@@ -325,12 +352,26 @@ class Checkpointer:
         self._saver.preemption = preemption
         self._watchdog.watch(loop)
         self._closer.cleanup.callback(loop.close)
+        self._state_matches_step()
         if not loop.running:
             self._close_loop(loop)
         return loop
 
+    def _state_matches_step(self) -> None:
+        """Note that the state is now as it was after `self._step` steps."""
+        running = self._loop and self._loop.running
+        self._marks = training_marks(self._state) if running else None
+        self._has_uncounted_step = False
+
+    def _leave_step(self) -> None:
+        """Give up the step that is under way, and note whether it had trained the state."""
+        if self._marks is not None:
+            self._has_uncounted_step = self._marks != training_marks(self._state)
+            self._marks = None
+
     def _close_loop(self, loop: Loop) -> None:
         """Wait for the loop's last save, and exit if a signal asked for that."""
+        self._marks = None
         try:
             self._saver.wait_pending()
         finally:
@@ -355,3 +396,14 @@ class Checkpointer:
             raise UsageError("This Checkpointer is closed. Make a new one.")
         if self._closer.is_forked:
             raise UsageError("This Checkpointer was made before a fork. Make one in this process.")
+
+
+def _uncounted_step(step: int, durable_step: int | None) -> str:
+    go_back = "build the state and the Checkpointer again to start over"
+    if durable_step is not None:
+        go_back = "call resume() to go back to the last checkpoint"
+    return (
+        f"The last loop was left during step {step + 1}, after that step had changed the weights, "
+        f"so the state is no longer that of step {step}. Call save({step + 1}) to count that step "
+        f"as finished, or {go_back}."
+    )

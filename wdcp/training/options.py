@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from datetime import timedelta
 from numbers import Real
 from typing import Any
 
@@ -10,6 +11,7 @@ from wdcp.errors import UsageError
 from wdcp.format import limits, tree
 from wdcp.format.catalog import Settings
 from wdcp.history.changes import with_overrides
+from wdcp.sizes import parse_duration
 
 
 def as_step(value: Any, name: str = "A step", least: int = 0) -> int:
@@ -20,6 +22,24 @@ def as_step(value: Any, name: str = "A step", least: int = 0) -> int:
     if isinstance(value, bool) or not least <= number <= limits.MAX_STEP:
         raise UsageError(f"{name} must be a whole number from {least} up, not {value!r}.")
     return number
+
+
+def as_interval(every: Any) -> int | timedelta | None:
+    """Return the steps or the time between saves, or None for "auto"."""
+    with suppress(UsageError, OverflowError):
+        if not isinstance(every, str | timedelta):
+            return as_step(every, least=1)
+        if every == "auto":
+            return None
+        # Text needs a unit, because "100" could mean steps as well as seconds.
+        if isinstance(every, str) and every.rstrip()[-1:].isalpha():
+            every = timedelta(seconds=parse_duration("every", every))
+        if isinstance(every, timedelta) and every > timedelta():
+            return every
+    raise UsageError(
+        'every, unless "auto", must be a whole number from 1 up or a duration such as "10m", '
+        f"not {every!r}."
+    )
 
 
 def as_fraction(name: str, value: Any) -> float:

@@ -38,7 +38,7 @@ def test_ranks_in_any_order_save_and_stop_at_the_same_steps(seed):
             step=step,
             stop=False,
             signal=15 * (rank == signalled and step >= signal_at),
-            interval=None if rank else rng.randint(1, 5),
+            interval=None if rank else rng.choice([None, 0, 0, 1, 2, 5]),
         )
         if step in (*schedule.saves, schedule.stop_at):
             saved[rank].append(step)

@@ -16,20 +16,24 @@ class Schedule(Struct, frozen=True, array_like=True):
     signal: int = 0
 
 
-def first_schedule(step: int) -> Schedule:
+def first_schedule(step: int, *, save_first: bool = True) -> Schedule:
     """Return the schedule of a loop that starts with `step` finished steps."""
-    return Schedule(step + 1, (step + 1,))
+    return Schedule(step + 1, (step + 1 if save_first else step,))
 
 
 def after_step(
     schedule: Schedule, *, step: int, stop: bool, signal: int, interval: int | None
 ) -> Schedule:
-    """Return the schedule once a rank has finished `step`. Only the leader gives an `interval`."""
+    """Return the schedule once a rank has finished `step`.
+
+    Only the leader gives an `interval`, which asks for a save that many steps from now unless one
+    is scheduled already. An interval of 0 asks for the earliest save that all ranks can make.
+    """
     if schedule.stop_at is not None:
         return structs.replace(schedule, signal=schedule.signal or signal)
     if stop or signal:
         return structs.replace(schedule, stop_at=schedule.begun, signal=signal)
     begun, saves = max(schedule.begun, step + 1), schedule.saves
-    if interval and saves[-1] <= step:
-        saves = (*saves[-2:], max(begun, step + interval))
+    if interval is not None and saves[-1] <= step:
+        saves = (*saves[-2:], max(schedule.begun, step + interval))
     return Schedule(begun, saves)

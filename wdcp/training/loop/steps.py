@@ -1,6 +1,7 @@
 """Counting a loop's steps, and deciding which are saved and which is the last."""
 
 from collections.abc import Mapping
+from datetime import timedelta
 from functools import partial
 
 from wdcp.errors import UsageError
@@ -14,15 +15,15 @@ from wdcp.training.stats import StatsRecorder
 class Loop:
     """One training loop. It only makes decisions, and the `Checkpointer` acts on them.
 
-    `every` is the number of steps between saves, or None to save as often as `overhead` allows.
-    The loop catches its signals from now until `close()`.
+    `every` is the number of steps or the time between saves, or None to save as often as
+    `overhead` allows. The loop catches its signals from now until `close()`.
     """
 
     def __init__(
         self,
         step: int,
         total: int | None,
-        every: int | None,
+        every: int | timedelta | None,
         overhead: float,
         preemption: Preemption,
         coordinator: Coordinator,
@@ -36,7 +37,9 @@ class Loop:
         self._total, self._every, self._overhead = total, every, overhead
         self._coordinator, self._stats = coordinator, stats
         self._session, self._key = coordinator.session, coordinator.new_key("loop")
-        self._first_schedule, self._signal = first_schedule(step), 0
+        self._first_schedule, self._signal = first_schedule(step, save_first=every is None), 0
+        # When the leader's clock last asked for a save.
+        self._timed_step, self._timed_at = step, stats.clock()
         self._metrics: dict[str, float] = {}
         self._save_requested = False
         stats.start_step()
@@ -66,19 +69,20 @@ class Loop:
             raise UsageError("After resume(), leave the loop and call steps() again.")
         self.step += 1
         self._stats.end_step()
-        self.interval = self._every or self._stats.interval(self._overhead)
+        interval = self._next_interval()
         change = partial(
             after_step,
             step=self.step,
             stop=self.stop_requested,
             signal=self.preemption.received,
-            interval=self.interval if self._coordinator.is_leader and not self._every else None,
+            interval=interval if self._coordinator.is_leader else None,
         )
         schedule = self._coordinator.update(self._key, self._first_schedule, change)
         self.running = self.step not in (self._total, schedule.stop_at)
         self._signal = schedule.signal
         self.preemption.receive(schedule.signal)
-        due = self.step % self._every == 0 if self._every else self.step in schedule.saves
+        counted = isinstance(self._every, int)
+        due = self.step % self.interval == 0 if counted else self.step in schedule.saves
         self.last_metrics, requested = self.take_report()
         return requested or due or not self.running
 
@@ -91,3 +95,16 @@ class Loop:
     def close(self) -> None:
         self.running = False
         self.preemption.uninstall()
+
+    def _next_interval(self) -> int | None:
+        """Update `interval`, and return in how many steps to schedule a save, or None for none."""
+        if self._every is None:
+            self.interval = self._stats.interval(self._overhead)
+            return self.interval
+        if isinstance(self._every, int):
+            self.interval = self._every
+        elif (now := self._stats.clock()) - self._timed_at >= self._every.total_seconds():
+            self.interval = self.step - self._timed_step
+            self._timed_step, self._timed_at = self.step, now
+            return 0
+        return None
