@@ -9,6 +9,7 @@ from wdcp.errors import DamagedError
 from wdcp.format import tree
 from wdcp.format.patterns import child_path
 from wdcp.format.tree import Node, Path, dotted
+from wdcp.training import instances
 from wdcp.training.adapters.base import is_instance
 from wdcp.training.adapters.wrappers import plain_key, unwrap
 from wdcp.training.save.flatten import is_stateful
@@ -97,13 +98,17 @@ def _walk(value: Any, path: Path, *, in_object: bool = False) -> Iterator[tuple[
     if isinstance(value, dict | list | tuple):
         for key, child in value.items() if isinstance(value, dict) else enumerate(value):
             if type(child) not in _ATOMS:
-                yield from _walk(child, child_path(path, key), in_object=in_object)
+                yield from _walk(child, child_path(path, key))
         return
     value = unwrap(value)
     yield path, value
     if is_instance(value, "torch.nn", "Module"):
         for key, weight in value.named_parameters(remove_duplicate=False):
-            yield child_path(path, plain_key(key, value)), weight
+            # Activation checkpointing adds this to a parameter's name, but not to its saved key.
+            key = plain_key(key, value).replace("_checkpoint_wrapped_module.", "")
+            yield child_path(path, key), weight
+    elif not is_stateful(value) and (parts := instances.take_apart(value)):
+        yield from _walk(parts.plain, path)
     elif not in_object and is_stateful(value) and not hasattr(value, "param_groups"):
         # Lists are left out, because those of a data loader or a replay buffer may be huge.
         for key, child in getattr(value, "__dict__", {}).items():
@@ -114,8 +119,8 @@ def _walk(value: Any, path: Path, *, in_object: bool = False) -> Iterator[tuple[
 def _once_each(found: list[tuple[Path, Any]], module: str, kind: str) -> dict[Path, Any]:
     """Return the instances of a class by their shortest paths. A scheduler holds its optimizer."""
     first: dict[int, tuple[Path, Any]] = {}
-    instances = [pair for pair in found if is_instance(pair[1], module, kind)]
-    for path, value in sorted(instances, key=lambda pair: len(pair[0])):
+    matching = [pair for pair in found if is_instance(pair[1], module, kind)]
+    for path, value in sorted(matching, key=lambda pair: len(pair[0])):
         first.setdefault(id(value), (path, value))
     return dict(first.values())
 

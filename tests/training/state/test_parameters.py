@@ -111,7 +111,21 @@ def test_moments_follow_names_within_an_object_of_the_scripts_own(folder):
     assert_same(moments(vars(new)), moments(vars(old)))
 
 
-def test_a_run_without_names_resumes_by_position_and_can_skip_a_head(folder, monkeypatch):
+def test_moments_follow_names_within_a_namespace(folder):
+    old, new = stepped(grouped(layers(), "abc")), grouped(layers("cba"), "cba")
+    save(folder, {"job": Namespace(**old)})
+    resume(folder, {"job": Namespace(**new)})
+
+    assert_same(moments(new), moments(old))
+
+
+def test_state_that_is_kept_by_position_is_refused_in_another_order(folder):
+    save(folder, grouped(layers(), "abc", kind=optim.LBFGS))
+    with pytest.raises(MismatchError, match="optimizer: its state cannot follow"):
+        resume(folder, grouped(layers(), "acb", kind=optim.LBFGS))
+
+
+def test_a_run_without_names_resumes_by_position_and_can_skip_a_head(folder, monkeypatch, warned):
     with monkeypatch.context() as patch:
         patch.setattr("wdcp.training.parameters.Parameters.setup", lambda *_: Setup())
         save(folder, old := stepped(grouped(layers(), "abc")))
@@ -120,6 +134,9 @@ def test_a_run_without_names_resumes_by_position_and_can_skip_a_head(folder, mon
     assert_same(swapped["b.weight"], moments(old)["a.weight"])
     kept = moments(resume(folder, grouped(layers(c=5), "abc"), "model.c"))
     assert_same(kept, {name: one for name, one in moments(old).items() if name[0] != "c"})
+    assert not warned()
+    resume(folder, grouped(layers().requires_grad_(False), "abc"))
+    assert "optimizer state for model.a.weight" in warned()
 
 
 @pytest.mark.parametrize(
@@ -213,6 +230,7 @@ def test_a_skipped_head_keeps_its_weights_and_has_no_moments(folder, order, skip
 
     assert_same(dict(new["model"].state_dict()), expected)
     assert_same(moments(new), {name: moments(old)[name] for name in sorted(body)})
+    assert all(group["params"] for group in new["optimizer"].param_groups)
     stepped(new)
 
 

@@ -45,49 +45,29 @@ class Alignment:
     warnings: list[str] = field(default_factory=list)
 
     def align(self, path: Path, optimizer: Any) -> None:
+        """Give one optimizer's saved state the numbers and the groups of the live optimizer."""
         node, name = node_at(self.root, path), dotted(path)
         if self.excludes(name) or not (keys := _parameter_keys(node)):
             return
-        names = self.setup.groups.get(name, [])
-        if [*map(len, names)] != [*map(len, keys)]:
-            names = [[[] for _ in group] for group in keys]
-        saved = [
-            Slot(group, one, self.skips_weight(one) or self.excludes(f"{name}.state"))
-            for group, members in enumerate(names)
-            for one in members
-        ]
-        weights = [group["params"] for group in optimizer.param_groups]
-        for group in range(len(weights), len(keys)):
-            if self.excludes(f"{name}.param_groups.{group}"):
-                saved = [one._replace(skipped=True) if one.group == group else one for one in saved]
-            elif (found := self._added_group(saved, group, weights)) is not None:
-                self.added[*path, "param_groups", str(len(weights))] = optimizer, found
-                weights.append(found)
-                if group < self.setup.first_groups.get(name, 0):
-                    self.warnings.append(
-                        f"The script no longer builds group {group} of {name}, and the resume has "
-                        f'added it. To go on without it, pass skip="{name}.param_groups.{group}".'
-                    )
-        live = self._live_slots(name, weights)
+        saved = self._saved_slots(name, keys, len(optimizer.param_groups))
+        groups = self._with_added_groups(path, optimizer, saved, len(keys))
+        live = self._live_slots(name, groups)
         pairs = pair_slots(saved, live, self.live.weights.__contains__)
-        if problems := list(_unpaired(saved, live, pairs, len(keys), len(weights))):
+        in_order = pairs == {at: at for at in range(len(saved))}
+        problems = list(_unpaired(saved, live, pairs, len(keys), len(groups)))
+        if not problems and not in_order and _is_positional(optimizer, node):
+            problems = ["its state cannot follow parameters that have moved or gone"]
+        if problems:
             self.problems += [f"{name}: {problem}" for problem in problems]
             self.omitted.add(path)
             return
         self.omitted |= {(*path, "state", str(at)) for at, one in enumerate(live) if one.skipped}
-        in_order = pairs == {at: at for at in range(len(saved))}
         same_groups = [one.group for one in saved] == [one.group for one in live]
-        numbered = all(type(key) is int for group in keys for key in group)
-        if in_order and same_groups and numbered and len(keys) == len(weights):
+        numbered = all(type(key) is int for group in keys for key in group)  # DCP's keys are text.
+        if in_order and same_groups and numbered and len(keys) == len(groups):
             return
-        if not in_order and _is_positional(optimizer, node):
-            self.problems.append(f"{name}: its state cannot follow parameters that have moved")
-        sources = pair_groups(saved, live, pairs, len(keys), len(weights))
-        moved = [
-            live[at] for at, old in pairs.items() if saved[old].group != sources[live[at].group]
-        ]
-        taken = [source for source in sources if source is not None]
-        if (moved or len(set(taken)) < len(taken)) and not self.excludes(f"{name}.param_groups"):
+        sources = pair_groups(saved, live, pairs, len(keys), len(groups))
+        if _is_regrouped(saved, live, pairs) and not self.excludes(f"{name}.param_groups"):
             self.warnings.append(
                 f"The parameters of {name} are grouped differently than in the checkpoint. Each "
                 "group gets the saved settings of most of its parameters. To keep the script's, "
@@ -98,6 +78,36 @@ class Alignment:
         for at, scheduler in self.live.schedulers.items():
             if unwrap(getattr(scheduler, "optimizer", None)) is optimizer:
                 self._move_scheduler(at, sources)
+
+    def _saved_slots(self, name: str, keys: list[list[Any]], live_count: int) -> list[Slot]:
+        names = self.setup.groups.get(name, [])
+        if [*map(len, names)] != [*map(len, keys)]:
+            names = [[[] for _ in group] for group in keys]
+        slots = []
+        for group, members in enumerate(names):
+            dropped = group >= live_count and self.excludes(f"{name}.param_groups.{group}")
+            skipped = dropped or self.excludes(f"{name}.state")
+            slots += [Slot(group, one, skipped or self.skips_weight(one)) for one in members]
+        return slots
+
+    def _with_added_groups(
+        self, path: Path, optimizer: Any, saved: list[Slot], saved_count: int
+    ) -> list[list[Any]]:
+        """Return the weights of each live group, and then of each that the run had added."""
+        name, groups = dotted(path), [group["params"] for group in optimizer.param_groups]
+        for group in range(len(groups), saved_count):
+            group_name = f"{name}.param_groups.{group}"
+            found = self._added_group(saved, group, groups)
+            if found is None or self.excludes(group_name):
+                continue
+            self.added[*path, "param_groups", str(len(groups))] = optimizer, found
+            groups.append(found)
+            if group < self.setup.first_groups.get(name, 0):
+                self.warnings.append(
+                    f"The script no longer builds group {group} of {name}, and the resume has "
+                    f'added it. To go on without it, pass skip="{group_name}".'
+                )
+        return groups
 
     def _added_group(
         self, saved: list[Slot], group: int, held: list[list[Any]]
@@ -110,7 +120,7 @@ class Alignment:
                 found.append(weights[0])
             elif weights or not slot.skipped:
                 return None
-        return found
+        return found if found or all(one.group != group for one in saved) else None
 
     def _live_slots(self, name: str, groups: list[list[Any]]) -> list[Slot]:
         slots: list[Slot] = []
@@ -210,6 +220,12 @@ def pair_groups(
     ]
     unclaimed = set(range(saved_count)) - set(sources)
     return [at if one is None and at in unclaimed else one for at, one in enumerate(sources)]
+
+
+def _is_regrouped(saved: list[Slot], live: list[Slot], pairs: dict[int, int]) -> bool:
+    """Return whether some group has been split, or has taken parameters from another."""
+    links = {(saved[old].group, live[new].group) for new, old in pairs.items()}
+    return any(len(set(side)) < len(links) for side in zip(*links, strict=True))
 
 
 def _is_positional(optimizer: Any, node: Node) -> bool:

@@ -115,6 +115,8 @@ def plan_selected(
     if setup and start:
         warnings += _plan_freezing(live, setup, start, wanted, plan)
     plan.actions += [partial(logger.warning, "%s", warning) for warning in warnings]
+    if start and not setup:
+        plan.actions.append(partial(_warn_of_frozen_with_state, live))
     return plan
 
 
@@ -145,6 +147,18 @@ def _plan_freezing(
     ]
 
 
+def _warn_of_frozen_with_state(live: Parameters) -> None:
+    """Without a record of what was frozen, only its moments show that a weight was trained."""
+    trained = {id(w) for one in live.optimizers.values() for w, held in one.state.items() if held}
+    frozen = [name for name, is_frozen in live.frozen().items() if is_frozen]
+    if names := [name for name in frozen if id(live.weights[name]) in trained]:
+        logger.warning(
+            "The checkpoint has optimizer state for %s, which the script has frozen. If the run "
+            "had unfrozen them, do so again after resume().",
+            _listed(names),
+        )
+
+
 def _tied_to_loaded(live: Parameters, wanted: Filter) -> Iterator[str]:
     for name, weight in () if wanted.only else live.weights.items():
         if not wanted.takes(name) and not wanted.excludes(name.partition(".")[0]):
@@ -172,7 +186,7 @@ def _live_children(value: Any, path: Path) -> Items:
     if is_stateful(value):
         value = state_of(value, path)
     if parts := instances.take_apart(value):
-        value = parts.attributes if parts.content is None else parts.content
+        value = parts.plain
     if isinstance(value, Mapping):
         return list(value.items())
     return list(enumerate(value)) if type(value) in (list, tuple) else []
