@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from wdcp.errors import DamagedError
-from wdcp.format import tree
+from wdcp.format import limits, tree
 from wdcp.format.patterns import child_path
 from wdcp.format.tree import Node, Path, dotted
 from wdcp.training import instances
@@ -93,7 +93,7 @@ class Start:
 
 def _walk(value: Any, path: Path, *, in_object: bool = False) -> Iterator[tuple[Path, Any]]:
     """Yield each object and tensor with its path. An object's attributes stand for its state."""
-    if len(path) > tree.MAX_NESTING:
+    if len(path) > limits.MAX_NESTING:
         return  # The save refuses this, and says why.
     if isinstance(value, dict | list | tuple):
         for key, child in value.items() if isinstance(value, dict) else enumerate(value):
