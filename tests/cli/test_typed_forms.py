@@ -96,12 +96,12 @@ def test_the_case_of_a_scheme_does_not_matter(server):
 
     assert steps(f"wdcp://{server.address}/Run") == [1]
     assert run_identity(url) == "wdcp:///Run"
-    assert len(run("list", f"Wdcp://{server.address}")) == 1
+    assert "Run" in [found["name"] for found in run("list", f"Wdcp://{server.address}")]
 
 
 def test_the_servers_flags_take_their_usual_spellings(monkeypatch):
     monkeypatch.setenv("WDCP_SERVER_DRAIN_TIMEOUT", "1m30s")
-    flags = "--store x --log-level INFO --idle-timeout 2m --max_runs 10k".split()
+    flags = ["--store", "x", "--log-level", "INFO", "--idle-timeout", "2m", "--max_runs", "10k"]
     given = get_command(main.app).make_context("wdcp-server", flags).params
 
     names = "log_level", "idle_timeout", "drain_timeout", "max_runs"

@@ -1,4 +1,3 @@
-import argparse
 import json
 import pickle
 import random
@@ -189,11 +188,11 @@ class Touch:
 def spoil(how, source):
     weights = {"a": torch.ones(300), "b": torch.ones(300)}
     trap = Touch(source.with_name("ran"))
-    if how in ("code", "namespace", "list", "cut pt"):
-        values = {"code": {"x": trap}, "namespace": {"x": argparse.Namespace()}, "list": [1]}
+    if how in ("code", "list", "cut pt"):
+        values = {"code": {"x": trap}, "list": [1]}
         torch.save(values.get(how, weights), source)
     elif how.startswith("dcp"):
-        dcp.save(weights | {"x": trap if how == "dcp value" else 1}, checkpoint_id=source)
+        dcp.save(weights | {"x": 1}, checkpoint_id=source)
     elif how != "missing":
         save_shards(weights, source)
     shard = source / "model-00002-of-00002.safetensors"
@@ -214,11 +213,9 @@ def spoil(how, source):
     [
         ("missing", "No such file"),
         ("code", "could run any code"),
-        ("namespace", "holds a argparse.Namespace"),
         ("list", "holds a list"),
         ("cut pt", "copied in full"),
         ("dcp metadata", "could run any code"),
-        ("dcp value", "could run any code"),
         ("dcp shard", "__0_0.distcp: No such file"),
         ("lost shard", "Copy every shard"),
         ("cut shard", "should hold 1,200"),

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from wdcp import flags
-from wdcp.cli.options import DEFAULT_TIMEOUT, Json, Timeout, Url
+from wdcp.cli.options import DEFAULT_TIMEOUT, AllowPickle, Json, Timeout, Url
 from wdcp.cli.output import print_json, say, size
 from wdcp.errors import UsageError
 from wdcp.format.limits import MAX_STEP
@@ -20,7 +20,7 @@ def import_checkpoint(
         str,
         typer.Argument(
             metavar="SOURCE",
-            help="A torch.save or safetensors file, or a safetensors, Transformers or DCP folder.",
+            help="A torch.save, safetensors or .npz file, or a Transformers or DCP folder.",
         ),
     ],
     url: Url,
@@ -32,6 +32,11 @@ def import_checkpoint(
             help="Finished steps. If left out, SOURCE's own, or 0.",
         ),
     ] = None,
+    skip: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="An entry, a dotted name or a pattern. Can be repeated."),
+    ] = None,
+    allow_pickle: AllowPickle = False,
     as_json: Json = False,
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
@@ -45,11 +50,14 @@ def import_checkpoint(
             "`wdcp copy`."
         )
     with Run.open(url, timeout=timeout) as run, Workers() as workers:
-        catalog, entries = import_into(run, Path(path), step, workers)
+        catalog, entries, left_out = import_into(
+            run, Path(path), step, workers, skip=skip or (), allow_pickle=allow_pickle
+        )
     checkpoint = catalog.timeline[0]
     state = plan.state_bytes(catalog, checkpoint)
     if as_json:
-        print_json({"step": checkpoint.step, "entries": entries, "state_bytes": state})
+        summary = {"step": checkpoint.step, "entries": entries, "state_bytes": state}
+        print_json(summary | {"left_out": left_out})
     else:
         what = f"{', '.join(entries)} ({size(state)})"
         say(f"Imported {what} as step {checkpoint.step} of {run.name}.")

@@ -36,6 +36,9 @@ ById = Annotated[
     int | None, typer.Option("--id", min=0, help="A checkpoint that `list --all` shows.")
 ]
 Best = Annotated[bool, typer.Option("--best", help="The best step by the run's keep_best.")]
+AllowPickle = Annotated[
+    bool, typer.Option("--allow-pickle", help="Load pickled objects, which can run any code.")
+]
 Exact = Annotated[bool, typer.Option("--exact", help="Leave out approximate steps.")]
 
 

@@ -8,7 +8,18 @@ import typer
 
 from wdcp import flags
 from wdcp.cli.describe import caveat
-from wdcp.cli.options import DEFAULT_TIMEOUT, Best, ById, ByStep, Exact, Json, Timeout, Url, select
+from wdcp.cli.options import (
+    DEFAULT_TIMEOUT,
+    AllowPickle,
+    Best,
+    ById,
+    ByStep,
+    Exact,
+    Json,
+    Timeout,
+    Url,
+    select,
+)
 from wdcp.cli.output import count, print_json, print_table, progress_bar, say, size
 from wdcp.cli.targets import Format, Target
 from wdcp.errors import UsageError
@@ -69,12 +80,14 @@ def restore(
         Path | None,
         typer.Option(metavar="PATH", parser=flags.path, help="A config.json to put in the folder."),
     ] = None,
+    embeddings: Annotated[
+        bool | None,
+        typer.Option(help="Whether a LoRA adapter holds the embeddings. By default, as in PEFT."),
+    ] = None,
     rank: Annotated[int, typer.Option(min=0, help="Whose per-rank state to write.")] = 0,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only print the plan.")] = False,
     force: Annotated[bool, typer.Option("--force", help="Overwrite OUT.")] = False,
-    allow_pickle: Annotated[
-        bool, typer.Option("--allow-pickle", help="Load pickled objects, which can run any code.")
-    ] = False,
+    allow_pickle: AllowPickle = False,
     as_json: Json = False,
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
@@ -89,7 +102,7 @@ def restore(
         from wdcp.interchange.exporter import Export
         from wdcp.reader.checkpoint import opened
 
-        target = Target.parse(output, folder_format, max_shard_size, config)
+        target = Target.parse(output, folder_format, max_shard_size, config, embeddings)
         with (
             target.atomic_output(force) as temporary,
             Workers() as workers,

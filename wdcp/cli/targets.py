@@ -43,17 +43,25 @@ class Target:
     shard_bytes: int
     # The contents of each JSON file that goes into the folder.
     configs: dict[str, dict[str, Any]]
+    embeddings: bool | None
 
     @classmethod
     def parse(
-        cls, output: str | None, chosen: Format | None, shard_size: str | None, config: Path | None
+        cls,
+        output: str | None,
+        chosen: Format | None,
+        shard_size: str | None,
+        config: Path | None,
+        embeddings: bool | None,
     ) -> Self:
         path = local_file("-o", output or "", "To start a run elsewhere, use `wdcp copy`.")
         kind = _kind(output or "", path, chosen)
-        if kind != "shards" and (shard_size or config):
-            raise UsageError("--max-shard-size and --config are for a folder of safetensors.")
+        if kind != "shards" and (shard_size or config or embeddings is not None):
+            raise UsageError(
+                "--max-shard-size, --config and --embeddings are for a folder of safetensors."
+            )
         shard_bytes = parse_size("--max-shard-size", shard_size or "5GB", least=1)
-        return cls(path, kind, shard_bytes, _configs(config) if config else {})
+        return cls(path, kind, shard_bytes, _configs(config) if config else {}, embeddings)
 
     def default_entries(self, entries: Collection[str]) -> list[str]:
         """Select the model alone for a folder: `from_pretrained` ignores prefixed names."""
@@ -71,7 +79,8 @@ class Target:
         if self.kind == "safetensors":
             export.write_file(path)
         elif self.kind == "shards":
-            export.write_shards(path, self.shard_bytes)
+            peft_config = self.configs.get("adapter_config.json", {})
+            export.write_shards(path, self.shard_bytes, peft_config, self.embeddings)
             for name, config in self.configs.items():
                 # Set the config's dtype too, or `from_pretrained` would cast the weights back.
                 cast = {key: export.dtype or config[key] for key in _dtype_keys(config)}

@@ -55,12 +55,15 @@ class Export:
     def write_file(self, path: Path) -> None:
         self._write({path: self._names()})
 
-    def write_shards(self, folder: Path, max_bytes: int) -> None:
+    def write_shards(
+        self, folder: Path, max_bytes: int, peft_config: Mapping[str, Any], embeddings: bool | None
+    ) -> None:
         """Write the safetensors files that `from_pretrained` looks for."""
         names = self._names()
         sizes = {name: self._tensor(stored).nbytes for name, stored in names.items()}
         shards = _shards(sizes, max_bytes)
-        if adapter_names := self._adapter(names):  # PEFT cannot read a sharded adapter.
+        if adapter_names := self._adapter(names, peft_config, embeddings):
+            # PEFT cannot read a sharded adapter.
             self._write({folder / "adapter_model.safetensors": adapter_names})
         elif len(shards) == 1:
             self.write_file(folder / "model.safetensors")
@@ -76,12 +79,19 @@ class Export:
             index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": places}
             (folder / f"model.safetensors{INDEX}").write_text(json.dumps(index, indent=2))
 
-    def _adapter(self, names: dict[str, str]) -> dict[str, str]:
+    def _adapter(
+        self, names: dict[str, str], peft_config: Mapping[str, Any], embeddings: bool | None
+    ) -> dict[str, str]:
         """Select a PEFT model's adapter, since `from_pretrained` cannot open its full weights."""
         if self.picked.root == "adapter":
             return names
         trained = {tensor.weight for tensor in inventory(self._reader) if tensor.weight}
-        return lora.adapter_of(names, trained) if self.picked.root else {}
+        if not self.picked.root or not (kept := lora.adapter_of(names, trained)):
+            return {}
+        if embeddings is None:
+            shapes = {name: self._tensor(stored).shape for name, stored in names.items()}
+            embeddings = lora.needs_embeddings(shapes, lora.base_vocabulary(peft_config))
+        return lora.embeddings_of(names) | kept if embeddings else kept
 
     def _names(self) -> dict[str, str]:
         """Map exported names to stored ones. A tied tensor is written once for each name."""

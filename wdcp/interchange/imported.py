@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from wdcp.codec.snapshot import Arrays, Snapshot
 from wdcp.format.dtypes import Words, word_type
 from wdcp.format.part import Pieces
-from wdcp.format.tree import Node, Path
+from wdcp.format.tree import FlattenOther, Node, Path
 from wdcp.reader.resharding import box_of
 from wdcp.training.adapters.base import Source
 from wdcp.training.adapters.numpy import arrays
@@ -27,6 +27,13 @@ class RawTensor:
     bits: NDArray[Any]
 
 
+class LeftOut:
+    """Stands for a value that could not be read without running code."""
+
+    def __init__(self, what: str) -> None:
+        self.what = what
+
+
 @dataclass(frozen=True)
 class Imported:
     state: dict[str, Any]
@@ -35,10 +42,10 @@ class Imported:
     random: Sequence[Mapping[str, Any]] = ({},)
     tolerance: float = 0.0
 
-    def snapshots(self) -> Iterator[Snapshot]:
+    def snapshots(self, *, allow_pickle: bool) -> Iterator[Snapshot]:
         """Yield a snapshot for each rank. Rank 0 stores the state, and each its random states."""
         for rank, random in enumerate(self.random):
-            flat = _RawFlattener(self.state, random=random)
+            flat = RawFlattener(self.state, allow_pickle=allow_pickle, random=random)
             bundles: dict[Pieces, Arrays] = {}
             for name, source in flat.sources.items():
                 piece = source.piece
@@ -50,11 +57,11 @@ class Imported:
             yield Snapshot(flat.tree, bundles)
 
 
-class _RawFlattener(Flattener):
-    def _flatten_other(self, value: Any, path: Path) -> Node:
+class RawFlattener(Flattener):
+    def _flatten_data(self, value: Any, path: Path, other: FlattenOther) -> Node:
         if isinstance(value, RawTensor):
             return ["torch.tensor", self.add("numpy", value.bits, path, value.dtype)]
-        return super()._flatten_other(value, path)
+        return super()._flatten_data(value, path, other)
 
 
 def _words(source: Source) -> Words:

@@ -38,18 +38,19 @@ class _MetadataReader(pickle.Unpickler):
         if name not in _ALLOWED_GLOBALS.get(module, ()):
             raise UsageError(
                 f"The DCP metadata names {module}.{name}, and loading that could run any code. If "
-                "you trust it, convert it with torch's dcp_to_torch_save, and import that."
+                "you trust it, pass --allow-pickle."
             )
         return super().find_class(module, name)
 
 
-def read(folder: Path) -> dict[str, Any]:
+def read(folder: Path, *, allow_pickle: bool) -> dict[str, Any]:
     state: dict[str, Any] = {}
     try:
-        metadata = _MetadataReader(io.BytesIO((folder / ".metadata").read_bytes())).load()
+        reader = pickle.Unpickler if allow_pickle else _MetadataReader
+        metadata = reader(io.BytesIO((folder / ".metadata").read_bytes())).load()
         for name in metadata.state_dict_metadata:
             path = (metadata.planner_data or {}).get(name, (name,))
-            set_element(state, path, _value(folder, metadata, name))
+            set_element(state, path, _value(folder, metadata, name, allow_pickle))
         _restore_keys(state)
     except (WdcpError, OSError):
         raise
@@ -60,10 +61,10 @@ def read(folder: Path) -> dict[str, Any]:
     return state
 
 
-def _value(folder: Path, metadata: Any, name: str) -> Any:
+def _value(folder: Path, metadata: Any, name: str, allow_pickle: bool) -> Any:
     described = metadata.state_dict_metadata[name]
     if isinstance(described, BytesStorageMetadata):
-        return _item(folder, metadata.storage_data[MetadataIndex(name)], name)
+        return _item(folder, metadata.storage_data[MetadataIndex(name)], name, allow_pickle)
     chunks = [chunk for chunk in described.chunks if all(chunk.sizes)]
     if sum(math.prod(chunk.sizes) for chunk in chunks) != math.prod(described.size):
         raise ValueError(f"its shards do not make up {name}")
@@ -77,14 +78,15 @@ def _value(folder: Path, metadata: Any, name: str) -> Any:
     return whole
 
 
-def _item(folder: Path, place: Any, name: str) -> Any:
+def _item(folder: Path, place: Any, name: str, allow_pickle: bool = False) -> Any:
     if Path(place.relative_path).name != place.relative_path:
         raise ValueError(f"{name} lies outside it")
     if getattr(place, "transform_descriptors", None):
         raise UsageError(f"{folder} was saved with a DCP extension. Save it again without.")
     with (folder / place.relative_path).open("rb") as file:
         file.seek(place.offset)
-        return torch_files.load(io.BytesIO(file.read(place.length)), f"{name} in {file.name}")
+        data = io.BytesIO(file.read(place.length))
+    return torch_files.load(data, f"{name} in {file.name}", allow_pickle=allow_pickle)
 
 
 def _restore_keys(value: Any) -> None:

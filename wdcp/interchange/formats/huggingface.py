@@ -15,7 +15,7 @@ TRAINER_STATE = "trainer_state.json"
 logger = logging.getLogger("wdcp")
 
 
-def read_trainer(folder: Path, weights_file: Path) -> Imported:
+def read_trainer(folder: Path, weights_file: Path, *, allow_pickle: bool) -> Imported:
     for name in ("optimizer.pt", "scheduler.pt"):
         if not (folder / name).is_file():
             raise UsageError(
@@ -25,12 +25,12 @@ def read_trainer(folder: Path, weights_file: Path) -> Imported:
     trainer = weights.read_json(folder / TRAINER_STATE, dict[str, Any])
     if type(step := trainer.get("global_step")) is not int or step < 0:
         raise UsageError(f"{folder / TRAINER_STATE} has no global_step. Is it a Trainer's?")
-    state = {entry_for(weights_file): weights.read(weights_file).value}
+    state = {entry_for(weights_file): weights.read(weights_file, allow_pickle=allow_pickle).value}
     if "model" in state:
         state["model"] = _with_live_names(state["model"], folder)
     for entry in ("optimizer", "scheduler", "scaler"):
         if (path := folder / f"{entry}.pt").is_file():
-            state[entry] = torch_files.load(path, path)
+            state[entry] = torch_files.load(path, path, allow_pickle=allow_pickle)
     return Imported(state | {"trainer": trainer}, step, _random_states(folder))
 
 

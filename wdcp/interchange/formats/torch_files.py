@@ -1,54 +1,53 @@
-"""Reads and writes `torch.save` files. Loading never runs code that a file names."""
+"""Reads and writes `torch.save` files, and reads plain pickles."""
 
+import io
 import pickle
-import re
-import zipfile
+import tarfile
 from pathlib import Path
 from typing import IO, Any
-
-import numpy as np
 
 from wdcp.errors import UsageError
 from wdcp.training.adapters import adapter
 
 
-def load(source: Path | IO[bytes], name: object) -> Any:
+def load(source: Path | io.BytesIO, name: object, *, allow_pickle: bool = False) -> Any:
+    """Load a file. No code that it names is run, unless `allow_pickle` is set."""
     adapter("torch")  # Says what to install, if torch is missing.
-    import torch
+    from wdcp.interchange.formats import pickles
 
-    if torch.torch_version.TorchVersion(torch.__version__) < "2.6":
-        raise UsageError("Before torch 2.6, even a weights-only load can run code. Upgrade torch.")
     try:
-        with torch.serialization.safe_globals(_numpy_numbers()):
-            mapped = isinstance(source, Path) and zipfile.is_zipfile(source)
-            return torch.load(source, map_location="cpu", weights_only=True, mmap=mapped)
+        if allow_pickle:
+            return _load(source, pickle)
+        return pickles.as_data(_load(source, pickles))
     except Exception as error:  # A broken file raises almost anything.
-        named = re.search(r"GLOBAL (\S+)", str(error))
-        if named and isinstance(error, pickle.UnpicklingError):
-            raise UsageError(
-                f"{name} holds a {named[1]}, and loading that could run any code. If you trust it, "
-                "load it yourself, and save only its state_dicts, tensors and plain values."
-            ) from error
-        cause = error.strerror if isinstance(error, OSError) else None
+        cause = getattr(error, "strerror", None) or str(error).partition("\n")[0][:100]
+        hint = "Check that it is a checkpoint, and was copied in full."
+        if allow_pickle and isinstance(error, ImportError | AttributeError):
+            hint = "Make its classes importable, or leave out --allow-pickle."
         raise UsageError(
-            f"Cannot read {name} as torch.save's output ({cause or type(error).__name__}). Check "
-            "that it is a checkpoint, and was copied in full."
+            f"Cannot read {name} as torch.save's output ({cause or type(error).__name__}). {hint}"
         ) from error
 
 
-def _numpy_numbers() -> list[Any]:
-    """List the globals that NumPy 1 and 2 need to unpickle numeric arrays and scalars."""
-    builders: list[Any] = [np.zeros(1).__reduce__()[0], np.float64().__reduce__()[0]]
-    return [
-        np.ndarray,
-        np.dtype,
-        *{type(np.dtype(code)) for code in "?bBhHiIlLqQefdFD"},
-        *(
-            (builder, f"numpy.{core}.multiarray.{builder.__name__}")
-            for builder in builders
-            for core in ("core", "_core")
-        ),
-    ]
+def _load(source: Path | io.BytesIO, pickle_module: Any) -> Any:
+    import torch
+
+    file: IO[bytes]
+    with source.open("rb") if isinstance(source, Path) else source as file:
+        is_zip = file.read(4) == b"PK\x03\x04"
+        file.seek(0)
+        # torch.load hands these two formats to loaders that `pickle_module` does not restrict.
+        if is_zip and "constants.pkl" in torch.PyTorchFileReader(file).get_all_records():
+            raise ValueError("it is a TorchScript archive")
+        if not is_zip and isinstance(source, Path) and tarfile.is_tarfile(source):
+            raise ValueError("it is a tar archive")
+        if not is_zip:
+            first = pickle_module.load(file)
+            if type(first) is not int or first != torch.serialization.MAGIC_NUMBER:
+                return first  # It is a plain pickle, and not torch's older format.
+        file.seek(0)
+        mapped = is_zip and isinstance(source, Path)
+        return torch.load(source, "cpu", pickle_module, weights_only=False, mmap=mapped)
 
 
 def save(state: Any, path: Path) -> None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 
 from wdcp.errors import UsageError
-from wdcp.interchange.formats import safetensors, torch_files
+from wdcp.interchange.formats import detect, npz, safetensors, torch_files
 
 INDEX = ".index.json"
 _USUAL_NAMES = (
@@ -39,15 +39,15 @@ def find(folder: Path) -> Path | None:
     return found[0] if len(found) == 1 else None
 
 
-def read(path: Path) -> Loaded:
+def read(path: Path, *, allow_pickle: bool) -> Loaded:
     if path.name.endswith(INDEX):
-        return _read_shards(path)
+        return _read_shards(path, allow_pickle)
     if (shard := re.search(r"-\d{5}-of-(\d{5})\.", path.name)) and int(shard[1]) > 1:
         raise UsageError(
             f"{path} is one shard of {int(shard[1])}. Import the folder that holds them all, with "
             f"their {INDEX}."
         )
-    return _read_file(path)
+    return _read_file(path, allow_pickle)
 
 
 def read_json(path: Path, kind: type[T]) -> T:
@@ -56,24 +56,29 @@ def read_json(path: Path, kind: type[T]) -> T:
         return msgspec.convert(json.loads(path.read_bytes()), kind)
     except (ValueError, msgspec.ValidationError, RecursionError) as error:
         raise UsageError(
-            f"Cannot read {path}: {error}. Check that it is the right file."
+            f"Cannot read {path} as JSON: {error}. Check that it is the right file, and has no "
+            "comments or trailing commas."
         ) from error
 
 
-def _read_file(path: Path) -> Loaded:
-    if path.suffix == ".safetensors":
-        return Loaded(*safetensors.read(path))
-    return Loaded(torch_files.load(path, path), {})
+def _read_file(path: Path, allow_pickle: bool) -> Loaded:
+    match detect.format_of(path):
+        case "safetensors":
+            return Loaded(*safetensors.read(path))
+        case "npz":
+            return Loaded(npz.read(path, allow_pickle=allow_pickle), {})
+        case "torch":
+            return Loaded(torch_files.load(path, path, allow_pickle=allow_pickle), {})
 
 
-def _read_shards(index: Path) -> Loaded:
+def _read_shards(index: Path, allow_pickle: bool) -> Loaded:
     places = read_json(index, _Index).weight_map
     tensors: dict[str, Any] = {}
     metadata: dict[str, str] = {}
     for file in dict.fromkeys(places.values()):
         if Path(file).name != file or not (index.parent / file).is_file():
             raise UsageError(f"{index} names {file!r}, which is not beside it. Copy every shard.")
-        shard, metadata = _read_file(index.parent / file)
+        shard, metadata = _read_file(index.parent / file, allow_pickle)
         expected = {name for name, place in places.items() if place == file}
         if differing := expected ^ set(shard if isinstance(shard, Mapping) else ()):
             raise UsageError(
