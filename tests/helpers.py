@@ -1,9 +1,13 @@
 import copy
+import logging
+import math
 import re
 import struct
 import subprocess
 import sys
 from collections import deque
+from contextlib import contextmanager
+from logging.handlers import BufferingHandler
 from pathlib import Path
 
 import fsspec
@@ -18,6 +22,7 @@ from wdcp.history import plan
 from wdcp.repository.client import Run
 
 ROOT = Path(__file__).parents[1]
+ABOUT_SLOWNESS = re.compile("waiting for earlier saves|Other ranks have not caught up")
 
 
 def tiny(recipe="fp32", seed=0):
@@ -91,6 +96,24 @@ def files(root):
 
 def snippets(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def warnings_in(records):
+    """wdcp's warnings, without those that depend on the machine's load."""
+    ours = (one for one in records if one.name == "wdcp" and one.levelno >= logging.WARNING)
+    return [text for one in ours if not ABOUT_SLOWNESS.search(text := one.getMessage())]
+
+
+@contextmanager
+def no_warnings():
+    """Fail if wdcp warns of anything within this block, or within the decorated test."""
+    logger, log = logging.getLogger("wdcp"), BufferingHandler(math.inf)
+    logger.addHandler(log)
+    try:
+        yield
+    finally:
+        logger.removeHandler(log)
+    assert not (warnings := warnings_in(log.buffer)), warnings
 
 
 def cli(*arguments, check=False, cwd=".", **options):

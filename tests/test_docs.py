@@ -6,7 +6,7 @@ import re
 import pytest
 from typer.main import get_command
 
-from tests.helpers import ROOT, catalog, snippets
+from tests.helpers import ROOT, catalog, no_warnings, snippets
 from wdcp.cli import app
 
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
@@ -61,6 +61,7 @@ exec(*snippets("call.md", "python"))
     assert calls_of_snippets(source) == {("call.md", "python")}
 
 
+@no_warnings()
 def test_the_snippet_on_tolerance_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(*snippets("docs/tolerance.md", "python"), {})

@@ -12,14 +12,16 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from tests.helpers import ROOT, snippets
+from tests.helpers import ABOUT_SLOWNESS, ROOT, snippets
 
 pytestmark = pytest.mark.slow
 
 
-def run(*command, cwd):
+def run(*command, cwd, no_warnings=False):
     result = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+    if no_warnings:
+        assert all(map(ABOUT_SLOWNESS.search, result.stderr.splitlines())), result.stderr
     return result.stdout
 
 
@@ -56,7 +58,8 @@ def test_the_readme_and_the_example_run_from_a_wheel(wheel, tmp_path):
     programs = install(tmp_path / "env", wheel, "torch")
     (script,) = snippets("README.md", "python")
 
-    run(programs / "python", "-c", script + snippets("docs/api.md", "python")[0], cwd=tmp_path)
+    script += snippets("docs/api.md", "python")[0]
+    run(programs / "python", "-c", script, cwd=tmp_path, no_warnings=True)
     lines = "".join(snippets("README.md", "sh")).splitlines()
     commands = [words for line in lines if (words := shlex.split(line, comments=True))]
     # `install` has done the first, and the demo has a test of its own.
@@ -67,7 +70,7 @@ def test_the_readme_and_the_example_run_from_a_wheel(wheel, tmp_path):
             run("make", "--dry-run", *arguments, cwd=ROOT)
         else:
             run(programs / program, *arguments, cwd=tmp_path)
-    example = run(programs / "python", ROOT / "examples/train.py", cwd=tmp_path)
+    example = run(programs / "python", ROOT / "examples/train.py", cwd=tmp_path, no_warnings=True)
 
     assert (tmp_path / "step95.pt").exists()
     assert "step 300" in example

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import wdcp
 from tests.cli.helpers import printed, save_each
-from tests.helpers import snippets
+from tests.helpers import no_warnings, snippets
 from tests.interchange.helpers import run
 from tests.repository.runs import Trainer, train
 from wdcp.cli.report import scales
@@ -135,6 +135,7 @@ def test_the_report_overwrites_only_when_forced(folder, tmp_path):
     assert run("report", folder, "-o", output, "--force")["bytes"] == output.stat().st_size
 
 
+@no_warnings()
 def test_the_manual_s_commands_give_what_it_shows(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (script,) = snippets("docs/inspecting.md", "python")

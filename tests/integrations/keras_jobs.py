@@ -203,7 +203,9 @@ def interrupt(url):
 def script(path, folder):
     os.chdir(folder)
     sys.argv = [path]
+    logging.getLogger("wdcp").addHandler(log := logging.handlers.BufferingHandler(99))
     runpy.run_path(path, run_name="__main__")
+    return {"warnings": [one.getMessage() for one in log.buffer]}
 
 
 def serve():

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 
 import wdcp
 from tests.forks import launch
-from tests.helpers import ROOT, assert_same, saved_form, snippets, steps
+from tests.helpers import ROOT, assert_same, no_warnings, saved_form, snippets, steps
 from tests.integrations.hugging_face import (
     Crash,
     _own_globals,  # noqa: F401
@@ -237,6 +237,7 @@ def test_refusals(folder):
         checkpointer(job.accelerator, folder)
 
 
+@no_warnings()
 def test_the_example_and_the_page(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", ["accelerate_train.py"])

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import wdcp
-from tests.helpers import ROOT, assert_same, catalog, snippets, steps
+from tests.helpers import ABOUT_SLOWNESS, ROOT, assert_same, catalog, snippets, steps
 from wdcp.history import plan
 
 pytestmark = pytest.mark.slow
@@ -182,7 +182,9 @@ def test_the_page_and_the_example_run(job, tmp_path):
     example = (ROOT / "examples/keras_train.py").read_text()
     (tmp_path / "page.py").write_text("\n".join([*snippets("docs/keras.md", "python"), example]))
 
-    assert job("script", path=tmp_path / "page.py", folder=tmp_path)["status"] == 0
+    done = job("script", path=tmp_path / "page.py", folder=tmp_path)
+    assert done["status"] == 0
+    assert all(map(ABOUT_SLOWNESS.search, done["warnings"])), done["warnings"]
     runs = {run.name: steps(run)[-1] for run in (tmp_path / "runs").iterdir()}
     assert runs == {"keras": 16, "numpy": 20, "keras-example": 64}
 

@@ -23,7 +23,7 @@ from typer.testing import CliRunner
 
 import wdcp
 from tests.forks import launch
-from tests.helpers import ROOT, assert_same, catalog, saved_form, snippets, steps
+from tests.helpers import ROOT, assert_same, catalog, no_warnings, saved_form, snippets, steps
 from tests.integrations.hugging_face import (
     Crash,
     _own_globals,  # noqa: F401
@@ -444,6 +444,7 @@ def test_resuming_from_an_imported_checkpoint_folder(tmp_path, step, lora):
     assert_same(result(trainer), expected)
 
 
+@no_warnings()
 def test_the_example_and_the_page(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", ["transformers_train.py"])

@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 
 import wdcp
-from tests.helpers import assert_same, catalog, snippets, verified
+from tests.helpers import assert_same, catalog, no_warnings, snippets, verified
 from tests.interchange.helpers import run
 
 pytestmark = pytest.mark.extra
@@ -213,6 +213,7 @@ def test_a_fine_tuned_distilgpt2_gives_the_same_logits(folder, tmp_path):
     shutil.rmtree(tmp_path)  # About a gigabyte.
 
 
+@no_warnings()
 def test_the_page_on_moving_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (before, after), names = snippets("docs/moving.md", "python"), {}

@@ -9,7 +9,17 @@ import pytest
 import torch
 
 import wdcp
-from tests.helpers import ROOT, assert_same, catalog, replays, saved_form, snippets, steps, tiny
+from tests.helpers import (
+    ROOT,
+    assert_same,
+    catalog,
+    no_warnings,
+    replays,
+    saved_form,
+    snippets,
+    steps,
+    tiny,
+)
 from wdcp.integrations import toolkit
 
 FRAMEWORK, INTEGRATION, SCRIPT = snippets("docs/integrating.md", "python")
@@ -57,6 +67,7 @@ def run_example(url, seed, *, fail_at=None, width=16, **options):
     return saved_form(hooks.state), len(logs)
 
 
+@no_warnings()
 def test_the_examples_script_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(FRAMEWORK + INTEGRATION + SCRIPT, {})

@@ -27,6 +27,8 @@ BuildOther = Callable[[str, list[Any]], Any]
 TENSOR, OBJECT, INSTANCE, PICKLE = "tensor", "object", "instance", "pickle"
 # The keys at the root of a part's tree. `LEADING` lists the buffers that DDP broadcasts.
 STATE, RANDOM, LEADING, PARAMETERS = "state", "random", "leading", "parameters"
+# Another such key. It holds, as text, the settings that the script built.
+SETTINGS = "settings"
 
 _SEQUENCES: dict[str, type] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS: dict[str, type] = {"dict": dict, "ordered": OrderedDict, "counter": Counter}

@@ -53,6 +53,7 @@ class CheckpointReader:
             self.random = entries.get(tree.RANDOM)
             self.parameters = entries.get(tree.PARAMETERS)
             self.leading = {name for _, name in tree.tensors(entries.get(tree.LEADING))}
+            self.settings = tree.entries(entries.get(tree.SETTINGS, ["dict"]))
 
     def tensor(self, name: str) -> Piece:
         """Return the dtype and shape of a whole tensor."""

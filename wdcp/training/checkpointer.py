@@ -14,6 +14,7 @@ from wdcp.repository.client import DEFAULT_TIMEOUT, Run
 from wdcp.repository.url import Location, StorageOptions
 from wdcp.training import options
 from wdcp.training.adapters import find_coordinator
+from wdcp.training.advice.advisor import Advisor, MetricAdvisor
 from wdcp.training.loop.preemption import Preemption
 from wdcp.training.loop.progress import training_marks
 from wdcp.training.loop.steps import Loop
@@ -92,8 +93,11 @@ class Checkpointer:
         self._marks: list[Any] | None = None
         self._has_uncounted_step = False
         self._step, self._watchdog = 0, Watchdog(self._coordinator)
+        self._advisor = Advisor(enabled=self._coordinator.is_leader)
+        self._metric_advisor = MetricAdvisor()
         self._closer = Closer(self, self._saver)
         cleanup = self._closer.cleanup  # It runs these from last to first.
+        cleanup.callback(self._metric_advisor.close)
         cleanup.callback(self._saver.close)
         cleanup.callback(self._workers.close, wait=False)
         cleanup.callback(self._run.close)
@@ -132,7 +136,8 @@ class Checkpointer:
         names, self._writer = options.as_names(skip), None
         if not self._has_begun:  # The script may have set up more since it made this object.
             self._start = Start(self._state)
-        parent, catalog, checkpoint = resume.resume(
+        built = self._advisor.outline(self._state)
+        parent, catalog, checkpoint, recorded = resume.resume(
             self._run,
             self._workers,
             self._coordinator,
@@ -143,6 +148,7 @@ class Checkpointer:
         )
         self._start_writing(parent).continue_from(catalog, checkpoint)
         self._step, self._logged = parent.step or 0, {}
+        self._advisor.after_resume(self._state, built, recorded, self._step)
         if checkpoint:
             self._state_matches_step()
         return self._step
@@ -285,6 +291,8 @@ class Checkpointer:
     def __exit__(self, kind: type[BaseException] | None, leaving: object, _: object) -> None:
         if kind is KeyboardInterrupt and not self._closer.is_forked:
             self._saver.cancel_after_grace()
+        if kind and not (isinstance(leaving, SystemExit) and not leaving.code):
+            self._metric_advisor.dismiss()  # The first evaluation may have been yet to come.
         failed = isinstance(leaving, Exception) and not isinstance(leaving, WdcpError)
         if failed and self._loop and self._loop.preemption.received:
             logger.error(
@@ -318,7 +326,14 @@ class Checkpointer:
             writer.continue_from(empty, None)
         metrics = options.merge_metrics(self._logged, metrics)
         saving = self._saver.save(
-            writer, self._state, step, metrics, exact=exact, finished=finished, may_skip=may_skip
+            writer,
+            self._advisor,
+            self._state,
+            step,
+            metrics,
+            exact=exact,
+            finished=finished,
+            may_skip=may_skip,
         )
         self._step, self._saved_exactly = step, exact or not self._tolerance
         self._logged = {}
@@ -328,7 +343,12 @@ class Checkpointer:
         self._has_begun = True
         self._saver.restart_from(parent, self._start)
         self._writer = Writer(
-            self._run, self._workers, self._coordinator, self._settings, self._tolerance
+            self._run,
+            self._workers,
+            self._coordinator,
+            self._settings,
+            self._tolerance,
+            self._metric_advisor.check_commit,
         )
         return self._writer
 
@@ -339,6 +359,7 @@ class Checkpointer:
         self._check_open()
         if not self._writer:
             self.resume()
+            self._advisor.resumed_by_loop = True
         self._leave_step()
         if self._has_uncounted_step:
             self._saver.wait_pending()

@@ -11,7 +11,7 @@ from lightning.pytorch import strategies
 from typer.testing import CliRunner
 
 import wdcp
-from tests.helpers import ROOT, snippets, steps
+from tests.helpers import ROOT, no_warnings, snippets, steps
 from tests.integrations.lightning.jobs import BATCHES, Crash, Fault, Net, Rows, fit
 from tests.s3_server import free_ports
 from wdcp.cli import app
@@ -60,6 +60,7 @@ def test_sharding_strategies_are_refused(folder, kind):
         WdcpCheckpoint(folder).setup(trainer, Net("step", 8), "fit")
 
 
+@no_warnings()
 def test_the_page_and_the_example_run_and_run_again(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", ["lightning_train.py"])

@@ -28,6 +28,8 @@ from examples import ray_train
 folder, scratch = sys.argv[1:]
 
 def dying_once(config):
+    from tests.helpers import no_warnings
+
     report = ray.train.report
 
     def report_then_die(metrics):
@@ -39,7 +41,8 @@ def dying_once(config):
             open(f"{folder}/died", "w").close()
             os.kill(os.getpid(), signal.SIGKILL)
 
-    ray_train.train(config | {"url": f"{folder}/unbroken"})
+    with no_warnings():
+        ray_train.train(config | {"url": f"{folder}/unbroken"})
     ray.train.report = report_then_die
     ray_train.train(config)
 

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import wdcp
 from benchmarks.workloads import Training
-from tests.helpers import assert_same, catalog, snippets, steps
+from tests.helpers import assert_same, catalog, no_warnings, snippets, steps
 from tests.training.distributed.jobs import copied, gathered, parallel
 from tests.training.distributed.launch import assert_passed, fork_ranks
 from tests.training.tolerance.bounds import assert_near
@@ -251,6 +251,7 @@ def one_ranks_generator_is_not_loaded_on_several_ranks(folder):
 
 
 @scenario
+@no_warnings()
 def the_manuals_script_runs(folder):
     (script,) = snippets("docs/distributed.md", "python")
     with mock.patch.object(dist, "init_process_group"):

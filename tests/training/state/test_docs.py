@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from tests.helpers import ROOT, assert_same, saved_form, snippets
+from tests.helpers import ROOT, assert_same, no_warnings, saved_form, snippets
 from wdcp.format import limits
 
 PAGE = (ROOT / "docs/state.md").read_text()
@@ -32,6 +32,7 @@ def run(recipe, seed, fail_at=None):
 
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=["epochs", "accumulation", "early_stopping"])
+@no_warnings()
 def test_a_recipe_that_is_interrupted_ends_equal_and_stays_ended(tmp_path, monkeypatch, recipe):
     monkeypatch.chdir(tmp_path)
     expected, total = run(recipe, seed=0)

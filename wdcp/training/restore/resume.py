@@ -87,17 +87,18 @@ def resume(
     skip: Collection[str],
     allow_pickle: bool,
     start: Start,
-) -> tuple[Parent, Catalog, Checkpoint | None]:
+) -> tuple[Parent, Catalog, Checkpoint | None, dict[str, str]]:
     """Start a session, and load the state once every rank has shown that it can.
 
-    Return the parent of the next save, the run's catalog, and the checkpoint, if the run has one.
+    Return the parent of the next save, the run's catalog, the checkpoint if the run has one, and
+    the script's settings that were recorded with it.
     """
     ranks.join(run.retrier)
     read = partial(_read_state, workers, ranks, state, skip, allow_pickle, start)
     found, epoch = _read_newest_intact(run, ranks, read)
     if not found:
         logger.info("%s is a new run.", run.name)
-        return Parent(), Catalog(epoch=epoch), None
+        return Parent(), Catalog(epoch=epoch), None, {}
     saved, load = found
     load()
     catalog, checkpoint = saved.reader.catalog, saved.checkpoint
@@ -112,7 +113,7 @@ def resume(
     if checkpoint.non_finite and ranks.is_leader:
         logger.warning("%s", plan.describe_divergence(catalog, checkpoint, run.name))
     # All ranks must save under the epoch that the leader saw, even if they read a later catalog.
-    return parent, structs.replace(catalog, epoch=epoch), checkpoint
+    return parent, structs.replace(catalog, epoch=epoch), checkpoint, saved.settings
 
 
 def check_new_run(run: Run, ranks: Coordinator) -> Catalog:

@@ -64,11 +64,13 @@ class Flattener:
     ) -> None:
         check_state(state)
         self.sources: dict[str, Source] = {}
+        # The objects that have a `state_dict`, by id, and those for which it is empty.
+        self.objects: dict[int, Any] = {}
+        self.empty_objects: list[tuple[Path, Any]] = []
         self._allow_pickle, self._adapters = allow_pickle, active_adapters()
         self._names: set[str] = set()
         self._by_identity: dict[Hashable, str] = {}
         self._by_id: dict[int, str] = {}
-        self._objects: dict[int, Any] = {}
         self._tensor_nodes: list[Node] = []
         self._replicated: list[tuple[str, LayoutAdapter, Any]] = []
 
@@ -78,7 +80,7 @@ class Flattener:
         self.tree: Node = ["dict", tree.STATE, values, tree.RANDOM, states]
         self.optimizer_specs = [
             spec
-            for value in self._objects.values()
+            for value in self.objects.values()
             for adapter in self._adapters.values()
             for spec in adapter.optimizers.specs(value, self)
         ]
@@ -142,8 +144,10 @@ class Flattener:
         return self._flatten_data(value, path, self._flatten_other)
 
     def _flatten_object(self, value: Any, path: Path) -> Node:
-        self._objects[id(value)] = value
+        self.objects[id(value)] = value
         state = state_of(value, path)
+        if state is None or (isinstance(state, dict) and not state):
+            self.empty_objects.append((path, value))
         versions = self.flatten(getattr(state, "_metadata", None), path)
         if state is value:  # A dict subclass may return itself.
             state = instances.take_apart(value) or value
@@ -199,14 +203,14 @@ class Flattener:
 
     def _note_broadcast_buffers(self, layout: LayoutAdapter) -> None:
         if names := [
-            *filter(None, map(self.name_of, layout.broadcast_buffers([*self._objects.values()])))
+            *filter(None, map(self.name_of, layout.broadcast_buffers([*self.objects.values()])))
         ]:
             self.tree += tree.LEADING, ["list", *([tree.TENSOR, name] for name in names)]
 
     def _keep_own_slices(self, layout: LayoutAdapter, members: Sequence[int]) -> None:
         """Replace each tensor that other ranks hold too with the slice that this rank stores."""
         tensors = {name: source.value for name, source in self.sources.items()}
-        found = layout.shards([*self._objects.values()], tensors)
+        found = layout.shards([*self.objects.values()], tensors)
         if not (shards := {name: shard for value, shard in found if (name := self.name_of(value))}):
             return
         # A weight and its moments share a key, so that they are sliced alike and can be bundled.

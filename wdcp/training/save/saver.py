@@ -10,12 +10,13 @@ from typing import Any
 
 from wdcp.codec.encoder import Parent
 from wdcp.errors import StorageError, UnavailableError, UsageError, WdcpError
-from wdcp.format.tree import PARAMETERS
+from wdcp.format.tree import PARAMETERS, SETTINGS
 from wdcp.history.changes import going_back
 from wdcp.repository.retry import Retrier
 from wdcp.repository.tasks import Task
 from wdcp.training.adapters import active_adapters
 from wdcp.training.adapters.base import OptimizerSpec
+from wdcp.training.advice.advisor import Advisor
 from wdcp.training.distributed.coordinator import Exchange
 from wdcp.training.loop.preemption import Preemption
 from wdcp.training.parameters import Parameters, Setup, Start
@@ -76,6 +77,7 @@ class AsyncSaver:
     def save(
         self,
         writer: Writer,
+        advisor: Advisor,
         state: Mapping[str, Any],
         step: int,
         metrics: dict[str, float],
@@ -100,6 +102,9 @@ class AsyncSaver:
             flat = Flattener(state, allow_pickle=self._allow_pickle, members=members)
             if (setup := Parameters(state).setup(self._script_start)) != Setup():
                 flat.tree += PARAMETERS, setup.as_node()
+            advisor.check_save(state, flat, step)
+            if advisor.settings:
+                flat.tree += SETTINGS, flat.flatten(advisor.settings, ())
             is_base = writer.base_is_due(step, self._pool.parent)
             trust_frozen = self._trust_frozen and not is_base
             snapshot, parent, deferred = self._pool.take(flat, trust_frozen=trust_frozen)

@@ -3,7 +3,7 @@
 import itertools
 import logging
 import secrets
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -59,7 +59,8 @@ class SaveJob:
 class Writer:
     """Writes one rank's saves, from a resume or the start of a run until the next resume.
 
-    `overrides` are the run's settings that the user gave.
+    `overrides` are the run's settings that the user gave. The leader calls `on_commit` with the
+    catalog after each save.
     """
 
     def __init__(
@@ -69,10 +70,11 @@ class Writer:
         coordinator: Coordinator,
         overrides: Mapping[str, Any],
         tolerance: float,
+        on_commit: Callable[[Catalog], None] = lambda _: None,
     ) -> None:
         self.coordinator, self._run, self._workers = coordinator, run, workers
         self._overrides, self._tolerance = overrides, tolerance
-        self._scrubber = Scrubber()
+        self._scrubber, self._on_commit = Scrubber(), on_commit
         self.continue_from(Catalog(), None)
 
     def continue_from(self, catalog: Catalog, resumed: Checkpoint | None) -> None:
@@ -209,6 +211,7 @@ class Writer:
         merged = replace(_merge(saves, members), settings=self._overrides)
         check_replicas([digests for _, digests in proposals], members)
         catalog = self._run.commit(merged)
+        self._on_commit(catalog)
         for checkpoint in catalog.checkpoints:
             if checkpoint.parts == merged.parts:
                 self._warn_on_divergence(catalog, checkpoint, merged)
