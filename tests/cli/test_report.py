@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import wdcp
 from tests.cli.helpers import printed, save_each
-from tests.helpers import no_warnings, snippets
+from tests.helpers import snippets, warnings_in
 from tests.interchange.helpers import run
 from tests.repository.runs import Trainer, train
 from wdcp.cli.report import scales
@@ -135,8 +135,7 @@ def test_the_report_overwrites_only_when_forced(folder, tmp_path):
     assert run("report", folder, "-o", output, "--force")["bytes"] == output.stat().st_size
 
 
-@no_warnings()
-def test_the_manual_s_commands_give_what_it_shows(tmp_path, monkeypatch):
+def test_the_manual_s_commands_give_what_it_shows(tmp_path, monkeypatch, caplog):
     monkeypatch.chdir(tmp_path)
     (script,) = snippets("docs/inspecting.md", "python")
     exec(script, {})
@@ -148,3 +147,5 @@ def test_the_manual_s_commands_give_what_it_shows(tmp_path, monkeypatch):
     for line in shown.splitlines():
         assert line.split() in [line.split() for line in output.splitlines()]
     assert (tmp_path / "report.html").exists()
+    # One of the page's runs diverges on purpose.
+    assert [one for one in warnings_in(caplog.records) if "has NaN" not in one] == []
