@@ -69,9 +69,14 @@ def take_apart(value: Any) -> Instance | None:
     content = _CONTENT[base](value) if base in _CONTENT else None
     if getattr(value, "__dict__", None) is value:  # A dict whose items are its attributes.
         return Instance(class_name(kind), content, {"__dict__": None})
+    return Instance(class_name(kind), content, attributes_of(value))
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    """Return an object's attributes, whether they are in its `__dict__` or in slots."""
     state = object.__getstate__(value)
     in_dict, in_slots = state if isinstance(state, tuple) else (state, None)
-    return Instance(class_name(kind), content, {**(in_dict or {}), **(in_slots or {})})
+    return {**(in_dict or {}), **(in_slots or {})}
 
 
 def rebuild(saved: Instance, kind: type | None) -> Any:

@@ -48,7 +48,6 @@ def unsorted_csr():
 
 
 REFUSED = {
-    "quantized": (lambda: torch.quantize_per_tensor(torch.ones(2), 1, 0, torch.qint8), "int_repr"),
     "meta": (lambda: torch.ones(2, device="meta"), "Materialise"),
     "nested": (lambda: torch.nested.nested_tensor([torch.ones(1)]), "unbind"),
     "lazy": (lambda: nn.LazyLinear(2), "forward pass"),

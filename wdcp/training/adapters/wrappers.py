@@ -38,6 +38,18 @@ def plain_key(key: str, root: Any = None) -> str:
     return ".".join(kept)
 
 
+def wrapped_key(key: str, root: Any) -> str:
+    """Undo `plain_key`: return a key with the segments that the wrappers within a module add."""
+    segments, module = [], root
+    for segment in key.split("."):
+        while attribute := _wrapped_attribute(module):
+            segments.append(attribute)
+            module = getattr(module, attribute)
+        segments.append(segment)
+        module = getattr(module, "_modules", {}).get(segment)
+    return ".".join(segments)
+
+
 def _wrapped_attribute(value: object) -> str | None:
     return next(
         (held for module, name, held in _WRAPPERS if is_instance(value, module, name)), None

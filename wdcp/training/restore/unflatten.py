@@ -107,6 +107,8 @@ def unflatten(
             return _unpickle(*children[0], allowed=allow_pickle)
         if (library := tag.partition(".")[0]) not in LIBRARIES:
             raise tree.unknown_tag(tag)
+        if tag == "torch.subclass":
+            children[0] = class_named(children[0])
         value = adapter(library).tensors.build(tag, children)
         if tag not in ("torch.tensor", "numpy.array"):
             return value

@@ -1,24 +1,43 @@
-"""Modules, saved under the names they would have without DDP or `torch.compile` around them."""
+"""Modules, saved under the names they would have without DDP or `torch.compile` around them.
+
+A module is loaded by its own `load_state_dict`, whose hooks may rename and resize what was saved.
+So unless the checkpoint plainly fits, the load is first tried and undone, to see whether it works.
+"""
 
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map
 
 from wdcp.format.tree import Path
-from wdcp.training.adapters.torch import four_bit, tensors
-from wdcp.training.adapters.wrappers import plain_key, unwrap
+from wdcp.training.adapters.torch import bitsandbytes, rehearsal, reparametrized, tensors
+from wdcp.training.adapters.wrappers import plain_key, unwrap, wrapped_key
 from wdcp.training.restore.load_plan import LoadPlan
+
+# A rehearsal copies only tensors of up to this many elements, since it must keep what they held.
+_REHEARSED_ELEMENTS = 1 << 12
 
 
 def _live_state(module: nn.Module) -> Any:
     # `keep_vars` keeps `requires_grad`, which shows frozen weights, and saves detaching each one.
     if type(module).state_dict is nn.Module.state_dict:
         return module.state_dict(keep_vars=True)
-    return module.state_dict()
+    # An override may not take that argument, so its detached tensors are traced to their source.
+    state = module.state_dict()
+    held = {place: one for one in _tensors_of(module) if (place := tensors.identity(one))}
+    traced: Any = OrderedDict(
+        (key, held.get(tensors.identity(one), one)) for key, one in state.items()
+    )
+    traced._metadata = getattr(state, "_metadata", None)
+    return traced
+
+
+def _tensors_of(module: nn.Module) -> list[Tensor]:
+    return [*module.parameters(), *module.buffers()]
 
 
 def state_of(module: nn.Module) -> Any:
@@ -33,49 +52,119 @@ def state_of(module: nn.Module) -> Any:
 
 def plan_load(module: nn.Module, saved: Any, path: Path, plan: LoadPlan) -> None:
     module = unwrap(module)
-    live = _live_state(module)
-    if not isinstance(saved, Mapping):
+    if not isinstance(saved, Mapping) or not all(isinstance(name, str) for name in saved):
         plan.reject(path, f"saved as a {type(saved).__name__}, but is now a module")
         return
-    keys = {plain_key(key, module): key for key in live}
-    taken = four_bit.plan_load({name: live[key] for name, key in keys.items()}, saved, path, plan)
-    keys = {name: key for name, key in keys.items() if name not in taken}
-    for name in saved.keys() - keys.keys() - taken:
+    live, versions = state_of(module), getattr(saved, "_metadata", {})
+    taken = bitsandbytes.plan_load(live, saved, path, plan)
+    live, saved = _without(live, taken), _without(saved, taken)
+    weights = {plain_key(key, module) for key, _ in module.named_parameters(remove_duplicate=False)}
+    saved |= {name: _beside(live.get(name), saved[name]) for name in saved.keys() - weights}
+    load = partial(_load, module, saved, versions)
+    if _plainly_fits(module, live, saved):
+        _compare(live, saved, path, plan)
+    else:
+        _rehearse(module, load, saved, taken, path, plan)
+    plan.actions.append(partial(load, _copy))
+
+
+def _without(state: Mapping[str, Any], names: set[str]) -> dict[str, Any]:
+    return {name: value for name, value in state.items() if name not in names}
+
+
+def _beside(live: Any, saved: Any) -> Any:
+    """Move a saved buffer to the live one's device, because a hook may keep it as it is."""
+    if type(live) is type(saved) is Tensor and not live.is_meta:
+        return saved.to(live.device)
+    return saved
+
+
+def _plainly_fits(module: nn.Module, live: dict[str, Any], saved: dict[str, Any]) -> bool:
+    """Return whether the module holds only parameters and buffers, and each was saved as it is."""
+    held = set(map(id, _tensors_of(module)))
+    _compare(live, saved, (), trial := LoadPlan())
+    return not trial.problems and held.issuperset(map(id, live.values()))
+
+
+def _compare(live: dict[str, Any], saved: dict[str, Any], path: Path, plan: LoadPlan) -> None:
+    """Reject each name that only one side has, and each tensor that differs."""
+    for name, advice in reparametrized.explain(live, saved).items():
+        plan.reject((*path, name), advice)
+    for name in sorted(saved.keys() - live.keys()):
         plan.reject((*path, name), "saved, but not in the model")
-    state: Any = OrderedDict((key, saved.get(name)) for name, key in keys.items())
-    for name, key in keys.items():
+    for name, value in live.items():
         if name not in saved:
             plan.reject((*path, name), "in the model, but was not saved")
-        elif isinstance(live[key], torch.Tensor) and not _takes_any_shape(module, key, live[key]):
-            # torch's own copy fails on expanded views and some dtypes. Given the tensor that it
-            # already has, it copies nothing, and still runs the module's hooks.
-            tensors.plan_load(live[key], saved[name], (*path, name), plan)
-            state[key] = live[key]
-
-    versions = getattr(saved, "_metadata", {})
-    state._metadata = {
-        key: versions.get(plain_key(key, module), {}) for key in getattr(live, "_metadata", ())
-    }
-    plan.actions.append(partial(_load, module, state))
+        elif isinstance(value, Tensor) and not name.endswith("_extra_state"):
+            tensors.check(value, saved[name], (*path, name), plan)
 
 
-def _load(module: nn.Module, state: Any) -> None:
-    # A module that was built in inference mode can be written to only in that mode.
-    with torch.inference_mode(any(one.is_inference() for one in _initialised(module))):
-        module.load_state_dict(state)
+def _rehearse(
+    module: nn.Module,
+    load: Callable[[Callable[[Tensor, Any], bool]], None],
+    saved: dict[str, Any],
+    taken: set[str],
+    path: Path,
+    plan: LoadPlan,
+) -> None:
+    """Load the module and undo that. Reject what it refuses, and what it would have to cast."""
+    held = set(map(id, _tensors_of(module)))
+    names = {id(value): name for name, value in saved.items()}
+    found = len(plan.problems)
 
-
-def _initialised(module: nn.Module) -> list[torch.Tensor]:
-    held = (*module.parameters(), *module.buffers())
-    return [one for one in held if not torch.nn.parameter.is_lazy(one)]
-
-
-def _takes_any_shape(module: nn.Module, key: str, tensor: torch.Tensor) -> bool:
-    """Return True for lazy modules and observers, which resize themselves, and for extra state."""
-    if key.endswith("_extra_state"):
+    def check_copy(target: Tensor, source: Any) -> bool:
+        if id(target) in held and id(source) in names:
+            tensors.check(target, source, (*path, names[id(source)]), plan)
+        elif tensors.describe(target) != tensors.describe(source):
+            return False
+        is_plain = type(target) in (Tensor, nn.Parameter) and tensors.is_dense(target)
+        if is_plain and target.numel() <= _REHEARSED_ELEMENTS:
+            _copy(target, source)  # A hook may go on to read it, as it would a size or a flag.
         return True
-    owner: Any = module
-    for segment in key.split(".")[:-1]:
-        owner = getattr(owner, "_modules", {}).get(segment)
-    is_observer = type(owner).__module__.startswith("torch.ao.quantization")
-    return is_observer or torch.nn.parameter.is_lazy(tensor)
+
+    with _writable(module), rehearsal.undone(module):
+        try:
+            load(check_copy)
+        except Exception as error:
+            # Hooks may have changed the module by now, so compare with what it has become.
+            del plan.problems[found:]
+            _compare(_without(state_of(module), taken), saved, path, plan)
+            if len(plan.problems) == found or not str(error).startswith("Error(s) in loading"):
+                plan.reject(path, f"refused by its load_state_dict ({error!r})")
+
+
+def _load(
+    module: nn.Module,
+    saved: dict[str, Any],
+    versions: Mapping[str, Any],
+    copy: Callable[[Tensor, Any], bool],
+) -> None:
+    """Call the module's `load_state_dict`, with `copy` in place of torch's copying of tensors."""
+    # The containers are copied, because a hook may change them.
+    state: Any = OrderedDict(
+        (wrapped_key(name, module), tree_map(lambda leaf: leaf, value))
+        for name, value in saved.items()
+    )
+    state._metadata = {
+        key: dict(versions.get(plain_key(key, module), {}))
+        for key, _ in module.named_modules(remove_duplicate=False)
+    }
+    with _writable(module):
+        reparametrized.prune_as_saved(module, state)
+        bitsandbytes.cast_biases(module, state)
+        with rehearsal.ReplaceCopies(copy):
+            module.load_state_dict(state)
+
+
+def _copy(target: Tensor, source: Any) -> bool:
+    """Copy a tensor that fits. torch's own copy fails on expanded views and on some dtypes."""
+    fits = tensors.describe(target) == tensors.describe(source)
+    if fits and source is not target:
+        tensors.copy_in(target, source)
+    return fits
+
+
+def _writable(module: nn.Module) -> Any:
+    """A module that was built in inference mode can be written to only in that mode."""
+    initialised = (one for one in _tensors_of(module) if not torch.nn.parameter.is_lazy(one))
+    return torch.inference_mode(any(one.is_inference() for one in initialised))

@@ -14,6 +14,9 @@ from wdcp.format.part import Piece
 from wdcp.format.tree import Node, Path, dotted, tensors, unknown_tag
 from wdcp.training.adapters.base import Buffer, Copier, Source, is_instance, unstorable
 from wdcp.training.adapters.numpy.arrays import empty_words
+from wdcp.training.adapters.torch import composite
+from wdcp.training.adapters.torch.composite import is_wrapper, name_of
+from wdcp.training.instances import class_name
 from wdcp.training.restore.load_plan import LoadPlan
 from wdcp.training.save.flatten import Flattener
 
@@ -27,36 +30,45 @@ _COPIED_AS = {
     for dtype in DTYPES.values()
     if dtype.itemsize < 4 and dtype not in (torch.bfloat16, torch.float16)
 }
-_COMPRESSED = {
-    "sparse_csr": ("crow_indices", "col_indices"),
-    "sparse_bsr": ("crow_indices", "col_indices"),
-    "sparse_csc": ("ccol_indices", "row_indices"),
-    "sparse_bsc": ("ccol_indices", "row_indices"),
-}
 
 
 def flatten(value: Any, path: Path, flat: Flattener) -> Node | None:
-    if isinstance(value, torch.Tensor):
+    if isinstance(value, Tensor):
         _check_storable(value, path)
-        if value.layout is not torch.strided:
-            form, parts = _split_sparse(value, path)
-            return ["torch.sparse", flat.flatten(form, path), flat.flatten(parts, path)]
-        frozen = not value.requires_grad and isinstance(value, torch.nn.Parameter)
-        dtype = DTYPE_NAMES[value.dtype]
-        trainable = value.requires_grad and value.is_leaf
-        node = flat.add("torch", value, path, dtype, frozen=frozen, trainable=trainable)
-        if (owner := _owner(path, flat)) is not None:
-            _follow(owner, node, flat)
-        return ["torch.tensor", node]
+        node = _flatten_tensor(value, path, flat)
+        _follow(value if _is_subclass(value) else _owner(path, flat), node, flat)
+        return node
+    if composite.is_packed(value):
+        name, parts = composite.split_packed(value)
+        return ["torch.packed", name, flat.flatten(parts, path)]
     if type(value) is torch.Size:
         return ["torch.size", *value]
     if type(value) is torch.dtype:
-        return ["torch.dtype", _name(value)]
+        return ["torch.dtype", name_of(value)]
     if type(value) is torch.device:
         return ["torch.device", str(value)]
     if type(value) is torch.Generator:
         return ["torch.generator", str(value.device), flat.flatten(value.get_state(), path)]
     return None
+
+
+def _flatten_tensor(tensor: Tensor, path: Path, flat: Flattener) -> Node:
+    if is_wrapper(type(local(tensor))):
+        data = flat.flatten((tensor.dtype, tuple(tensor.shape), tensor.stride()), path)
+    elif tensor.layout is not torch.strided or tensor.is_quantized:
+        tag = "torch.quantized" if tensor.is_quantized else "torch.sparse"
+        split = composite.split_quantized if tensor.is_quantized else composite.split_sparse
+        return [tag, *(flat.flatten(each, path) for each in split(tensor))]
+    else:
+        plain = local(tensor) if _is_subclass(tensor) else tensor
+        frozen, trainable = _is_frozen(tensor), tensor.requires_grad and tensor.is_leaf
+        dtype = DTYPE_NAMES[plain.dtype]
+        node = flat.add("torch", plain, path, dtype, frozen=frozen, trainable=trainable)
+        data = ["torch.tensor", node]
+    if not _has_attributes(tensor):
+        return data
+    attributes = flat.flatten(composite.attributes_of(tensor), path)
+    return ["torch.subclass", class_name(type(tensor)), data, attributes]
 
 
 @torch.inference_mode(False)  # Training cannot update a tensor made in inference mode.
@@ -66,7 +78,13 @@ def build(tag: str, children: list[Any]) -> Any:
             case "torch.tensor", [(piece, words)]:
                 return from_words(piece, words)
             case "torch.sparse", [form, parts]:
-                return _join_sparse(form, parts)
+                return composite.join_sparse(form, parts)
+            case "torch.quantized", [form, parts]:
+                return composite.join_quantized(form, parts)
+            case "torch.subclass", [kind, data, attributes]:
+                return composite.join_subclass(kind, data, attributes)
+            case "torch.packed", [name, parts]:
+                return composite.join_packed(name, parts)
             case "torch.size", sides:
                 return torch.Size(sides)
             case "torch.dtype", [name] if isinstance(getattr(torch, name), torch.dtype):
@@ -88,50 +106,85 @@ def local(tensor: Tensor) -> Tensor:
     """Return the plain tensor with this rank's values: a DTensor's shard, or a subclass's data."""
     if is_dtensor(tensor):
         tensor = tensor._local_tensor  # type: ignore[attr-defined]
-    if type(tensor) in _PLAIN or _is_wrapper(tensor) or torch.nn.parameter.is_lazy(tensor):
+    if type(tensor) in _PLAIN or is_wrapper(type(tensor)) or torch.nn.parameter.is_lazy(tensor):
         return tensor
     with torch._C.DisableTorchFunctionSubclass():
         return tensor.as_subclass(Tensor)
 
 
-def _is_wrapper(tensor: Tensor) -> bool:
-    """Return whether a tensor has no memory of its own, and keeps its values in its attributes."""
-    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+def is_dense(tensor: Tensor) -> bool:
+    """Return whether a tensor's values are simply its memory."""
+    return not (is_wrapper(type(tensor)) or tensor.is_quantized) and tensor.layout is torch.strided
 
 
-def _owner(path: Path, flat: Flattener) -> Tensor | None:
-    """Return the `Parameter` subclass that a tensor belongs to, as `weight.absmax` to `weight`."""
+def _is_subclass(tensor: Tensor) -> bool:
+    return type(tensor) not in _PLAIN and not is_dtensor(tensor)
+
+
+def _has_attributes(tensor: Tensor) -> bool:
+    """Like `state_dict`, this takes a subclass of `Parameter` for its plain values."""
+    kind = type(tensor)
+    return _is_subclass(tensor) and (is_wrapper(kind) or not issubclass(kind, torch.nn.Parameter))
+
+
+def _inner(tensor: Tensor) -> dict[str, Tensor]:
+    """Return the tensors in which a wrapper subclass keeps its values."""
+    if not (_is_subclass(tensor) and is_wrapper(type(tensor))):
+        return {}
+    attributes = sorted(composite.attributes_of(tensor).items())
+    return {name: value for name, value in attributes if isinstance(value, Tensor)}
+
+
+def _is_frozen(tensor: Tensor) -> bool:
+    return not tensor.requires_grad and isinstance(tensor, torch.nn.Parameter)
+
+
+def _owner(path: Path, flat: Flattener) -> Any:
+    """Return the subclassed tensor that this one is a part of, as `weight.absmax` of `weight`."""
     name = dotted(path)
     while name := name.rpartition(".")[0]:
-        if source := flat.sources.get(name):
-            return source.origin if type(source.origin) not in _PLAIN else None  # type: ignore[no-any-return]
+        if (source := flat.sources.get(name)) and _is_subclass(source.origin):
+            return source.origin
     return None
 
 
-def _follow(owner: Tensor, node: Node, flat: Flattener) -> None:
-    """Count the tensors in `node` as frozen if `owner` is, and as changed whenever it changes."""
-    if isinstance(owner, torch.nn.Parameter) and not owner.requires_grad:
+def _follow(owner: Tensor | None, node: Node, flat: Flattener) -> None:
+    """If `owner` is frozen, count the tensors in `node` as frozen, and as changed when it is.
+
+    They need it because they are not parameters, and may be made anew for each `state_dict`.
+    """
+    if owner is not None and _is_frozen(owner):
         for name, stored in tensors(node):
             if name == stored:
                 flat.sources[name] = flat.sources[name]._replace(frozen=True, origin=owner)
 
 
 def _check_storable(tensor: Tensor, path: Path) -> None:
-    tensor = local(tensor)
-    if type(tensor) not in _PLAIN:
-        if torch.nn.parameter.is_lazy(tensor):
-            raise unstorable(path, "not initialised yet", "Run one forward pass before saving.")
-        what = f"a {type(tensor).__name__}, a tensor subclass"
-        raise unstorable(path, what, "Save plain tensors from which you can rebuild it.")
-    if tensor.is_meta:
+    held = local(tensor)
+    if torch.nn.parameter.is_lazy(held):
+        raise unstorable(path, "not initialised yet", "Run one forward pass before saving.")
+    if held.is_meta:
         raise unstorable(path, "on the meta device, and has no values", "Materialise it first.")
-    if tensor.is_nested or tensor.is_mkldnn:
+    if held.is_nested or held.is_mkldnn:
         raise unstorable(
             path, "a nested or MKL-DNN tensor", "Save .unbind() or .to_dense() instead."
         )
-    if tensor.dtype not in DTYPE_NAMES:
-        hint = "If it is quantized, save its int_repr() with its scale and zero point."
-        raise unstorable(path, f"a tensor of type {tensor.dtype}", hint)
+    if is_wrapper(type(held)):
+        hint = "Save plain tensors from which you can rebuild it."
+        if any(map(is_dtensor, (tensor, *_inner(held).values()))):
+            raise unstorable(path, f"a sharded {type(held).__name__}", hint)
+        if held.data_ptr():
+            what = f"a {type(held).__name__}, with both __torch_dispatch__ and memory of its own"
+            raise unstorable(path, what, hint)
+    elif held.layout is not torch.strided:
+        try:
+            # torch lets a program make an invalid sparse tensor, which a resume would then refuse.
+            composite.join_sparse(*composite.split_sparse(held))
+        except RuntimeError as error:
+            what = f"an invalid sparse tensor ({error})"
+            raise unstorable(path, what, "Sort its indices, or save .to_dense().") from error
+    elif held.dtype not in DTYPE_NAMES and not held.is_quantized:
+        raise unstorable(path, f"a tensor of type {held.dtype}", "View it as integers.")
 
 
 def identity(tensor: Any) -> Hashable | None:
@@ -141,7 +194,7 @@ def identity(tensor: Any) -> Hashable | None:
     if (
         not isinstance(tensor, Tensor)
         or type(tensor := local(tensor)) not in _PLAIN
-        or tensor.layout is not torch.strided
+        or not is_dense(tensor)
         or not (address := tensor.data_ptr())
     ):
         return None
@@ -152,51 +205,26 @@ def identity(tensor: Any) -> Hashable | None:
 def describe(value: Any) -> str:
     if not isinstance(value, Tensor):
         return f"a {type(value).__name__}"
+    if torch.nn.parameter.is_lazy(value):
+        return "a tensor that is not initialised yet"
+    if _is_subclass(value):
+        value = local(value)
+    shape = f"of shape {list(value.shape)}"
+    if is_dtensor(value):
+        return f"a {name_of(value.dtype)} tensor {shape} placed as {value.placements}"
+    if is_wrapper(type(value)):
+        parts = "".join(f", whose {name} is {describe(one)}" for name, one in _inner(value).items())
+        return f"a {name_of(value.dtype)} {type(value).__name__} {shape}{parts}"
+    if value.is_quantized:
+        return f"a {name_of(value.dtype)} {name_of(value.qscheme())} tensor {shape}"
     if value.layout is torch.strided:
-        placed = f" placed as {value.placements}" if is_dtensor(value) else ""  # type: ignore[attr-defined]
-        return f"a {_name(value.dtype)} tensor of shape {list(value.shape)}{placed}"
-    (layout, shape, _), parts = _sparse_parts(value)
-    indices, *_, values = parts.values()
+        return f"a {name_of(value.dtype)} tensor {shape}"
+    indices, *_, values = composite.split_sparse(value)[1].values()
     each = list(values.shape[1 if value.is_sparse else indices.ndim :])
     return (
-        f"a {_name(value.dtype)} {layout} tensor of shape {list(shape)} "
-        f"with {_name(indices.dtype)} indices to values of shape {each}"
+        f"a {name_of(value.dtype)} {name_of(value.layout)} tensor {shape} "
+        f"with {name_of(indices.dtype)} indices to values of shape {each}"
     )
-
-
-def _name(constant: object) -> str:
-    return str(constant).removeprefix("torch.")
-
-
-def _split_sparse(sparse: Tensor, path: Path) -> tuple[tuple[Any, ...], dict[str, Tensor]]:
-    form, parts = _sparse_parts(sparse)
-    try:
-        # torch lets a program make an invalid sparse tensor, which a resume would then refuse.
-        _join_sparse(form, parts)
-    except RuntimeError as error:
-        what = f"an invalid sparse tensor ({error})"
-        raise unstorable(path, what, "Sort its indices, or save .to_dense().") from error
-    return form, parts
-
-
-def _sparse_parts(sparse: Tensor) -> tuple[tuple[Any, ...], dict[str, Tensor]]:
-    sparse, layout = sparse.detach(), _name(sparse.layout)
-    if sparse.layout is torch.sparse_coo:
-        parts = {"indices": sparse._indices(), "values": sparse._values()}
-        return (layout, tuple(sparse.shape), sparse.is_coalesced()), parts
-    parts = {name: getattr(sparse, name)() for name in (*_COMPRESSED[layout], "values")}
-    return (layout, tuple(sparse.shape), None), parts
-
-
-def _join_sparse(form: tuple[Any, ...], parts: dict[str, Tensor]) -> Tensor:
-    layout, shape, coalesced = form
-    options: dict[str, Any] = {"size": shape, "device": "cpu", "check_invariants": True}
-    if layout == "sparse_coo":
-        options["is_coalesced"] = coalesced
-        return torch.sparse_coo_tensor(parts["indices"], parts["values"], **options)
-    indices = [parts[name] for name in _COMPRESSED[layout]]
-    options["layout"] = getattr(torch, layout)
-    return torch.sparse_compressed_tensor(indices[0], indices[1], parts["values"], **options)
 
 
 def from_words(piece: Piece, words: Words) -> Tensor:
@@ -237,7 +265,7 @@ def _copying(events: dict[torch.device, Any]) -> Iterator[Callable[[Tensor, Buff
     def copy_out(tensor: Tensor, buffer: Buffer) -> None:
         if tensor.is_cuda:
             devices.add(tensor.device)
-        _copy(buffer.native, local(tensor), tensor.is_cuda)
+        _copy(buffer.native, tensor, tensor.is_cuda)
 
     with ExitStack() as stack:
         for device, event in events.items():
@@ -256,15 +284,28 @@ def _copying(events: dict[torch.device, Any]) -> Iterator[Callable[[Tensor, Buff
 def version(tensor: Tensor) -> Hashable | None:
     """Return torch's change counters, which miss writes through `.data`, NumPy or fused steps."""
     held = local(tensor)
-    return None if held.is_inference() else (held.data_ptr(), held._version, tensor._version)
+    if held.is_inference():
+        return None
+    return held.data_ptr(), held._version, tensor._version, *map(version, _inner(held).values())
 
 
 def copy_in(live: Tensor, saved: Tensor) -> None:
+    """Give a live tensor the bits of one that `describe` finds alike."""
+    if _has_attributes(live) and _has_attributes(saved):
+        inner, attributes = _inner(live), composite.attributes_of(saved)
+        for name, tensor in inner.items():
+            copy_in(tensor, attributes.pop(name))
+        composite.set_attributes(live, attributes)
     live, saved = local(live), local(saved)
+    if is_wrapper(type(live)):
+        return
     with torch.inference_mode(live.is_inference()), torch.no_grad():
-        if live.layout is not torch.strided:
-            if not live.is_sparse:  # Only COO takes on a new number of values by itself.
-                live.resize_as_sparse_(saved.to(live.device))
+        if live.dtype in (torch.quint4x2, torch.quint2x4):  # torch cannot copy these.
+            live.data = saved.to(live.device)
+            return
+        if not is_dense(live):
+            if name_of(live.layout) not in ("strided", "sparse_coo"):
+                live.resize_as_sparse_(saved.to(live.device))  # The others do this themselves.
             live.copy_(saved)
             return
         # An expanded view repeats its memory, and torch writes only to one that does not.
@@ -287,16 +328,15 @@ def as_bytes(tensor: Tensor) -> Tensor:
 
 def _fits_expanded(live: Tensor, saved: Tensor) -> bool:
     """Return whether `saved` repeats itself wherever `live` repeats its memory."""
-    return live.layout is not torch.strided or all(
+    return not is_dense(live) or all(
         same_bits(saved, saved.narrow(axis, 0, 1).expand_as(saved))
         for axis, stride in enumerate(live.stride())
         if stride == 0 and live.shape[axis] > 1 and live.numel()
     )
 
 
-def plan_load(live: Tensor, saved: Any, path: Path, plan: LoadPlan) -> None:
-    if saved is live:  # It was skipped.
-        return
+def check(live: Tensor, saved: Any, path: Path, plan: LoadPlan) -> None:
+    """Reject a saved value that `copy_in` cannot put into this tensor exactly."""
     if live.is_meta:
         plan.reject(path, "on the meta device, where it can hold no values")
     elif describe(saved) != describe(live):
@@ -305,4 +345,9 @@ def plan_load(live: Tensor, saved: Any, path: Path, plan: LoadPlan) -> None:
         plan.reject(path, "an expanded view, but saved with values that do not repeat")
     else:
         plan.claim(path, identity(live), saved, same_bits)
+
+
+def plan_load(live: Tensor, saved: Any, path: Path, plan: LoadPlan) -> None:
+    if saved is not live:  # If it is, it was skipped.
+        check(live, saved, path, plan)
         plan.actions.append(partial(copy_in, live, saved))

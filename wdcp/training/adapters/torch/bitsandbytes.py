@@ -1,12 +1,16 @@
-"""Loading the scales of bitsandbytes' 4-bit weights, which its layers save but do not load."""
+"""bitsandbytes' quantized layers, which save more than their own `load_state_dict` takes back."""
 
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+from torch import nn
+
 from wdcp.format.tree import Path
 from wdcp.training.adapters.base import is_instance
 from wdcp.training.restore.load_plan import LoadPlan
+
+_LAYERS = ("Linear4bit", "Linear8bitLt")
 
 
 def plan_load(
@@ -27,6 +31,15 @@ def plan_load(
             # The layer holds this object too, so it is updated in place.
             plan.actions.append(partial(vars(state).update, vars(loaded)))
     return taken
+
+
+def cast_biases(root: nn.Module, saved: Mapping[str, Any]) -> None:
+    """Give each layer's bias its saved dtype, as the first forward pass of the saved run did."""
+    for name, layer in root.named_modules():
+        if any(is_instance(layer, "bitsandbytes.nn", kind) for kind in _LAYERS):
+            bias = saved.get(f"{name}.bias".lstrip("."))
+            if layer.bias is not None and bias is not None:
+                layer.bias.data = layer.bias.data.to(bias.dtype)
 
 
 def _describe(state: Any) -> str:
