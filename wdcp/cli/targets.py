@@ -36,6 +36,9 @@ class Format(StrEnum):
     pt = "pt"
 
 
+_KINDS: dict[Format, Kind] = {Format.safetensors: "shards", Format.dcp: "dcp", Format.pt: "pt"}
+
+
 @dataclass(frozen=True)
 class Target:
     path: Path
@@ -102,7 +105,7 @@ def _kind(output: str, path: Path, chosen: Format | None) -> Kind:
             raise UsageError(f"--format {chosen} writes {writes}. Name one, or leave it out.")
         return kind
     if output and chosen:
-        return "shards" if chosen is Format.safetensors else chosen.value
+        return _KINDS[chosen]
     if output and (is_folder or path.is_dir() or not path.suffix):
         return "shards"
     for ending, kind in _USUALLY_FILES.items():

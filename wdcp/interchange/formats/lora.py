@@ -87,16 +87,14 @@ def base_vocabulary(peft_config: Mapping[str, Any]) -> int | None:
     """Read the base model's `vocab_size` from its folder or the Hub's cache, without a download."""
     if not (base := peft_config.get("base_model_name_or_path")):
         return None
-    with suppress(ImportError, OSError, TypeError, ValueError, UsageError):
+    with suppress(ImportError, KeyError, OSError, TypeError, ValueError, UsageError):
         path: Any = Path(base, "config.json")
         if not path.is_file():
             from huggingface_hub import try_to_load_from_cache
 
             path = try_to_load_from_cache(base, "config.json", revision=peft_config.get("revision"))
         config = read_json(Path(path), dict[str, Any])
-        return int(
-            (config.get("text_config") or config).get("vocab_size", config.get("vocab_size"))
-        )
+        return int((config | (config.get("text_config") or {}))["vocab_size"])
     return None
 
 

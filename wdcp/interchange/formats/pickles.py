@@ -240,7 +240,7 @@ def _scalar(dtype: Any, data: bytes) -> Any:
 
 
 def _reconstructed_array(state: tuple[Any, ...], *_: Any) -> Any:
-    *_, shape, dtype, is_fortran, data = state
+    shape, dtype, is_fortran, data = state[-4:]
     if dtype.hasobject:
         return LeftOut("a NumPy array of objects")
     return _array(data, dtype, shape, "F" if is_fortran else "C")
