@@ -28,6 +28,7 @@ class WdcpCheckpoint(Callback):  # type: ignore[misc]
     ) -> None:
         self._url, self._options, self._cleanup = url, options, ExitStack()
         self._skip = [skip] if isinstance(skip, str) else list(skip)
+        self._fit: Fit | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit" and isinstance(trainer.strategy, DeepSpeedStrategy | FSDPStrategy):
@@ -44,13 +45,20 @@ class WdcpCheckpoint(Callback):  # type: ignore[misc]
                     lambda usual, loader: usual(protect_workers(loader)),
                 )
             )
+            kind = ExactFit if check_private_names(trainer) else Fit
+            self._fit = kind(trainer, self._url, self._skip, self._options, self._cleanup)
+            self._cleanup.callback(setattr, self, "_fit", None)
+            self._fit.open()
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not trainer.fast_dev_run:
-            kind = ExactFit if check_private_names(trainer) else Fit
-            kind(trainer, self._url, self._skip, self._options, self._cleanup).attach()
+        if self._fit:
+            self._fit.attach()
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._cleanup.close()
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        # A `Tuner` ends its `fit` early, without `on_fit_end`.
         self._cleanup.close()
 
     def on_exception(self, trainer: Trainer, _: LightningModule, exception: BaseException) -> None:

@@ -24,6 +24,9 @@ class DataPosition:
         # The epoch and the random states in which the loaders were made.
         self._built: tuple[int, State] | None = None
         self._at_start: State = {}
+        # After Lightning's own resume, an epoch keeps the iterator that was made with the loaders,
+        # and counts its batches from where the checkpoint was.
+        self._kept_iterator, self._first = False, 0
         # For each loader that has run out and begun again: the last fetch at which it did.
         self._cycles: dict[int, tuple[int, State]] = {}
         self._saved: State | None = None
@@ -36,6 +39,8 @@ class DataPosition:
             "has_validated": self.has_validated,
             "built": self._built,
             "at_start": self._at_start,
+            "kept_iterator": self._kept_iterator,
+            "first": self._first,
             "cycles": self._cycles,
             "fetched": fetcher.fetched,
             "length": fetcher.length,
@@ -56,11 +61,14 @@ class DataPosition:
                 f'at {self._trainer.world_size}. Pass skip="data" to start the epoch again.'
             )
         epochs = self._loop.epoch_progress.current
-        now, (then, random) = epochs.completed, saved["built"]
-        RandomState().set({"libraries": random, "generators": []})
-        epochs.processed = epochs.completed = then
-        self._loop.setup_data()
-        epochs.processed = epochs.completed = now
+        # Without this record, the script has built them already, for `estimated_stepping_batches`.
+        if saved["built"]:
+            now, (then, random) = epochs.completed, saved["built"]
+            RandomState().set({"libraries": random, "generators": []})
+            epochs.processed = epochs.completed = then
+            self._loop._combined_loader = None  # A tuner may have built them for its trials.
+            self._loop.setup_data()
+            epochs.processed = epochs.completed = now
         self._saved, self.has_validated = saved, saved["has_validated"]
         if self.has_validated:
             self._start_validation_workers()
@@ -74,7 +82,10 @@ class DataPosition:
 
     def start_epoch(self, start: Callable[[Any], None], fetcher: Any) -> None:
         self._at_start, self._cycles = self._random.get(), {}
+        iterator = fetcher.combined_loader._iterator
         start(fetcher)
+        self._kept_iterator = fetcher.combined_loader._iterator is iterator
+        self._first = fetcher.fetched
         if len(self._loaders()) > 1:
             self._watch_cycles(fetcher)
 
@@ -96,7 +107,11 @@ class DataPosition:
                 f"now has {fetcher.length}. {_HINT}"
             )
         self._random.set(saved["at_start"])
+        batches = self._loop.epoch_loop
+        batches.restarting = saved.get("kept_iterator", False)
         self.start_epoch(start, fetcher)
+        batches.restarting = False
+        fetcher.fetched = self._first = saved.get("first", fetcher.fetched)
         if saved["loaders"]:
             self._load_loaders(saved, fetcher)
         else:

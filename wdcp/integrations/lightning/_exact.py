@@ -13,6 +13,7 @@ from lightning.pytorch.callbacks import GradientAccumulationScheduler, ProgressB
 
 from wdcp.integrations._patching import wrapped
 from wdcp.integrations.lightning import _entries as entries
+from wdcp.integrations.lightning import _weight_callbacks as weight_callbacks
 from wdcp.integrations.lightning._data import DataPosition
 from wdcp.integrations.lightning._entries import State
 from wdcp.integrations.lightning._fit import Entry, Fit
@@ -45,7 +46,9 @@ class ExactFit(Fit):
             (self._batches, "on_advance_end", self._end_batch),
             (self._epochs, "on_advance_end", self._end_epoch),
         ):
-            self.cleanup.enter_context(wrapped(owner, method, wrapper))
+            self.cleanup.enter_context(
+                wrapped(owner, method, partial(self._unless_tuning, wrapper))
+            )
         self.cleanup.callback(self._data.stop_validation_workers)
 
     def on_train_start(self, *_: Any) -> None:
@@ -55,9 +58,15 @@ class ExactFit(Fit):
         super().on_validation_start()
         self._data.has_validated |= self._validated
 
+    def _unless_tuning(self, wrapper: Method, usual: Method, *arguments: Any) -> Any:
+        """Stay out of the trial runs of `LearningRateFinder`, which set the callbacks aside."""
+        return wrapper(usual, *arguments) if self in self.trainer.callbacks else usual(*arguments)
+
     def _run(self, run: Method) -> None:
         self._resume()
         run()
+        if self._was_loaded and not self._has_begun:
+            weight_callbacks.finish(self.trainer)
 
     def _apply_entries(self) -> None:
         self._random = RandomState().get()
@@ -69,6 +78,7 @@ class ExactFit(Fit):
         self._mid_epoch_progress = saved if epochs["started"] > epochs["completed"] else None
 
     def _start_epoch(self, start: Method) -> None:
+        self._begin()
         if self._mid_epoch_progress:
             stages = lightning.pytorch.loops.fit_loop.RestartStage
             self._epochs._restart_stage = stages.RESTARTED_MID_EPOCH

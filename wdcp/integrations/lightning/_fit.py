@@ -17,7 +17,11 @@ from lightning.pytorch import Callback, Trainer
 
 from wdcp import Checkpointer
 from wdcp.integrations.lightning import _entries as entries
+from wdcp.integrations.lightning import _imported as imported
+from wdcp.integrations.lightning import _weight_callbacks as weight_callbacks
 from wdcp.integrations.lightning._entries import State
+from wdcp.integrations.lightning._schedulers import Schedulers
+from wdcp.integrations.lightning._structure import Structure, pruned
 from wdcp.integrations.toolkit import numeric_metrics, split_options
 
 
@@ -47,18 +51,32 @@ class Fit(Callback):  # type: ignore[misc]
     options: dict[str, Any]
     cleanup: ExitStack
 
+    def open(self) -> None:
+        """Open the run. If it holds an imported `.ckpt` file, make Lightning resume from that."""
+        self._state: State = {}
+        options = split_options(self.options)[0]
+        self._checkpoints = Checkpointer(self.url, self._state, **options)
+        self.cleanup.enter_context(self._checkpoints)
+        if (saved := self._checkpoints.peek()) and imported.is_imported(saved.entries):
+            undo = imported.hand_over(self.trainer, self._checkpoints, saved.entries, self.skip)
+            self.cleanup.enter_context(undo)
+
     def attach(self) -> None:
         """Go first among the callbacks, so that a step is saved before another one changes it."""
         trainer = self.trainer
         self.cleanup.callback(setattr, trainer, "callbacks", trainer.callbacks)
         trainer.callbacks = [self, *trainer.callbacks]
         self._entries = {
-            "layout": Entry(partial(entries.layout, trainer), partial(entries.set_modes, trainer)),
+            "layout": Entry(self._layout, partial(entries.set_modes, trainer)),
             "progress": Entry(
                 lambda: entries.at_epoch_start(entries.progress(trainer)),
                 lambda saved: entries.set_progress(trainer, entries.at_epoch_start(saved)),
             ),
             "extras": Entry(partial(entries.extras, trainer), partial(entries.set_extras, trainer)),
+            "pruning": Entry(
+                partial(weight_callbacks.pruning_state, trainer),
+                partial(weight_callbacks.set_pruning_state, trainer),
+            ),
             "metrics": Entry(
                 partial(entries.latest_metrics, trainer),
                 partial(entries.set_latest_metrics, trainer),
@@ -71,11 +89,14 @@ class Fit(Callback):  # type: ignore[misc]
         }
         self._sigterm_handler = signal.getsignal(signal.SIGTERM)  # Lightning is about to set one.
         self._validated = self._ended = self._just_stepped = False
+        self._was_loaded = self._has_begun = False
+        self._warned: set[str] = set()
 
     def on_train_start(self, *_: Any) -> None:
         self._resume()
 
     def on_train_epoch_start(self, *_: Any) -> None:
+        self._begin()
         self._finish_step(ends_epoch=True)
 
     def on_train_batch_start(self, *_: Any) -> None:
@@ -85,28 +106,87 @@ class Fit(Callback):  # type: ignore[misc]
         self._validated = not self.trainer.sanity_checking
 
     def on_train_end(self, *_: Any) -> None:
+        self._begin()
         if self.trainer.global_step != self._counted:
             self._finish_step(ends_epoch=True)
         self._end()
 
     def _resume(self) -> None:
-        self._state = entries.live(self.trainer) | self._entries
-        options, loop_options = split_options(self.options)
-        self._checkpoints = Checkpointer(self.url, self._state, **options)
-        self.cleanup.enter_context(self._checkpoints)
-        # Fine-tuning adds parameter groups as it goes, and a new optimizer lacks them.
-        if "layout" not in self.skip and (preview := self._checkpoints.peek("layout")):
-            entries.add_groups(self.trainer, preview.state.get("layout", {}))
-        if self._checkpoints.resume(self.skip):
-            self._apply_entries()
+        self._schedulers, self._structure = Schedulers(self.trainer), Structure(self.trainer)
+        self._state.update(entries.live(self.trainer) | self._entries)
+        saved = self._checkpoints.peek("layout")
+        if not saved:
+            self._checkpoints.resume(self.skip)
+        elif imported.is_imported(saved.entries):
+            # Lightning has loaded it. This only takes over its step.
+            self._checkpoints.resume([*saved.entries, *self._state])
+        else:
+            self._load(
+                saved.entries, {} if "layout" in self.skip else saved.state.get("layout", {})
+            )
         for entry in self._entries.values():
             entry.saved, entry.resumed = None, True
         self._counted, self._logged = self.trainer.global_step, dict(self.trainer.callback_metrics)
         # Lightning's own handler would end the loop before the step is saved.
+        loop_options = split_options(self.options)[1]
         catches_sigterm = signal.SIGTERM in loop_options.get("signals", [signal.SIGTERM])
         if catches_sigterm and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, self._sigterm_handler or signal.SIG_DFL)
         self._checkpoints.start_loop(**loop_options)
+
+    def _load(self, names: tuple[str, ...], layout: State) -> None:
+        """Repeat what callbacks had changed by the saved step, and then load that step."""
+        # A save by an older wdcp has no "pruning".
+        skip = self.skip if "pruning" in names else [*self.skip, "pruning"]
+        if any(name == "model" or name.startswith("model.") for name in skip):
+            skip = [*skip, "pruning"]  # It holds copies of the weights.
+        changes = layout.get("changes", {})
+        if self._structure.lacks(changes) and "extras" not in skip:
+            self._run_load_hooks()
+            skip = [*skip, "extras"]
+        self._structure.check_repeated(changes)
+        if "model" not in skip:
+            self._structure.prune_as(layout.get("pruned", []))
+        # Fine-tuning adds parameter groups as it goes, and a new optimizer lacks them.
+        entries.add_groups(self.trainer, layout)
+        self._state.update(entries.live(self.trainer))
+        if "schedulers" not in skip:
+            self._state["schedulers"] = self._schedulers.to_load(layout.get("schedulers"))
+        self._checkpoints.resume(skip)
+        self._apply_entries()
+        self._schedulers.note_rates()
+        self._was_loaded = True
+
+    def _run_load_hooks(self) -> None:
+        """Run the `on_load_checkpoint` hooks before the load, so that they can change the model."""
+        if saved := self._checkpoints.peek(["model", "progress", "extras"]):
+            if "progress" not in self.skip:
+                self._entries["progress"].apply(saved.state["progress"])
+            weights = {"state_dict": saved.state["model"]}
+            entries.set_extras(self.trainer, weights | saved.state["extras"])
+
+    def _begin(self) -> None:
+        """Finish the resume, now that the `on_train_start` hooks have made their changes."""
+        if not self._has_begun:
+            self._has_begun = True
+            if self._was_loaded:
+                weight_callbacks.continue_averaging(self.trainer)
+            self._schedulers.install()
+            self._structure.note_first_epoch()
+
+    def _layout(self) -> State:
+        """Return what no `state_dict` holds, and warn once of what a resume cannot repeat."""
+        swapped = self._schedulers.swapped()
+        structural = self._structure.problems(schedulers_swapped=swapped is not None)
+        for problem in *self._schedulers.problems(), *structural:
+            if problem not in self._warned and self.trainer.is_global_zero:
+                self._warned.add(problem)
+                entries.logger.warning("%s", problem)
+        return entries.layout(self.trainer) | {
+            "schedulers": swapped,
+            "pruned": pruned(self.trainer),
+            "changes": self._structure.changes(),
+        }
 
     def _apply_entries(self) -> None:
         for entry in self._entries.values():

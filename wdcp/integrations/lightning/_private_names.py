@@ -5,11 +5,13 @@ from types import SimpleNamespace
 import lightning
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import ModelPruning
 from lightning.pytorch.utilities import CombinedLoader
 
 from wdcp import UsageError
 from wdcp.integrations._patching import missing
 from wdcp.integrations.lightning._entries import logger
+from wdcp.integrations.lightning._weight_callbacks import ORIGINALS
 
 # No public hook can set the step and epoch, so every resume needs these of `trainer.fit_loop`.
 REQUIRED = "state_dict", "load_state_dict", "on_iteration_done", "epoch_loop.val_loop"
@@ -19,8 +21,9 @@ FOR_EXACT_RESUME = {
     "trainer": "_logger_connector._first_loop_iter",
     "trainer.fit_loop": "run setup_data on_advance_start on_advance_end _restart_stage"
     " _data_fetcher _combined_loader _should_reload_train_dl epoch_progress.current.processed",
-    "trainer.fit_loop.epoch_loop": "on_run_start on_advance_end done _num_ready_batches_reached"
-    " _results.update_metrics val_loop.setup_data val_loop._data_fetcher val_loop._combined_loader",
+    "trainer.fit_loop.epoch_loop": "on_run_start on_advance_end done restarting"
+    " _num_ready_batches_reached _results.update_metrics val_loop.setup_data"
+    " val_loop._data_fetcher val_loop._combined_loader",
     "fetcher": "fetched length batches iterator _start_profiler _stop_profiler"
     " combined_loader._load_state_dicts combined_loader._iterator.iterators",
     "iter_fetcher": "iterator_wrapper",
@@ -35,6 +38,12 @@ def check_private_names(trainer: Trainer) -> bool:
             f"Lightning {lightning.__version__} lacks {absent[0]}, so wdcp cannot restore its step "
             "and epoch. Install Lightning 2.6, or use Lightning's own checkpoints."
         )
+    for callback in trainer.callbacks:
+        if isinstance(callback, ModelPruning) and missing(callback, ORIGINALS):
+            logger.warning(
+                f"ModelPruning no longer has {ORIGINALS}, so after a resume a lottery ticket "
+                "resets to other weights. For an exact resume, install Lightning 2.6."
+            )
     paths = [f"{one}.{name}" for one, names in FOR_EXACT_RESUME.items() for name in names.split()]
     try:
         absent = missing(_owners(trainer), *paths)

@@ -15,6 +15,7 @@ from wdcp import Batches, Checkpointer, MismatchError, UsageError
 from wdcp.integrations._patching import missing, wrapped
 from wdcp.integrations.toolkit import RandomState, unwrap
 from wdcp.integrations.transformers import _entries as entries
+from wdcp.integrations.transformers import _trl as trl
 
 _OWN_LOOP = "{} has a training loop of its own, where wdcp cannot save. Use a Checkpointer there."
 # The arguments of `_run_epoch` that say where to start, and those that say what to read.
@@ -86,11 +87,25 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
             state["scaler"] = trainer.accelerator.scaler
         # Plain entries are loaded if they were saved, but can be skipped only if they are known.
         state.update({name: None for name in ("trainer", "data", "log") if name in skip})
-        # An import of PEFT's checkpoint folder has adapters in place of the model.
-        saved = self._checkpoints.peek() if entries.has_adapters(trainer.model) else None
-        if not saved or "adapter" not in saved.entries or "model" in (*saved.entries, *skip):
+        state.update(further := trl.entries(trainer))
+        saved = self._checkpoints.peek()
+        if not saved:
             return self._checkpoints.resume(skip)
-        step = self._checkpoints.resume([*skip, "model"])
+        # An import, or a save by an older wdcp, lacks TRL's entries.
+        left_out = further.keys() - saved.entries
+        if affecting := sorted(left_out - {"metrics", *skip}):
+            entries.logger.warning(
+                "Step %d was saved without TRL's %s, so the run may go on differently.",
+                *(saved.step, ", ".join(affecting)),
+            )
+        # Rollouts belong to the batches at the saved data position.
+        if "rollouts" in further and ("data" in skip or trainer.args.ignore_data_skip):
+            left_out.add("rollouts")
+        # An import of PEFT's checkpoint folder has adapters in place of the model.
+        has_adapter = entries.has_adapters(trainer.model) and "adapter" in saved.entries
+        if not has_adapter or "model" in (*saved.entries, *skip):
+            return self._checkpoints.resume([*skip, *left_out])
+        step = self._checkpoints.resume([*skip, *left_out, "model"])
         if "adapter" in state:
             entries.load_adapter(trainer.model, state.pop("adapter"))
         return step
