@@ -396,6 +396,17 @@ def test_another_batch_size_needs_the_data_position_skipped(tmp_path):
     assert trained == [*range(5, 16)]
 
 
+def test_a_dotted_name_skips_one_weight(tmp_path):
+    crash_after(4, tmp_path)
+    resumed = make(tmp_path, Watch(4))
+    with pytest.raises(Crash):
+        train(resumed, tmp_path / "run", skip="model.transformer.wpe")
+    weights, saved = resumed.model.state_dict(), wdcp.load(tmp_path / "run")["model"]
+    assert [name for name in saved if not saved[name].equal(weights[name])] == [
+        "transformer.wpe.weight"
+    ]
+
+
 def test_a_mismatch_under_lora_names_the_models_weights(tmp_path):
     crash_after(1, tmp_path, lora=True)
     with pytest.raises(wdcp.MismatchError, match=r"model\.base_model"):

@@ -121,7 +121,6 @@ def test_qlora_is_killed_and_its_deltas_cost_what_its_adapters_cost(folder):
     assert any(name.endswith("bitsandbytes__nf4") for name in weights)
     adapters = sum(one.nbytes for name, one in weights.items() if "lora_" in name)
     base, *deltas = (one["stored_bytes"] for one in listing(folder / "run"))
-    print(base, deltas, adapters)
     assert max(deltas) < 3 * adapters + 12_000 < base / 2  # The constant is for the index.
 
 

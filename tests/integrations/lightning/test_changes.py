@@ -215,3 +215,11 @@ def test_an_imported_file_resumes_as_with_ckpt_path(tmp_path, caplog, name, othe
     assert steps(tmp_path / "run") == [*range(int(name), STEPS + 1)]
     assert {"model", "optimizers", "progress"} <= wdcp.load(tmp_path / "run").keys()
     assert warnings_in(caplog) == []
+
+
+def test_a_dotted_name_skips_one_setting(tmp_path, caplog):
+    crash(tmp_path, [], 4, schedule=None)
+    result = fit(tmp_path, schedule=None, lr=0.5, skip="optimizers.0.param_groups.*lr")
+    (optimizer,) = result["optimizers"]
+    assert (optimizer["param_groups"][0]["lr"], optimizer["state"][0]["step"]) == (0.5, STEPS)
+    assert warnings_in(caplog) == []

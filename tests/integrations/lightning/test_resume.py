@@ -50,6 +50,16 @@ def test_a_run_that_crashes_again_and_again_ends_as_an_unbroken_one(folder, sett
     assert_same(fit(folder, **settings), unbroken(**settings))
 
 
+def test_a_thawed_layer_goes_on_training_when_the_optimizers_are_skipped(folder, caplog):
+    for step, skip in (4, []), (5, ["optimizers"]):
+        with pytest.raises(Crash):
+            fit(folder, Fault("batch", step), extra="thaw", options={"skip": skip})
+    (optimizer,) = fit(folder, extra="thaw")["optimizers"]
+    _, thawed = optimizer["param_groups"]
+    assert optimizer["state"][thawed["params"][0]]["step"] == STEPS - 4
+    assert not [one for one in caplog.records if one.name == "wdcp" and one.levelno >= 30]
+
+
 def test_manual_optimization_counts_the_batches_that_stepped(folder):
     with pytest.raises(Crash):
         fit(folder, Fault("batch", 8), extra="manual")

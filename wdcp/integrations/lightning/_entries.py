@@ -23,9 +23,9 @@ def live(trainer: Trainer) -> State:
 
 
 def layout(trainer: Trainer) -> State:
-    """Return what freezing and unfreezing layers changes, which no `state_dict` holds."""
+    """Return what freezing and unfreezing layers changes, besides `requires_grad`."""
     owners = _mode_owners(trainer)
-    numbers = {weight: number for number, weight in enumerate(owners["requires_grad"])}
+    numbers = {weight: at for at, weight in enumerate(trainer.lightning_module.parameters())}
     return {
         **{name: bytes(getattr(one, name) for one in owners[name]) for name in owners},
         "groups": [
@@ -35,26 +35,31 @@ def layout(trainer: Trainer) -> State:
     }
 
 
-def add_groups(trainer: Trainer, saved: State) -> None:
+def repeat_fine_tuning(trainer: Trainer, saved: State) -> None:
+    """Add the saved parameter groups, and set `requires_grad` if an older wdcp saved it here."""
     weights = dict(enumerate(trainer.lightning_module.parameters()))
     for optimizer, groups in zip(trainer.optimizers, saved.get("groups", ()), strict=False):
         held = {weight for group in optimizer.param_groups for weight in group["params"]}
         for group in groups[len(optimizer.param_groups) :]:
             if all(number in weights and weights[number] not in held for number in group):
                 optimizer.add_param_group({"params": [weights[number] for number in group]})
+    _set_flags([*weights.values()], "requires_grad", saved.get("requires_grad", b""))
 
 
 def set_modes(trainer: Trainer, saved: State) -> None:
     for name, owners in _mode_owners(trainer).items():
-        if len(owners) == len(saved[name]):
-            for owner, flag in zip(owners, saved[name], strict=True):
-                setattr(owner, name, bool(flag))
+        _set_flags(owners, name, saved.get(name, b""))
+
+
+def _set_flags(owners: list[Any], name: str, flags: bytes) -> None:
+    if len(owners) == len(flags):
+        for owner, flag in zip(owners, flags, strict=True):
+            setattr(owner, name, bool(flag))
 
 
 def _mode_owners(trainer: Trainer) -> dict[str, list[Any]]:
     modules = list(trainer.lightning_module.modules())
     return {
-        "requires_grad": list(trainer.lightning_module.parameters()),
         "training": modules,
         "track_running_stats": [one for one in modules if "track_running_stats" in vars(one)],
     }

@@ -4,11 +4,13 @@ A step is saved after its validation, its schedulers and any end of an epoch. Th
 after those starts the next batch or epoch. None can set the data position, so it is not saved.
 """
 
+import logging
 import os
+import re
 import signal
 import threading
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -23,6 +25,9 @@ from wdcp.integrations.lightning._entries import State
 from wdcp.integrations.lightning._schedulers import Schedulers
 from wdcp.integrations.lightning._structure import Structure, pruned
 from wdcp.integrations.toolkit import numeric_metrics, split_options
+
+# The warnings with which a `Checkpointer` says that these entries have changed since the start.
+_GENERAL_ADVICE = re.compile(r"The keys of model have|The \w+ at (schedulers|optimizers)\.\d+ ")
 
 
 @dataclass
@@ -57,7 +62,9 @@ class Fit(Callback):  # type: ignore[misc]
         options = split_options(self.options)[0]
         self._checkpoints = Checkpointer(self.url, self._state, **options)
         self.cleanup.enter_context(self._checkpoints)
-        if (saved := self._checkpoints.peek()) and imported.is_imported(saved.entries):
+        saved = self._checkpoints.peek()
+        self._has_own_steps = bool(saved and not imported.is_imported(saved.entries))
+        if saved and not self._has_own_steps:
             undo = imported.hand_over(self.trainer, self._checkpoints, saved.entries, self.skip)
             self.cleanup.enter_context(undo)
 
@@ -91,6 +98,8 @@ class Fit(Callback):  # type: ignore[misc]
         self._validated = self._ended = self._just_stepped = False
         self._was_loaded = self._has_begun = False
         self._warned: set[str] = set()
+        if trainer.ckpt_path and not self._has_own_steps:
+            self._note_as_built()  # Lightning is about to load the optimizers and schedulers.
 
     def on_train_start(self, *_: Any) -> None:
         self._resume()
@@ -115,11 +124,8 @@ class Fit(Callback):  # type: ignore[misc]
         self._schedulers, self._structure = Schedulers(self.trainer), Structure(self.trainer)
         self._state.update(entries.live(self.trainer) | self._entries)
         saved = self._checkpoints.peek("layout")
-        if not saved:
-            self._checkpoints.resume(self.skip)
-        elif imported.is_imported(saved.entries):
-            # Lightning has loaded it. This only takes over its step.
-            self._checkpoints.resume([*saved.entries, *self._state])
+        if not saved or imported.is_imported(saved.entries):
+            self._note_as_built()
         else:
             self._load(
                 saved.entries, {} if "layout" in self.skip else saved.state.get("layout", {})
@@ -138,7 +144,7 @@ class Fit(Callback):  # type: ignore[misc]
         """Repeat what callbacks had changed by the saved step, and then load that step."""
         # A save by an older wdcp has no "pruning".
         skip = self.skip if "pruning" in names else [*self.skip, "pruning"]
-        if any(name == "model" or name.startswith("model.") for name in skip):
+        if _touches(skip, "model"):
             skip = [*skip, "pruning"]  # It holds copies of the weights.
         changes = layout.get("changes", {})
         if self._structure.lacks(changes) and "extras" not in skip:
@@ -147,15 +153,26 @@ class Fit(Callback):  # type: ignore[misc]
         self._structure.check_repeated(changes)
         if "model" not in skip:
             self._structure.prune_as(layout.get("pruned", []))
-        # Fine-tuning adds parameter groups as it goes, and a new optimizer lacks them.
-        entries.add_groups(self.trainer, layout)
         self._state.update(entries.live(self.trainer))
-        if "schedulers" not in skip:
+        # A resume repeats fine-tuning by itself, unless the save is older or no optimizer loads.
+        if "requires_grad" in layout or "optimizers" in skip:
+            self._note_as_built()
+            entries.repeat_fine_tuning(self.trainer, layout)
+        if not _touches(skip, "schedulers"):
             self._state["schedulers"] = self._schedulers.to_load(layout.get("schedulers"))
         self._checkpoints.resume(skip)
         self._apply_entries()
         self._schedulers.note_rates()
         self._was_loaded = True
+
+    def _note_as_built(self) -> None:
+        """Take over the run's step, and load nothing.
+
+        The first resume records the state as the script's. What changes later counts as the run's.
+        """
+        self._state.update(entries.live(self.trainer) | self._entries)
+        saved = self._checkpoints.peek()
+        self._checkpoints.resume([*(saved.entries if saved else ()), *self._state])
 
     def _run_load_hooks(self) -> None:
         """Run the `on_load_checkpoint` hooks before the load, so that they can change the model."""
@@ -200,16 +217,37 @@ class Fit(Callback):  # type: ignore[misc]
             save = self._validated or (ends_epoch and bool(self.options.get("keep_best")))
             self._counted, self._validated = self.trainer.global_step, False
             self._state.update(entries.live(self.trainer))
-            self._checkpoints.step_done(self._new_metrics(), save=save)
+            with _without_general_advice():
+                self._checkpoints.step_done(self._new_metrics(), save=save)
         return self._just_stepped
 
     def _end(self) -> None:
         if not self._ended:
             self._ended = True
-            self._checkpoints.end_loop(self._new_metrics(), changed=not self._just_stepped)
+            with _without_general_advice():
+                self._checkpoints.end_loop(self._new_metrics(), changed=not self._just_stepped)
 
     def _new_metrics(self) -> dict[str, float]:
         """Return what was logged since the last call. An old score would mislead `keep_best`."""
         before, self._logged = self._logged, dict(self.trainer.callback_metrics)
         new = {name: one for name, one in self._logged.items() if one is not before.get(name)}
         return numeric_metrics(new)
+
+
+def _touches(skip: list[str], entry: str) -> bool:
+    """Return whether an entry, or something within it, is skipped."""
+    return any(name.partition(".")[0] == entry for name in skip)
+
+
+@contextmanager
+def _without_general_advice() -> Iterator[None]:
+    """Drop the warnings of changes that `Fit` repeats, or warns of in Lightning's own terms."""
+
+    def is_kept(record: logging.LogRecord) -> bool:
+        return not _GENERAL_ADVICE.match(record.getMessage())
+
+    entries.logger.addFilter(is_kept)
+    try:
+        yield
+    finally:
+        entries.logger.removeFilter(is_kept)
