@@ -26,6 +26,7 @@ import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.testing._internal.two_tensor import TwoTensor
 
 import wdcp
 from tests.helpers import assert_same, catalog
@@ -111,6 +112,22 @@ def test_a_plain_pickle_is_read_too(protocol, tmp_path):
 
     assert_equal_values(found := wdcp.load(tmp_path / "run"))
     assert_same(found["weight"], state["weight"])
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+def test_subclassed_and_quantized_tensors_are_kept(tmp_path):
+    tagged, pair = torch.ones(2).as_subclass(Tagged), TwoTensor(torch.ones(2), torch.zeros(2))
+    tagged.tag = "mine"
+    quantized = torch.quantize_per_tensor(torch.ones(2), 0.5, 0, torch.qint8)
+    imported({"tagged": tagged, "pair": pair, "quantized": quantized}, tmp_path / "run")
+
+    found = wdcp.load(tmp_path / "run")["model"]
+    assert (type(found["tagged"]), found["tagged"].tag) == (Tagged, "mine")
+    assert (type(found["pair"]), found["pair"].b.tolist()) == (TwoTensor, [0, 0])
+    assert torch.equal(found["quantized"], quantized)
 
 
 def test_generators_go_on_where_they_were(tmp_path):

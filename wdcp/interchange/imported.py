@@ -19,6 +19,16 @@ from wdcp.training.save.flatten import RANDOM_NAME, Flattener
 from wdcp.training.save.snapshots import copy_now
 
 
+@dataclass(frozen=True, eq=False)
+class RawSubclass:
+    """A tensor of a subclass, without that class."""
+
+    name: str
+    # The plain tensor, or the dtype, shape and strides of a wrapper, which has no values itself.
+    data: Any
+    attributes: dict[str, Any]
+
+
 @dataclass(frozen=True)
 class RawTensor:
     """A torch tensor without torch: integers of the same width and shape."""
@@ -59,6 +69,9 @@ class Imported:
 
 class RawFlattener(Flattener):
     def _flatten_data(self, value: Any, path: Path, other: FlattenOther) -> Node:
+        if isinstance(value, RawSubclass):
+            parts = (self.flatten(part, path) for part in (value.data, value.attributes))
+            return ["torch.subclass", value.name, *parts]
         if isinstance(value, RawTensor):
             return ["torch.tensor", self.add("numpy", value.bits, path, value.dtype)]
         return super()._flatten_data(value, path, other)

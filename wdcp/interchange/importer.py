@@ -14,7 +14,7 @@ from wdcp.format.catalog import Catalog
 from wdcp.format.names import MARKER
 from wdcp.format.numbers import NUMPY_TYPES
 from wdcp.interchange.formats import detect, huggingface, weights
-from wdcp.interchange.imported import Imported, LeftOut, RawTensor
+from wdcp.interchange.imported import Imported, LeftOut, RawSubclass, RawTensor
 from wdcp.interchange.pruning import prune
 from wdcp.repository.client import Run
 from wdcp.training.adapters import active_adapters, adapter
@@ -140,7 +140,7 @@ def _step_of(saved: Mapping[str, Any]) -> int | None:
 
 def _is_weight(name: object, value: object) -> bool:
     return (
-        isinstance(value, RawTensor)
+        isinstance(value, RawTensor | RawSubclass)
         or str(name).endswith("_extra_state")
         or any(library.objects.loads_in_place(value) for library in active_adapters().values())
     )

@@ -9,7 +9,7 @@ from wdcp.errors import UnstorableError, UsageError
 from wdcp.format.limits import MAX_NESTING
 from wdcp.format.patterns import matches
 from wdcp.format.tree import Path, dotted
-from wdcp.interchange.imported import LeftOut, RawFlattener
+from wdcp.interchange.imported import LeftOut, RawFlattener, RawSubclass
 from wdcp.training.instances import Instance
 from wdcp.training.save.flatten import is_stateful
 
@@ -60,7 +60,7 @@ def prune(
             return content if content is _REMOVED else Instance(value.name, content, attributes)
         if kind is not LeftOut and is_storable(value):
             return value
-        left_out[dotted(path)] = value.what if kind is LeftOut else f"a {kind.__name__}"
+        left_out[dotted(path)] = _describe(value)
         return _REMOVED
 
     def mapping(value: Any, path: Path) -> Any:
@@ -81,3 +81,9 @@ def prune(
                 f"{', '.join(map(repr, state))}."
             )
     return remaining, left_out
+
+
+def _describe(value: Any) -> str:
+    if isinstance(value, LeftOut):
+        return value.what
+    return f"a {value.name if isinstance(value, RawSubclass) else type(value).__name__}"

@@ -26,7 +26,7 @@ import numpy as np
 import torch
 
 from wdcp.format.dtypes import ITEM_BYTES
-from wdcp.interchange.imported import LeftOut
+from wdcp.interchange.imported import LeftOut, RawSubclass
 from wdcp.training.adapters.numpy import generators
 from wdcp.training.instances import Instance
 
@@ -136,11 +136,8 @@ def _dotted(name: str) -> str:
 def _build(call: Call, convert: Callable[[Any], Any]) -> Any:
     """Build the value of one call. Raise if it is not data."""
     name, args = call.name, call.args
-    if name == "torch._tensor:_rebuild_from_type_v2":  # A tensor with attributes, or a subclass.
-        function, kind, args, attributes = args
-        if function.name not in _FROM_ARGUMENTS or (attributes and kind.name != "torch:Tensor"):
-            return LeftOut(f"a {_dotted(kind.name)}")
-        name = function.name
+    if name == "torch._tensor:_rebuild_from_type_v2":
+        return _tensor_with_attributes(*args, convert)
     if name.startswith("omegaconf.") and "_content" in call.state:
         flags = call.state["_metadata"].state["flags"] or {}
         flags = {flag: flags.get(flag) for flag in ("struct", "readonly")}
@@ -164,6 +161,23 @@ def _build(call: Call, convert: Callable[[Any], Any]) -> Any:
     if type(value) is OrderedDict and state and "_metadata" in state:
         value._metadata = state["_metadata"]  # type: ignore[attr-defined]
     return value
+
+
+def _tensor_with_attributes(
+    function: type[Call], kind: type[Call], args: Any, state: Any, convert: Callable[[Any], Any]
+) -> Any:
+    if kind.name.endswith(":DTensor"):
+        return LeftOut("one rank's shard of a DTensor")
+    if function.name == "torch._utils:_rebuild_wrapper_subclass":
+        dtype, shape, strides = convert(args[1:4])
+        data = dtype, tuple(shape), strides
+    else:
+        data = convert(function(*args))
+    if kind.name == "torch:Tensor":
+        return data
+    attributes = _attributes(convert(state)) or {}
+    attributes.pop("_is_param", None)
+    return RawSubclass(kind.name, data, attributes)
 
 
 def _shows_its_data(call: Call) -> bool:
