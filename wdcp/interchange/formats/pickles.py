@@ -137,7 +137,7 @@ def _build(call: Call, convert: Callable[[Any], Any]) -> Any:
     """Build the value of one call. Raise if it is not data."""
     name, args = call.name, call.args
     if name == "torch._tensor:_rebuild_from_type_v2":
-        return _tensor_with_attributes(*args, convert)
+        return _tensor_with_attributes(convert, *args)
     if name.startswith("omegaconf.") and "_content" in call.state:
         flags = call.state["_metadata"].state["flags"] or {}
         flags = {flag: flags.get(flag) for flag in ("struct", "readonly")}
@@ -164,7 +164,7 @@ def _build(call: Call, convert: Callable[[Any], Any]) -> Any:
 
 
 def _tensor_with_attributes(
-    function: type[Call], kind: type[Call], args: Any, state: Any, convert: Callable[[Any], Any]
+    convert: Callable[[Any], Any], function: type[Call], kind: type[Call], args: Any, state: Any
 ) -> Any:
     if kind.name.endswith(":DTensor"):
         return LeftOut("one rank's shard of a DTensor")
