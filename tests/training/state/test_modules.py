@@ -112,3 +112,11 @@ def test_a_parametrized_module_is_loaded(folder, norm):
     save(folder, {"model": model})
     resume(folder, {"model": fresh})
     assert_same(fresh.weight, model.weight)
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+def test_a_scripted_module_is_loaded(folder):
+    model, fresh = (torch.jit.script(nn.Sequential(nn.Linear(3, 3))) for _ in range(2))
+    save(folder, {"model": model})
+    resume(folder, {"model": fresh})
+    assert_same(fresh.state_dict(), model.state_dict())

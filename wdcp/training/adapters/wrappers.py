@@ -34,7 +34,7 @@ def plain_key(key: str, root: Any = None) -> str:
     for segment in segments:
         if segment not in (_KEY_SEGMENTS if root is None else [_wrapped_attribute(module)]):
             kept.append(segment)
-        module = getattr(module, "_modules", {}).get(segment)
+        module = _child(module, segment)
     return ".".join(kept)
 
 
@@ -46,8 +46,13 @@ def wrapped_key(key: str, root: Any) -> str:
             segments.append(attribute)
             module = getattr(module, attribute)
         segments.append(segment)
-        module = getattr(module, "_modules", {}).get(segment)
+        module = _child(module, segment)
     return ".".join(segments)
+
+
+def _child(module: Any, name: str) -> Any:
+    children = getattr(module, "_modules", {})
+    return children[name] if name in children else None  # noqa: SIM401 (TorchScript's has no `get`.)
 
 
 def _wrapped_attribute(value: object) -> str | None:
