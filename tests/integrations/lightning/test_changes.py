@@ -6,6 +6,7 @@ import lightning
 import pytest
 import torch
 from lightning.pytorch import callbacks
+from lightning.pytorch.tuner import Tuner
 from lightning.pytorch.utilities.types import LRSchedulerConfig
 from torch import nn
 from torch.nn.utils import parametrizations, prune
@@ -223,3 +224,22 @@ def test_a_dotted_name_skips_one_setting(tmp_path, caplog):
     (optimizer,) = result["optimizers"]
     assert (optimizer["param_groups"][0]["lr"], optimizer["state"][0]["step"]) == (0.5, STEPS)
     assert warnings_in(caplog) == []
+
+
+def test_a_crash_in_the_extra_epoch_for_batch_norm(tmp_path):
+    crash(tmp_path, [SWA], STEPS, norm=True)
+    assert_same(fit(tmp_path, [SWA], norm=True), fit(tmp_path, [SWA], saving=False, norm=True))
+
+
+def test_a_tuner_saves_nothing(tmp_path):
+    trainer = lightning.Trainer(
+        callbacks=[WdcpCheckpoint(tmp_path / "run")],
+        default_root_dir=tmp_path,
+        max_epochs=1,
+        barebones=True,
+    )
+    net, loader = Small(), DataLoader(torch.randn(12, 4), 4)
+    Tuner(trainer).lr_find(net, loader, num_training=5, update_attr=False)
+    assert not (tmp_path / "run").exists()
+    trainer.fit(net, loader)
+    assert steps(tmp_path / "run") == [1, 2, 3]

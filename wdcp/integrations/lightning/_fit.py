@@ -80,6 +80,10 @@ class Fit(Callback):  # type: ignore[misc]
                 lambda saved: entries.set_progress(trainer, entries.at_epoch_start(saved)),
             ),
             "extras": Entry(partial(entries.extras, trainer), partial(entries.set_extras, trainer)),
+            "averaging": Entry(
+                partial(weight_callbacks.averaging_state, trainer),
+                partial(weight_callbacks.set_averaging_state, trainer),
+            ),
             "pruning": Entry(
                 partial(weight_callbacks.pruning_state, trainer),
                 partial(weight_callbacks.set_pruning_state, trainer),
@@ -142,10 +146,11 @@ class Fit(Callback):  # type: ignore[misc]
 
     def _load(self, names: tuple[str, ...], layout: State) -> None:
         """Repeat what callbacks had changed by the saved step, and then load that step."""
-        # A save by an older wdcp has no "pruning".
-        skip = self.skip if "pruning" in names else [*self.skip, "pruning"]
-        if _touches(skip, "model"):
-            skip = [*skip, "pruning"]  # It holds copies of the weights.
+        skip = list(self.skip)
+        for name in "averaging", "pruning":
+            # These belong to the saved weights, and a save by an older wdcp lacks them.
+            if _touches(skip, "model") or name not in names:
+                skip.append(name)
         changes = layout.get("changes", {})
         if self._structure.lacks(changes) and "extras" not in skip:
             self._run_load_hooks()

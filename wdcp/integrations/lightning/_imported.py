@@ -13,7 +13,7 @@ from wdcp.integrations._patching import missing, wrapped
 _RESUME_START = "_checkpoint_connector", "resume_start"
 # The entries that can be skipped, with their names in the file. It has no counterpart of the rest.
 _IN_THE_FILE = {"optimizers": "optimizer_states", "schedulers": "lr_schedulers"}
-_NOT_IN_THE_FILE = {"data", "metrics", "layout", "pruning", "stopped"}
+_NOT_IN_THE_FILE = {"data", "metrics", "layout", "averaging", "pruning", "stopped"}
 
 
 def is_imported(entries: tuple[str, ...]) -> bool:

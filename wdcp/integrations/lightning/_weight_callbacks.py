@@ -26,6 +26,26 @@ def continue_averaging(trainer: Trainer) -> None:
             epochs.processed = now
 
 
+def averaging_state(trainer: Trainer) -> State:
+    """Return the last gradients, if the next epoch is the extra one for batch normalisation.
+
+    That epoch computes no gradients, but Lightning still steps the optimizer with the old ones.
+    """
+    model = trainer.lightning_module
+    is_next = any(
+        trainer.current_epoch == one.swa_end + 1 and one.pl_module_contains_batch_norm(model)
+        for one in _of_kind(trainer, StochasticWeightAveraging)
+    )
+    weights = model.named_parameters() if is_next else ()
+    return {"gradients": {name: one.grad for name, one in weights if one.grad is not None}}
+
+
+def set_averaging_state(trainer: Trainer, saved: State) -> None:
+    for name, weight in trainer.lightning_module.named_parameters():
+        if name in saved["gradients"]:
+            weight.grad = saved["gradients"][name].to(weight.device)
+
+
 def finish(trainer: Trainer) -> None:
     """Give the model its final weights, for a finished run whose `on_train_end` is skipped."""
     for callback in _of_kind(trainer, StochasticWeightAveraging | ModelPruning):
