@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from wdcp.format import tree
 from wdcp.format.dtypes import Words, word_type
 from wdcp.format.numbers import NUMPY_TYPES
 from wdcp.format.part import Piece
@@ -12,6 +13,25 @@ _FLOATS = ("float64", "float32", "float16", "bfloat16")
 def is_castable(tensor: Piece) -> bool:
     """Whether to cast a tensor. An optimizer's step count is a float, but must not be rounded."""
     return tensor.dtype in _FLOATS and not (tensor.name.endswith(".step") and not tensor.shape)
+
+
+def quantized_parts(node: tree.Node) -> set[str]:
+    """Return the stored names of the parts of quantized tensors, whose scales must not be cast."""
+    stored = dict(tree.tensors(node))
+    # bitsandbytes saves each part of a weight under a key that continues the weight's own.
+    marker = ".quant_state.bitsandbytes__"
+    weights = {name.partition(marker)[0] for name in stored if marker in name}
+    parts = {stored[name] for name in stored if {name, name.rpartition(".")[0]} & weights}
+    return parts | _within_quantized(node)
+
+
+def _within_quantized(node: tree.Node) -> set[str]:
+    match node:
+        case ["torch.quantized" | "torch.packed", *_] | ["torch.subclass", _, ["tuple", *_], _]:
+            return {stored for _, stored in tree.tensors(node)}
+        case [_, *children]:
+            return set().union(*map(_within_quantized, children))
+    return set()
 
 
 def cast(words: Words, old: str, new: str) -> tuple[Words, bool]:

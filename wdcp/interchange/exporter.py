@@ -39,6 +39,7 @@ class Export:
         self._reader, self.dtype = reader, dtype
         self._workers, self._progress = workers, progress
         self._overflowed: set[str] = set()
+        self._quantized = casting.quantized_parts(self.picked.node)
 
     def values(self, *, allow_pickle: bool) -> Any:
         """Decode the selected values into memory."""
@@ -123,7 +124,7 @@ class Export:
 
     def _tensor(self, name: str) -> Piece:
         tensor = self._reader.tensor(name)
-        if self.dtype and casting.is_castable(tensor):
+        if self.dtype and casting.is_castable(tensor) and name not in self._quantized:
             return structs.replace(tensor, dtype=self.dtype)
         return tensor
 

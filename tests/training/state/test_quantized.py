@@ -2,11 +2,13 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
 import wdcp
 from tests.helpers import assert_same
+from tests.interchange.helpers import run as command
 from tests.training.state.trips import resume, save
 from wdcp.errors import MismatchError
 from wdcp.training.save import snapshots
@@ -169,6 +171,20 @@ def test_a_dynamically_quantized_module_is_loaded(folder, layer, dtype):
     resume(folder, {"model": fresh})
     rows = torch.ones(1, 2, 4) if layer is nn.LSTM else torch.ones(2, 4)
     assert_same(fresh(rows), model(rows))
+
+
+def test_restore_casts_no_part_of_a_quantized_tensor(folder, tmp_path):
+    fine = torch.rand(3, 4)
+    four_bit = {"w.absmax": fine.clone(), "w.quant_state.bitsandbytes__nf4": torch.ones(1).byte()}
+    state = {"q": per_channel(fine, torch.qint8), "wrapper": Scaled(fine.clone(), 2), "plain": fine}
+    save(folder, state | {"model": four_bit})
+
+    command("restore", folder, "-o", tmp_path / "out.safetensors", "--dtype", "float16")
+
+    written = load_file(tmp_path / "out.safetensors")
+    assert {name for name, one in written.items() if one.dtype == torch.float16} == {"plain"}
+    assert_same(written["q.scale"], state["q"].q_per_channel_scales())
+    assert_same([written["wrapper.codes"], written["model.w.absmax"]], [fine, fine])
 
 
 def train(run, total, build, **options):

@@ -78,7 +78,7 @@ def join_quantized(form: Form, parts: dict[str, Tensor]) -> Tensor:
 
 def is_packed(value: object) -> bool:
     """Return whether a value is the packed weights of a quantized recurrent layer."""
-    return isinstance(value, torch.ScriptObject) and value._type().qualified_name() in _PACKED  # type: ignore[attr-defined]
+    return isinstance(value, torch.ScriptObject) and value._type().qualified_name() in _PACKED
 
 
 def split_packed(packed: Any) -> tuple[str, Any]:
@@ -124,6 +124,7 @@ def join_subclass(kind: Any, data: Tensor | Form, attributes: dict[str, Any]) ->
         tensor = data.as_subclass(kind)
     else:
         dtype, shape, strides = data
-        tensor = Tensor._make_wrapper_subclass(kind, shape, strides, dtype=dtype, device="cpu")
+        cpu = torch.device("cpu")
+        tensor = Tensor._make_wrapper_subclass(kind, shape, strides, dtype=dtype, device=cpu)
     set_attributes(tensor, attributes)
     return tensor

@@ -65,7 +65,7 @@ class _KeepOverwritten(TorchDispatchMode):
     """Copies each tensor just before an operation writes to it."""
 
     def __init__(self, undo: ExitStack) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._undo = undo
 
     @classmethod

@@ -23,7 +23,7 @@ def prune_as_saved(root: nn.Module, saved: Collection[str]) -> None:
             owner, _, attribute = name.rpartition(".")
             module = modules.get(owner)
             if module is not None and module._parameters.get(attribute) is not None:
-                prune.identity(module, attribute)  # type: ignore[no-untyped-call]
+                prune.identity(module, attribute)
 
 
 def explain(live: Collection[str], saved: Collection[str]) -> dict[str, str]:
