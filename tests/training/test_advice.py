@@ -3,6 +3,7 @@
 import copy
 import logging
 import time
+import uuid
 from argparse import Namespace
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -209,7 +210,7 @@ def test_a_healthy_script_is_told_nothing(folder, said):
             "best": None,
             "grows": {"list": [], "tensor": torch.zeros(0), "config": Config()},
             "meters": {"loss": Holder("count", count=0)},
-            "started": time.time(),
+            "launch": {"at": time.time(), "run": uuid.uuid4().hex, "seed": time.time_ns()},
             "count": 0,
         }
 

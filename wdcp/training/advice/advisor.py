@@ -28,7 +28,7 @@ class Advisor:
         self._enabled, self._has_resumed, self._warned = enabled, False, set[Hashable]()
         self._built: Outline | None = None
         self._first_step = self._saves = 0
-        self._size = (0, 0)
+        self._layout = 0
         self._state_dicts: dict[str, Any] = {}
         self._marks: dict[int, dict[str, Hashable]] = {}
 
@@ -81,10 +81,13 @@ class Advisor:
     ) -> checks.Warnings:
         yield from checks.changed_tensors(built, flat)
         yield from checks.empty_state_dicts(flat, self._marks)
-        # The other checks walk the state. They run when it has gained or lost an object or a
-        # tensor, and at saves 1, 2, 4, 8 and so on for the changes that keep those counts.
-        size, self._size = self._size, (len(flat.objects), len(flat.sources))
-        if size == self._size and self._saves.bit_count() > 1:
+        # The other checks walk the state. They run when its objects' classes or its tensors' names
+        # have changed, and at saves 1, 2, 4, 8 and so on for any change that keeps those.
+        before, self._layout = (
+            self._layout,
+            hash((*map(type, flat.objects.values()), *flat.sources)),
+        )
+        if before == self._layout and self._saves.bit_count() > 1:
             return
         items = walk(state)
         unchanged = [

@@ -22,6 +22,8 @@ Warnings = Iterator[tuple[Hashable, str]]
 
 _REFUSED = "A resume will refuse this checkpoint"
 _NAMES_SHOWN, _SETTINGS_SHOWN = 3, 12
+# A script that builds one of these is waiting for the saved value.
+_PLACEHOLDERS = ("None", "''")
 # Words that a framework or a script may add to the name of an evaluation's metric.
 _EVALUATION_WORDS = {"val", "valid", "validation", "eval", "test", "epoch"}
 
@@ -153,7 +155,7 @@ def overridden_settings(
     changed = [
         name
         for name, value in built.items()
-        if value not in ("None", recorded.get(name, value), loaded.get(name, value))
+        if value not in (*_PLACEHOLDERS, recorded.get(name, value), loaded.get(name, value))
     ]
     # What training has moved is progress, and not a setting.
     unmoved = {name for name in changed if loaded[name] == recorded[name]}

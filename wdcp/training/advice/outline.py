@@ -23,10 +23,14 @@ _MAX_SETTINGS, _MAX_SETTING_LENGTH = 512, 200
 _ATOMS = (bool, int, float, str, bytes, type(None))
 _NOT_SETTINGS = ("_last_lr", "params", "param_names")
 # A value with such a name differs at each launch, and is in the state so that the saved one wins.
-_PER_LAUNCH = re.compile(
+_PER_LAUNCH_NAME = re.compile(
     r"(^|[._])(t0|time|timestamp|date|start|started|created|id|uuid|name|seed|pid|host|hostname"
     r"|port|rank|device|dir|path|resume)(_at)?$",
     re.IGNORECASE,
+)
+# So does text with a date, a time of day or a random id in it, and a value of `time.time()`.
+_PER_LAUNCH_VALUE = re.compile(
+    r"^'.*(20\d\d-?\d\d-?\d\d|\d\d:\d\d|[0-9a-f]{8})|^[12]\d{9}\.(?!0$)\d+$"
 )
 
 
@@ -142,9 +146,11 @@ def settings(items: Iterable[Item]) -> dict[str, str]:
     found: dict[str, str] = {}
     for item in items:
         text = _as_setting(item) if len(found) < _MAX_SETTINGS else None
-        if text and len(item.name + text) <= _MAX_SETTING_LENGTH:
+        if not text or len(item.name + text) > _MAX_SETTING_LENGTH:
+            continue
+        if not (_PER_LAUNCH_NAME.search(item.name) or _PER_LAUNCH_VALUE.search(text)):
             found[item.name] = text
-    return {name: text for name, text in found.items() if not _PER_LAUNCH.search(name)}
+    return found
 
 
 def attribute_marks(value: Any) -> dict[str, Hashable]:
@@ -202,7 +208,7 @@ def _may_be_saved(owner: Any, name: str, value: Any) -> bool:
         held = value.values() if isinstance(value, dict) else value
         held = held if isinstance(value, dict | list | tuple) else [value]
         return any(is_optimizer(unwrap(one)) for one in islice(held, 8))
-    return not (is_optimizer(owner) and name in ("state", "defaults"))
+    return not (is_optimizer(owner) and name.startswith(("state", "defaults", "_warned")))
 
 
 def _self_loading(module: Any) -> tuple[str, ...]:
