@@ -74,13 +74,11 @@ class Job:
             one.step()
 
 
-def train(folder, entries, change=None, *, resume=False):
+def train(folder, entries, change=None):
     """Train for 4 steps with these further entries, and call `change` in the third."""
     job = Job()
     job.state |= entries(job)
     with wdcp.Checkpointer(folder, job.state) as checkpoints:
-        if resume:
-            checkpoints.resume()
         for step in checkpoints.steps(4):
             job.step()
             if change and step == 2:
@@ -147,7 +145,11 @@ REFUSED = {
         "SGD at optimizer was not",
     ),
     "removed": (nothing, lambda job, state: state.pop("optimizer"), "has left the state"),
-    "pruned": (nothing, lambda job, _: prune.identity(job.model[0], "bias"), "0.bias_mask"),
+    "new_buffer": (
+        nothing,
+        lambda job, _: job.model[0].register_buffer("new_mask", torch.ones(1)),
+        "0.new_mask",
+    ),
     "parametrised": (
         nothing,
         lambda job, _: parametrizations.spectral_norm(job.model[0]),
@@ -208,6 +210,7 @@ def test_a_healthy_script_is_told_nothing(folder, said):
             "constant": Holder(scale=2.0, model=job.model),
             "first": copy.deepcopy(job.model.state_dict()),
             "best": None,
+            "labels": np.array(["cat", "dog"]),
             "grows": {"list": [], "tensor": torch.zeros(0), "config": Config()},
             "meters": {"loss": Holder("count", count=0)},
             "launch": {"at": time.time(), "run": uuid.uuid4().hex, "seed": time.time_ns()},
@@ -216,6 +219,7 @@ def test_a_healthy_script_is_told_nothing(folder, said):
 
     def change(job, state):
         job.model.eval()
+        prune.identity(job.model[0], "weight")
         job.model[0].bias.requires_grad_(True)
         state["stateless"][1].eval()
         state["best"] = copy.deepcopy([job.model.state_dict(), job.optimizer.state_dict()])
@@ -226,6 +230,15 @@ def test_a_healthy_script_is_told_nothing(folder, said):
 
     for _ in range(2):
         train(folder, entries, change)
+
+    assert said() == []
+
+
+def test_a_script_that_peeks_is_trusted_to_build_what_came_late(folder, said):
+    with wdcp.Checkpointer(folder, state := {}) as checkpoints:
+        assert checkpoints.peek() is None
+        for _ in checkpoints.steps(1):
+            state["late"] = nn.Linear(1, 1)
 
     assert said() == []
 

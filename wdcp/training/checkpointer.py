@@ -124,6 +124,7 @@ class Checkpointer:
         """
         self._check_open()
         names = options.as_names(only)
+        self._advisor.has_peeked |= not self._loop
         return resume.peek(self._run, self._workers, self._coordinator, names, self._allow_pickle)
 
     def resume(self, skip: str | Iterable[str] = ()) -> int:

@@ -25,7 +25,10 @@ class Advisor:
         self.settings: dict[str, str] = {}
         # The script did not call `resume()` itself, so it has done nothing with what was loaded.
         self.resumed_by_loop = False
-        self._enabled, self._has_resumed, self._warned = enabled, False, set[Hashable]()
+        # The script looks at a checkpoint before it resumes, so it can build what came late.
+        self.has_peeked = False
+        self._enabled, self._warned = enabled, set[Hashable]()
+        self._built_settings: dict[str, str] | None = None
         self._built: Outline | None = None
         self._first_step = self._saves = 0
         self._layout = 0
@@ -43,15 +46,16 @@ class Advisor:
     ) -> None:
         """Warn of the settings that a resume has overridden, and choose those to record."""
         self._begin(state, built, step)
-        # At a second resume, the state holds what training has left, and not what was built.
-        if not built or self._has_resumed:
+        if not built:
             return
-        self._has_resumed = True
+        # At a second resume, the state holds what training has left, and not what was built.
+        if self._built_settings is None:
+            self._built_settings = built.settings
         with _never_failing():
-            loaded = outlines.settings(walk(state))
-            if names := checks.overridden_settings(recorded, built.settings, loaded):
-                logger.warning("%s", checks.describe_overridden(names, built.settings, loaded))
-            self.settings = checks.settings_to_record(recorded, built.settings, loaded)
+            wanted, loaded = self._built_settings, outlines.settings(walk(state))
+            if names := checks.overridden_settings(recorded, wanted, loaded):
+                self._warn_once(tuple(names), checks.describe_overridden(names, wanted, loaded))
+            self.settings = checks.settings_to_record(recorded, wanted, loaded)
 
     def check_save(self, state: Mapping[str, Any], flat: Flattener, step: int) -> None:
         if not (self._saves or self._built):  # The run has begun without a resume.
@@ -60,9 +64,12 @@ class Advisor:
         if self._built:
             with _never_failing():
                 for subject, message in self._find(self._built, state, flat, step):
-                    if subject not in self._warned:
-                        self._warned.add(subject)
-                        logger.warning("%s", message)
+                    self._warn_once(subject, message)
+
+    def _warn_once(self, subject: Hashable, message: str) -> None:
+        if subject not in self._warned:
+            self._warned.add(subject)
+            logger.warning("%s", message)
 
     def _begin(self, state: Mapping[str, Any], built: Outline | None, step: int) -> None:
         self._built, self._first_step, self._saves = built, step, 0
@@ -79,7 +86,8 @@ class Advisor:
     def _find(
         self, built: Outline, state: Mapping[str, Any], flat: Flattener, step: int
     ) -> checks.Warnings:
-        yield from checks.changed_tensors(built, flat)
+        if not self.has_peeked:
+            yield from checks.changed_tensors(built, state)
         yield from checks.empty_state_dicts(flat, self._marks)
         # The other checks walk the state. They run when its objects' classes or its tensors' names
         # have changed, and at saves 1, 2, 4, 8 and so on for any change that keeps those.
@@ -96,8 +104,9 @@ class Advisor:
             if step > self._first_step and self._state_dicts.get(item.name) is item.value
         ]
         yield from checks.bare_state_dicts(items, flat, unchanged, self.resumed_by_loop)
-        yield from checks.changed_objects(built, items, flat)
-        yield from checks.changed_modules(built, items, flat)
+        if not self.has_peeked:
+            yield from checks.changed_objects(built, items, flat)
+            yield from checks.changed_modules(built, items, flat)
         yield from checks.unsaved_by_optimizers(items, flat)
 
 

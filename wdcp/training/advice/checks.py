@@ -5,9 +5,10 @@ A check of the state yields a subject and a message, and each subject is warned 
 
 import json
 import re
+from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from difflib import SequenceMatcher
-from functools import cache
+from functools import cache, reduce
 from typing import Any
 
 import numpy as np
@@ -114,7 +115,7 @@ def changed_objects(built: Outline, items: list[Item], flat: Flattener) -> Warni
 
 
 def changed_modules(built: Outline, items: Iterable[Item], flat: Flattener) -> Warnings:
-    """Find modules that have gained or lost keys, as they do by pruning or a parametrisation."""
+    """Find modules that have gained or lost keys, as they do by a parametrisation."""
     for item in items:
         if item.name not in built.modules or not is_module(item.value):
             continue
@@ -123,20 +124,25 @@ def changed_modules(built: Outline, items: Iterable[Item], flat: Flattener) -> W
         # A module's own `state_dict` may rename its keys, so only what the save shows counts.
         changed = [key for key in now - before if f"{item.name}.{key}" in saved]
         changed += [key for key in before - now if f"{item.name}.{key}" not in saved]
+        # A resume repeats torch's pruning by itself.
+        pruned = {key.removesuffix("_mask") for key in now if key.endswith("_mask")}
+        pruned = {key for key in pruned if f"{key}_orig" in now}
+        changed = [key for key in changed if re.sub("_(mask|orig)$", "", key) not in pruned]
         if changed := sorted(key for key in changed if not key.startswith(self_loading)):
             yield (
                 ("keys", item.name),
                 f"The keys of {item.name} have changed since the run began or resumed: "
                 f"{_some(changed)}. {_REFUSED} unless the script makes the same change, such as "
-                "pruning or a parametrisation, before resuming.",
+                "a parametrisation, before resuming.",
             )
 
 
-def changed_tensors(built: Outline, flat: Flattener) -> Warnings:
+def changed_tensors(built: Outline, state: Mapping[str, Any]) -> Warnings:
     """Find tensors outside any object whose shape or dtype is not the one that was built."""
-    for name, before in built.tensors.items():
-        source = flat.sources.get(name)
-        if source and (now := outline.describe_tensor(source.origin)) != before:
+    for path, before in built.tensors.items():
+        value = reduce(_item_or_none, path, state)
+        if hasattr(value, "shape") and (now := outline.describe_tensor(value)) != before:
+            name = tree.dotted(path)
             yield (
                 ("shape", re.sub(r"\d+", "", name)),
                 f"{name} was built as {before}, and is now {now}. {_REFUSED} unless the script "
@@ -217,6 +223,12 @@ def describe_missing_metric(wanted: str, names: Collection[str]) -> str:
         seen = f" The saved metrics are {_some(sorted(names), 12)}." if names else ""
         hint = f"Pass it to report() or save().{seen}"
     return f"No checkpoint has the keep_best metric {wanted!r}, so none is kept as the best. {hint}"
+
+
+def _item_or_none(container: Any, key: Any) -> Any:
+    if isinstance(container, list | tuple | deque):
+        return container[key] if key in range(len(container)) else None
+    return container.get(key) if isinstance(container, Mapping) else None
 
 
 def _words(name: str) -> list[str]:

@@ -60,7 +60,7 @@ class Outline:
     # The keys of each module, and the submodules whose own code decides what they can load.
     modules: dict[str, tuple[set[str], tuple[str, ...]]]
     # The dtype and shape of each tensor that is in no object, and that a resume cannot resize.
-    tensors: dict[str, str]
+    tensors: dict[Path, str]
     settings: dict[str, str]
 
 
@@ -75,7 +75,7 @@ def outline(items: list[Item]) -> Outline:
             if is_module(item.value) and not item.is_attribute
         },
         tensors={
-            item.name: describe_tensor(item.value)
+            item.path: describe_tensor(item.value)
             for item in items
             if not (item.is_attribute or item.is_field) and _has_fixed_shape(item.value)
         },
