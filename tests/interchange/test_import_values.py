@@ -189,6 +189,25 @@ def test_a_module_that_was_saved_whole_becomes_its_state_dict(flags, tmp_path):
     assert_same(dict(wdcp.load(tmp_path / "run")["model"]), dict(model.state_dict()))
 
 
+class Versioned(nn.Linear):
+    _version = 3
+
+    def _load_from_state_dict(self, state, prefix, metadata, *rest):
+        self.loaded_version = metadata.get("version")
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, nn.DataParallel], ids=["bare", "wrapped"])
+def test_modules_learn_the_version_that_saved_them(wrap, tmp_path):
+    saved, live = wrap(nn.Sequential(Versioned(2, 2))), {"model": nn.Sequential(Versioned(2, 2))}
+    imported({"model": saved.state_dict(), "unused": saved.state_dict()}, tmp_path / "run")
+    with wdcp.Checkpointer(tmp_path / "run", live) as checkpoints:
+        checkpoints.resume()
+
+    assert live["model"][0].loaded_version == 3
+    assert live["unused"]._metadata == saved.state_dict()._metadata
+
+
 def test_skip_takes_names_and_patterns(tmp_path):
     model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)).state_dict()
     state = {"model": model, "opaque": Opaque(1, 2), "step": 4}

@@ -25,6 +25,8 @@ FlattenOther = Callable[[Any, Path], Node]
 BuildOther = Callable[[str, list[Any]], Any]
 
 TENSOR, OBJECT, INSTANCE, PICKLE = "tensor", "object", "instance", "pickle"
+# The class name of an object of which only the `state_dict` is known, as after an import.
+UNKNOWN_CLASS = ""
 # The keys at the root of a part's tree. `LEADING` lists the buffers that DDP broadcasts.
 STATE, RANDOM, LEADING, PARAMETERS = "state", "random", "leading", "parameters"
 # Another such key. It holds, as text, the settings that the script built.

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from wdcp.codec.snapshot import Arrays, Snapshot
 from wdcp.format.dtypes import Words, word_type
 from wdcp.format.part import Pieces
-from wdcp.format.tree import FlattenOther, Node, Path
+from wdcp.format.tree import OBJECT, UNKNOWN_CLASS, FlattenOther, Node, Path
 from wdcp.reader.resharding import box_of
 from wdcp.training.adapters.base import Source
 from wdcp.training.adapters.numpy import arrays
@@ -35,6 +35,14 @@ class RawTensor:
 
     dtype: str
     bits: NDArray[Any]
+
+
+@dataclass(frozen=True)
+class StateDict:
+    """A module's `state_dict`, with the `_metadata` that holds its submodules' versions."""
+
+    items: Mapping[str, Any]
+    metadata: Any
 
 
 class LeftOut:
@@ -74,6 +82,9 @@ class RawFlattener(Flattener):
             return ["torch.subclass", value.name, *parts]
         if isinstance(value, RawTensor):
             return ["torch.tensor", self.add("numpy", value.bits, path, value.dtype)]
+        if isinstance(value, StateDict):
+            parts = (self.flatten(part, path) for part in (value.items, value.metadata))
+            return [OBJECT, UNKNOWN_CLASS, *parts]
         return super()._flatten_data(value, path, other)
 
 

@@ -9,7 +9,7 @@ from wdcp.errors import UnstorableError, UsageError
 from wdcp.format.limits import MAX_NESTING
 from wdcp.format.patterns import matches
 from wdcp.format.tree import Path, dotted
-from wdcp.interchange.imported import LeftOut, RawFlattener, RawSubclass
+from wdcp.interchange.imported import LeftOut, RawFlattener, RawSubclass, StateDict
 from wdcp.training.instances import Instance
 from wdcp.training.save.flatten import is_stateful
 
@@ -49,10 +49,11 @@ def prune(
         if len(path) > MAX_NESTING:
             raise UsageError(f"{dotted(path[:8])}... contains itself, or is too deep. --skip it.")
         if kind in (dict, OrderedDict, Counter, defaultdict):
-            return mapping(value, path)
+            items, metadata = mapping(value, path), getattr(value, "_metadata", None)
+            return StateDict(items, metadata) if metadata and is_storable(metadata) else items
         if kind in (list, tuple, deque):
-            items = (item(child, (*path, at)) for at, child in enumerate(value))
-            kept = [None if child is _REMOVED else child for child in items]
+            children = (item(child, (*path, at)) for at, child in enumerate(value))
+            kept = [None if child is _REMOVED else child for child in children]
             return deque(kept, value.maxlen) if kind is deque else kind(kept)
         if kind is Instance:
             content = walk(value.content, path)
@@ -64,7 +65,7 @@ def prune(
         return _REMOVED
 
     def mapping(value: Any, path: Path) -> Any:
-        kept = copy(value)  # This keeps a `state_dict`'s metadata, and a `defaultdict`'s factory.
+        kept = copy(value)  # This keeps a `defaultdict`'s factory.
         kept.clear()
         for key, child in value.items():
             if type(key) not in _ATOMS and not is_storable({key: None}):

@@ -19,6 +19,17 @@ def items_of(node: Node) -> list[tuple[Node, Node]] | None:
 
 def remap_keys(node: Node, live: Any, path: Path) -> Node:
     """Return a node with its keys as `live` expects them. Nodes that wdcp saved do not change."""
+    match node:
+        case [tree.OBJECT, tree.UNKNOWN_CLASS, state, versions]:
+            remapped = remap_keys(state, live, path)
+            kept = {key for key in remapped[1::2] if type(key) is str}
+            if any(
+                type(key) is str and key not in kept for key in state[1::2]
+            ):  # The wrappers' prefixes were dropped.
+                # A wrapper and its child get the same name. The child comes later, and so wins.
+                plain = {plain_key(key): child for key, child in items_of(versions) or ()}
+                versions = ["dict", *(item for pair in plain.items() for item in pair)]
+            return [*node[:2], remapped, versions]
     if (items := items_of(node)) is None or any(type(key) is not str for key, _ in items):
         return node
     saved = dict(items)

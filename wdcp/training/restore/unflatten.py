@@ -95,7 +95,8 @@ def unflatten(
             kind, state, versions = children
             if versions is not None and isinstance(state, OrderedDict):
                 state._metadata = versions  # type: ignore[attr-defined]
-            return state if regions is None else SavedObject(kind, state)
+            is_bare = regions is None or kind == tree.UNKNOWN_CLASS
+            return state if is_bare else SavedObject(kind, state)
         if tag == tree.INSTANCE:
             saved = Instance(*children)
             try:
