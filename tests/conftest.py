@@ -8,6 +8,8 @@ from pathlib import Path
 
 # Set before any SDK loads, so that none of them contacts a cloud's metadata service.
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+# Importing bitsandbytes or TRL would otherwise contact the Hugging Face Hub.
+os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [os.path.join(os.path.dirname(__file__), "startup"), os.getenv("PYTHONPATH")])
