@@ -118,6 +118,23 @@ def test_tighter_settings_apply_before_the_first_upload(on_disk):
     assert listed(on_disk.files, "parts") == set(catalog(on_disk.url).parts)
 
 
+def test_tighter_settings_apply_even_if_the_very_first_save_was_refused(folder, monkeypatch):
+    train(folder, [1, 2, 3], max_replay=0)
+    state, upload, held = {}, Run.upload, []
+    monkeypatch.setattr(
+        Run, "upload", lambda *a, **k: held.append(steps(folder)) or upload(*a, **k)
+    )
+    with wdcp.Checkpointer(folder, state, window=1, keep_older=0) as checkpoints:
+        checkpoints.resume()
+        state["bad"] = object()
+        with pytest.raises(wdcp.UnstorableError):
+            checkpoints.save(4)
+        del state["bad"]
+        checkpoints.save(4)
+
+    assert held == [[3]]
+
+
 def test_tighter_settings_keep_the_step_that_a_resume_fell_back_to(folder):
     train(folder, [1, 2, 3, 4], max_replay=0)
     (folder / "parts" / catalog(folder).timeline[-1].parts[0]).write_bytes(b"rot")
@@ -240,6 +257,21 @@ def test_commands_work_with_no_byte_free(folder, monkeypatch, no_retries, code, 
     printed(command[0], folder, *command[1:])
     assert steps(folder) == left
     assert not verified(folder).damaged
+
+
+def test_the_mark_of_a_finished_run_neither_waits_for_room_nor_makes_it(
+    folder, monkeypatch, caplog
+):
+    with wdcp.Checkpointer(folder, {}) as checkpoints:
+        checkpoints.start_loop()
+        checkpoints.step_done()
+        checkpoints.step_done()
+        checkpoints.wait()
+        fill_disk(monkeypatch, folder)
+        checkpoints.end_loop()
+
+    assert not catalog(folder).finished
+    assert (len(listed(folder, "commits")), caplog.messages) == (2, [])
 
 
 def test_garbage_is_deleted_before_any_fallback_commit(on_disk, monkeypatch, no_retries):

@@ -3,7 +3,6 @@
 import inspect
 import re
 import signal
-from contextlib import closing
 
 import pytest
 import torch
@@ -62,7 +61,8 @@ def run_example(url, seed, *, fail_at=None, width=16, **options):
             super().after_step(step_logs)
 
     torch.manual_seed(seed)
-    with closing(Failing(url, **options)) as hooks:
+    hooks = Failing(url, **options)
+    with hooks.checkpointer:
         names["Trainer"](width).fit(3, hooks)
     return saved_form(hooks.state), len(logs)
 
@@ -329,3 +329,20 @@ def test_the_picture_of_the_window_shows_what_a_run_keeps(folder):
 
     assert replays(folder) == {6: 0, 11: 0, 13: 2, 14: 3, 15: 4, 16: 0, 17: 1, 18: 2}
     assert len(list((folder / "parts").iterdir())) == 9  # Step 12's file stays too.
+
+
+def test_a_loop_that_was_stopped_is_not_marked_as_finished(folder):
+    with wdcp.Checkpointer(folder, counter()) as checkpoints:
+        checkpoints.start_loop(100)
+        checkpoints.stop()
+        checkpoints.step_done()
+        checkpoints.end_loop(changed=True)
+
+    assert not catalog(folder).finished
+
+
+def test_steps_catches_no_signal_until_it_is_iterated(folder):
+    with wdcp.Checkpointer(folder, counter()) as checkpoints:
+        checkpoints.steps(3, signals=[signal.SIGUSR2])
+
+        assert signal.getsignal(signal.SIGUSR2) == signal.SIG_DFL

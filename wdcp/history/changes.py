@@ -234,8 +234,8 @@ def _take_over(catalog: Catalog, change: Save | Claim) -> Catalog:
     """Check the fence, apply the writer's settings, and abandon what its resume passed over."""
     if not may_commit(change.id, catalog):
         raise ConflictError(
-            "Another writer has saved to this run, or rolled it back, since this one resumed. "
-            "Call resume() to go on from there, or give each job its own run."
+            "Another writer has saved to this run, begun to, or rolled it back, since this one "
+            "resumed. Call resume() to go on from there, or give each job its own run."
         )
     catalog = structs.replace(catalog, settings=with_overrides(catalog.settings, change.settings))
     if _is_last_writer(change.id, catalog):

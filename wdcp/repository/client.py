@@ -118,9 +118,12 @@ class Run:
 
         return self.retrier.call(send)
 
-    def commit(self, change: Change) -> Catalog:
-        with self._naming_the_run():
-            return self.retrier.call(lambda _: self._repository.commit(change))
+    def commit(self, change: Change, *, retry_for: float | None = None) -> Catalog:
+        @self._naming_the_run()
+        def send(_: Attempt) -> Catalog:
+            return self._repository.commit(change)
+
+        return self.retrier.call(send, retry_for=retry_for)
 
     def read(self, part: str, ranges: Sequence[Range]) -> bytes:
         return self.retrier.call(lambda _: self._repository.read(part, ranges))

@@ -14,6 +14,8 @@ T = TypeVar("T")
 _POLL_SECONDS = 0.1
 _LONGEST_PAUSE = 2.0
 _WORRYING_SECONDS = 10.0
+# Without a limit, a long upload that always fails near its end would be retried for ever.
+_MAX_RENEWALS = 3
 
 logger = logging.getLogger("wdcp")
 
@@ -66,12 +68,16 @@ class Retrier:
     def call(self, function: Callable[[Attempt], T], *, retry_for: float | None = None) -> T:
         retry_for = self.timeout if retry_for is None else min(retry_for, self.timeout)
         failing_since, pause, cancelled = None, 0.05, self._cancelled
+        renewals = _MAX_RENEWALS
         while True:
             # A retry does not restart the timeout, or the total wait could double.
             attempt = Attempt(failing_since or time.monotonic(), self._link)
             try:
                 result = self._attempt(function, attempt, cancelled)
             except UnavailableError as error:
+                if failing_since and renewals and attempt.last_progress > failing_since + retry_for:
+                    # The retry made progress for longer than the timeout, so this outage is new.
+                    failing_since, renewals = None, renewals - 1
                 failing_since = failing_since or attempt.last_progress
                 left = failing_since + retry_for - time.monotonic()
                 if left > 0 and not cancelled.is_set:

@@ -189,7 +189,7 @@ class StoreBackedRepository:
                 return head
             path, sealed = _commit_path(catalog.number), seal_catalog(catalog)
             with suppress(FileExistsError):
-                if isinstance(change, Save):
+                if isinstance(change, Save | Finish):  # These free nothing.
                     self._store.create(path, sealed)
                 else:
                     self._create_making_room(path, sealed, head)

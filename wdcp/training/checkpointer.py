@@ -187,6 +187,7 @@ class Checkpointer:
 
         def count(loop: Loop) -> Iterator[int]:
             try:
+                loop.catch_signals()
                 while loop.running:
                     yield (step := loop.step)
                     if loop.step == step:  # The body may have called `step_done` itself.
@@ -210,7 +211,9 @@ class Checkpointer:
 
         Return the number of finished steps. Then call `step_done()` after each further step.
         """
-        return self._start_loop(total, every, overhead, signals).step
+        loop = self._start_loop(total, every, overhead, signals)
+        loop.catch_signals()
+        return loop.step
 
     def step_done(self, metrics: Mapping[str, float] | None = None, *, save: bool = False) -> bool:
         """Count one finished step, and save it with `metrics` if it is due or `save` is true.
@@ -248,14 +251,15 @@ class Checkpointer:
         if not (loop := self._loop):
             raise UsageError("Call start_loop() before end_loop().")
         self._saver.wait_pending()
+        finished = loop.running or loop.reached_total  # Not if `stop()` or a signal ended it.
         loop.report(metrics, save=changed)
         metrics, requested = loop.take_report()
         is_stored = self.durable_step == loop.step and self._saved_exactly
         if loop.last_metrics is not None and (requested or not is_stored):
             metrics = options.merge_metrics(loop.last_metrics, metrics)
-            self._save(loop.step, metrics, exact=True, may_skip=False, finished=True)
+            self._save(loop.step, metrics, exact=True, may_skip=False, finished=finished)
         self.wait()
-        if self._writer:
+        if finished and self._writer:
             self._writer.mark_finished(loop.step)
         self._close_loop(loop)
 

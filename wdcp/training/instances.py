@@ -57,7 +57,7 @@ class Instance:
 
 def take_apart(value: Any) -> Instance | None:
     """Return the parts of a data object, as shallow copies, or None if it is not one."""
-    kind = type(value)
+    kind: Any = type(value)
     if is_instance(value, "omegaconf", "Container"):
         api = sys.modules["omegaconf"].OmegaConf
         flags = {"struct": api.is_struct(value), "readonly": api.is_readonly(value)}
@@ -79,7 +79,7 @@ def attributes_of(value: Any) -> dict[str, Any]:
     return {**(in_dict or {}), **(in_slots or {})}
 
 
-def rebuild(saved: Instance, kind: type | None) -> Any:
+def rebuild(saved: Instance, kind: Any) -> Any:
     """Return an object of this class with these parts. Raise `ValueError` if they do not fit."""
     content, attributes = saved.content, saved.attributes or {}
     if kind is None:
@@ -87,12 +87,8 @@ def rebuild(saved: Instance, kind: type | None) -> Any:
     if _is_config(kind):
         config = sys.modules["omegaconf"].OmegaConf.create(content)
         return config._set_flag([*attributes], [*attributes.values()])
-    if issubclass(kind, enum.Enum):
-        # With `__call__`, Enum builds a combination of flags. Members are only looked up.
-        found = (member for member in kind.__members__.values() if member.value == content)
-        if (member := next(found, None)) is None and not issubclass(kind, enum.Flag):
-            raise ValueError("the enum has no such member")
-        return kind(content) if member is None else member
+    if isinstance(kind, enum.EnumType):
+        return _member(kind, content)
     base: Any = _base(kind)
     if not base or (
         base in _CONTENT and not isinstance(content, dict if base is OrderedDict else base)
@@ -109,7 +105,8 @@ def rebuild(saved: Instance, kind: type | None) -> Any:
 
 def fill(live: Any, saved: Instance) -> None:
     """Give a data object these parts, in place. An attribute that was not saved stays as it is."""
-    kind, content = type(live), saved.content
+    kind: Any = type(live)
+    content = saved.content
     if _is_config(kind):
         omegaconf = sys.modules["omegaconf"]
         if omegaconf.OmegaConf.to_container(live) != content:  # Refilling loses a schema's types.
@@ -137,7 +134,7 @@ def fill(live: Any, saved: Instance) -> None:
 
 def is_mutable(value: Any) -> bool:
     """Return whether a value is a data object that a resume fills instead of replacing it."""
-    kind = type(value)
+    kind: Any = type(value)
     if (base := _base(kind)) and base not in _CONTENT:
         # One that is hashed by its value is frozen, or had better be treated as if it were.
         return kind.__hash__ in (None, object.__hash__)
@@ -157,6 +154,15 @@ def find_class(name: str, live: Iterable[type]) -> type | None:
     qualname = name.partition(":")[2]
     found = [k for k in _all_classes() if k.__qualname__ == qualname and class_name(k) == name]
     return found[-1] if found else None  # A notebook may have defined it more than once.
+
+
+def _member(kind: Any, value: Any) -> Any:
+    for member in kind.__members__.values():
+        if member.value == value:
+            return member
+    if not issubclass(kind, enum.Flag):
+        raise ValueError("the enum has no such member")
+    return kind(value)  # A combination of flags is not listed.
 
 
 def _all_classes() -> Iterator[type]:
@@ -181,5 +187,5 @@ def _base(kind: type) -> type | None:
     if (is_record or base in _CONTENT.keys() - {kind}) and not hasattr(kind, "__del__"):
         with suppress(TypeError):  # An extension's type has state that Python cannot see.
             base.__new__(kind)
-            return None if issubclass(kind, enum.Enum) else base  # type: ignore[no-any-return]
+            return None if issubclass(kind, enum.Enum) else base
     return None

@@ -120,3 +120,40 @@ def test_a_step_that_outlasts_the_timeout_is_still_saved(script, on_disk):
 
     assert running.finish() == 128 + signal.SIGTERM
     assert steps(on_disk.url) == [1]
+
+
+def test_a_forked_child_s_signal_is_not_taken_for_the_job_s(script, folder):
+    source = """
+        from wdcp.training.loop.preemption import Preemption
+        preemption = Preemption([signal.SIGTERM])
+        preemption.install(pollable=True)
+        if not os.fork():
+            signal.raise_signal(signal.SIGTERM)
+        print(os.waitstatus_to_exitcode(os.wait()[1]), preemption.poll())
+    """
+    running = script(source, folder)
+
+    assert (running.finish(), running.output) == (0, "-15 0\n")
+
+
+def test_a_program_that_a_protected_worker_starts_can_be_terminated(script, folder):
+    source = """
+        import subprocess, torch
+
+        def start_and_end(_):
+            child = subprocess.Popen(["sleep", "30"])
+            child.terminate()
+            return child.wait(), started
+
+        def start(_):
+            global started
+            started = "and the user's worker_init_fn ran"
+
+        loader = torch.utils.data.DataLoader(
+            range(1), num_workers=1, collate_fn=start_and_end, worker_init_fn=start
+        )
+        print(*next(wdcp.Batches(loader)))
+    """
+    running = script(source, folder)
+
+    assert (running.finish(), running.output) == (0, "-15 and the user's worker_init_fn ran\n")

@@ -98,7 +98,7 @@ class LocalStore(Store):
                 file.flush()
                 if durable:
                     _sync(file.fileno())
-            self._publish(temporary, target)
+                self._publish(temporary, target)
         finally:
             with suppress(OSError):
                 os.unlink(temporary)

@@ -1,7 +1,7 @@
 """Data loader workers that outlive a signal to the whole job, so that the step can finish.
 
-A worker starts with the signals blocked. A `worker_init_fn` would be too late: a spawned worker
-has by then spent seconds on imports, and has threads that would still take the signal.
+A worker starts with the signals blocked. A `worker_init_fn` alone would be too late: a spawned
+worker has by then spent seconds on imports.
 """
 
 import multiprocessing
@@ -9,7 +9,7 @@ import os
 import signal
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from multiprocessing import context, resource_tracker
@@ -36,6 +36,8 @@ def protect_workers(loader: T) -> T:
     inner: Any = getattr(loader, "base_dataloader", loader)  # Accelerate wraps the real loader.
     if getattr(inner, "num_workers", 0) and hasattr(inner, "multiprocessing_context"):
         inner.multiprocessing_context = protected_context(inner.multiprocessing_context)
+        if getattr(inner.worker_init_fn, "func", None) is not _init_worker:
+            inner.worker_init_fn = partial(_init_worker, inner.worker_init_fn)
     return loader
 
 
@@ -47,6 +49,20 @@ def protected_context(usual: context.BaseContext | None = None) -> context.BaseC
         resource_tracker.ensure_running()
     # A fork server would itself die of the signal, so its workers are spawned instead.
     return _SpawnContext()
+
+
+def _init_worker(usual: Callable[[int], None] | None, worker_id: int) -> None:
+    """Ignore the blocked signals by a handler instead, now that torch has set its own.
+
+    A program that the dataset starts would inherit the block, and could not be terminated.
+    """
+    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    for number in blocked:
+        signal.signal(number, lambda *_: None)
+        signal.siginterrupt(number, False)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, blocked)
+    if usual:
+        usual(worker_id)
 
 
 class _Worker(BaseProcess):

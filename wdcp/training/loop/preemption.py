@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Iterable
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from types import FrameType
 from typing import Any
 
@@ -54,8 +54,7 @@ class Preemption:
                 signal.signal(number, handler)
         if self._has_wakeup_pipe:
             self._has_wakeup_pipe = False
-            if (other := signal.set_wakeup_fd(-1)) != _wakeup_pipe()[1]:
-                signal.set_wakeup_fd(other)
+            _leave_wakeup_pipe(_wakeup_pipe()[1])
 
     def receive(self, number: int) -> None:
         """Record a signal, unless one is waiting for an answer already."""
@@ -111,7 +110,15 @@ def _wakeup_pipe() -> tuple[int, int]:
     ends = os.pipe()
     for end in ends:
         os.set_blocking(end, False)
+    # A forked child's signals would otherwise pass for its parent's.
+    os.register_at_fork(after_in_child=partial(_leave_wakeup_pipe, ends[1]))
     return ends
+
+
+def _leave_wakeup_pipe(write_end: int) -> None:
+    """Stop writing signals to our pipe, but leave anyone else's in place."""
+    if (other := signal.set_wakeup_fd(-1)) != write_end:
+        signal.set_wakeup_fd(other)
 
 
 def _read_wakeup_pipe() -> bytes:

@@ -16,7 +16,7 @@ class Loop:
     """One training loop. It only makes decisions, and the `Checkpointer` acts on them.
 
     `every` is the number of steps or the time between saves, or None to save as often as
-    `overhead` allows. The loop catches its signals from now until `close()`.
+    `overhead` allows. The loop catches its signals from `catch_signals()` until `close()`.
     """
 
     def __init__(
@@ -43,11 +43,14 @@ class Loop:
         self._metrics: dict[str, float] = {}
         self._save_requested = False
         stats.start_step()
-        preemption.install(pollable=coordinator.size > 1)
 
     @property
     def reached_total(self) -> bool:
         return self.step == self._total
+
+    def catch_signals(self) -> None:
+        if self.running:
+            self.preemption.install(pollable=self._coordinator.size > 1)
 
     def report(self, metrics: Mapping[str, float] | None, *, save: bool) -> None:
         """Add metrics to the step that is under way."""
@@ -56,11 +59,8 @@ class Loop:
 
     def take_report(self) -> tuple[dict[str, float], bool]:
         """Return the reported metrics and whether a save was asked for, and forget both."""
-        report, self._metrics, self._save_requested = (
-            (self._metrics, self._save_requested),
-            {},
-            False,
-        )
+        report = self._metrics, self._save_requested
+        self._metrics, self._save_requested = {}, False
         return report
 
     def advance(self) -> bool:

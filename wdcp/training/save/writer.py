@@ -79,7 +79,7 @@ class Writer:
 
     def continue_from(self, catalog: Catalog, resumed: Checkpoint | None) -> None:
         """Follow this checkpoint. Commits fail if someone else has saved since `catalog`."""
-        self._epoch, self._resumed = catalog.epoch, resumed
+        self._epoch, self._resumed, self._has_claimed = catalog.epoch, resumed, False
         self._settings = with_overrides(catalog.settings, self._overrides)
         self._diverged = bool(resumed and resumed.non_finite)
 
@@ -92,10 +92,11 @@ class Writer:
 
     def write(self, job: SaveJob, parent: Parent) -> tuple[Parent, PartEncoder, int]:
         """Make a save durable. Return the next parent, the part, and the bytes stored for it."""
+        if self.coordinator.is_leader and not self._has_claimed:
+            self._claim(self.coordinator.session)
         if job.exchange.number == 1:
-            # No rank uploads until the leader has made room.
-            if job.exchange.gather(True, bool):
-                self._claim(self.coordinator.session)
+            # No rank starts its first upload until the leader has made room.
+            job.exchange.gather(True, bool)
             job.exchange.broadcast(True, bool)
         job, tolerance = self._apply_tolerance(job, parent)
         try:
@@ -132,15 +133,16 @@ class Writer:
     def mark_finished(self, step: int) -> None:
         """Record that training ended at a step that is already durable."""
         if self.coordinator.is_leader:
-            # Only alerts read the mark, so an older server or a read-only token may refuse it.
+            # Only alerts read the mark, so it is not worth waiting or failing for.
             with suppress(UsageError, StorageError):
-                self._run.commit(Finish(step))
+                self._run.commit(Finish(step), retry_for=0)
 
     def _claim(self, writer: str) -> None:
         """Delete what crashed writers left behind, and what this writer's settings do not keep."""
         resumed = self._resumed.id if self._resumed else 0
         with suppress(UsageError):  # An older server does not know this change.
             self._run.commit(Claim(SaveId(self._epoch, writer, 0), resumed, self._overrides))
+        self._has_claimed = True
 
     def _apply_tolerance(self, job: SaveJob, parent: Parent) -> tuple[SaveJob, float]:
         """Quantise the snapshot if it may be approximate. Return the tolerance to record for it."""
