@@ -10,6 +10,7 @@ import sys
 from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -37,6 +38,7 @@ from wdcp.repository.grpc import wire
 from wdcp.repository.grpc.stubs import checkpoints_pb2 as pb
 from wdcp.repository.store_backed import StoreBackedRepository
 from wdcp.repository.stores import open_store
+from wdcp.repository.stores.local import LocalStore
 from wdcp.repository.url import open_repository
 
 TIGHT = ("--window", 1, "--keep-older", 0)
@@ -198,7 +200,9 @@ def test_gc_spares_a_file_that_is_being_written(folder):
 def test_a_trainer_whose_temporary_file_is_deleted_sends_it_again(folder, monkeypatch):
     def link_after_gc(*paths):
         monkeypatch.undo()
-        deleted.extend(open_repository(folder).sweep(dry_run=False))
+        # As on a file system without locks, where gc cannot tell that the file is in use.
+        with mock.patch.object(LocalStore, "is_being_written", return_value=False):
+            deleted.extend(open_repository(folder).sweep(dry_run=False))
         os.link(*paths)
 
     deleted = []
@@ -267,9 +271,10 @@ def test_the_mark_of_a_finished_run_neither_waits_for_room_nor_makes_it(
         checkpoints.step_done()
         checkpoints.step_done()
         checkpoints.wait()
-        fill_disk(monkeypatch, folder)
+        monkeypatch.setattr(os, "link", link := mock.Mock(side_effect=OSError(errno.ENOSPC, "")))
         checkpoints.end_loop()
 
+    link.assert_called_once()
     assert not catalog(folder).finished
     assert (len(listed(folder, "commits")), caplog.messages) == (2, [])
 

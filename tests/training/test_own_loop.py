@@ -312,7 +312,7 @@ def test_each_option_of_a_loop_has_an_example_that_works(folder):
 
 
 def test_each_option_of_load_has_an_example_that_works(folder):
-    model = torch.nn.Linear(1, 1)
+    model = torch.nn.ModuleDict({"body": torch.nn.Linear(1, 1)})
     with wdcp.Checkpointer(folder, {"model": model}) as checkpoints:
         checkpoints.save(95)
 

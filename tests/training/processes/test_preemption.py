@@ -72,7 +72,9 @@ def test_a_plain_loader_that_dies_of_the_signal_is_told_the_remedy(script, folde
 def test_a_protected_worker_that_is_stuck_still_ends(script, folder, ending, status):
     source = f"""
         import time, types
-        loader = types.SimpleNamespace(num_workers=1, multiprocessing_context=None)
+        loader = types.SimpleNamespace(
+            num_workers=1, multiprocessing_context=None, worker_init_fn=None
+        )
         context = wdcp.protect_workers(loader).multiprocessing_context
         worker = context.Process(target=time.sleep, args=[70], daemon=True)
         worker.start()

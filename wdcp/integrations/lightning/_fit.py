@@ -4,13 +4,11 @@ A step is saved after its validation, its schedulers and any end of an epoch. Th
 after those starts the next batch or epoch. None can set the data position, so it is not saved.
 """
 
-import logging
 import os
-import re
 import signal
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -25,9 +23,6 @@ from wdcp.integrations.lightning._entries import State
 from wdcp.integrations.lightning._schedulers import Schedulers
 from wdcp.integrations.lightning._structure import Structure, pruned
 from wdcp.integrations.toolkit import numeric_metrics, split_options
-
-# The warnings with which a `Checkpointer` says that these entries have changed since the start.
-_GENERAL_ADVICE = re.compile(r"The keys of model have|The \w+ at (schedulers|optimizers)\.\d+ ")
 
 
 @dataclass
@@ -222,15 +217,13 @@ class Fit(Callback):  # type: ignore[misc]
             save = self._validated or (ends_epoch and bool(self.options.get("keep_best")))
             self._counted, self._validated = self.trainer.global_step, False
             self._state.update(entries.live(self.trainer))
-            with _without_general_advice():
-                self._checkpoints.step_done(self._new_metrics(), save=save)
+            self._checkpoints.step_done(self._new_metrics(), save=save)
         return self._just_stepped
 
     def _end(self) -> None:
         if not self._ended:
             self._ended = True
-            with _without_general_advice():
-                self._checkpoints.end_loop(self._new_metrics(), changed=not self._just_stepped)
+            self._checkpoints.end_loop(self._new_metrics(), changed=not self._just_stepped)
 
     def _new_metrics(self) -> dict[str, float]:
         """Return what was logged since the last call. An old score would mislead `keep_best`."""
@@ -242,17 +235,3 @@ class Fit(Callback):  # type: ignore[misc]
 def _touches(skip: list[str], entry: str) -> bool:
     """Return whether an entry, or something within it, is skipped."""
     return any(name.partition(".")[0] == entry for name in skip)
-
-
-@contextmanager
-def _without_general_advice() -> Iterator[None]:
-    """Drop the warnings of changes that `Fit` repeats, or warns of in Lightning's own terms."""
-
-    def is_kept(record: logging.LogRecord) -> bool:
-        return not _GENERAL_ADVICE.match(record.getMessage())
-
-    entries.logger.addFilter(is_kept)
-    try:
-        yield
-    finally:
-        entries.logger.removeFilter(is_kept)
