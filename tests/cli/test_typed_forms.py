@@ -10,7 +10,7 @@ from typer.main import get_command
 from typer.testing import CliRunner
 
 import wdcp
-from tests.cli.helpers import save_each
+from tests.cli.helpers import printed, save_each
 from tests.helpers import steps
 from tests.interchange.helpers import run
 from wdcp.cli import app
@@ -120,3 +120,12 @@ def test_a_token_works_from_a_file_that_notepad_saved(tmp_path, monkeypatch, cap
 
     token = Credentials.from_environment(tls=False).token_for("localhost:1")
     assert Tokens(tokens).authenticate(f"Bearer {token}").name == "me"
+
+
+def test_pin_and_rollback_take_latest_and_best(folder):
+    with wdcp.Checkpointer(folder, {}, keep_best=("loss", "min", 1)) as checkpoints:
+        for step, loss in enumerate([3, 1, 2], 1):
+            checkpoints.save(step, {"loss": loss})
+
+    assert printed("pin", folder, "latest") == "Step 3 is pinned.\n"
+    assert printed("rollback", folder, "best").startswith("Step 2 is now the newest.")

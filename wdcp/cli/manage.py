@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from wdcp.cli.options import DEFAULT_TIMEOUT, Json, Step, Timeout, Url
+from wdcp.cli.options import DEFAULT_TIMEOUT, Json, Step, Timeout, Url, select
 from wdcp.cli.output import count, print_json, say
 from wdcp.errors import NotARunError, VersionError
 from wdcp.format.limits import MAX_STEP
@@ -23,12 +23,15 @@ def rollback(
 ) -> None:
     """Make STEP the newest, abandoning later steps. A running trainer stops at its next save."""
     with Run.open(url, timeout=timeout) as run:
-        abandoned = [ckpt.step for ckpt in run.existing_head().catalog.timeline if ckpt.step > step]
-        window = run.rollback(step).settings.window
+        number = _step_number(run, step)
+        abandoned = [
+            ckpt.step for ckpt in run.existing_head().catalog.timeline if ckpt.step > number
+        ]
+        window = run.rollback(number).settings.window
     if as_json:
-        print_json({"step": step, "abandoned": abandoned})
+        print_json({"step": number, "abandoned": abandoned})
         return
-    say(f"Step {step} is now the newest.")
+    say(f"Step {number} is now the newest.")
     if abandoned:
         say(
             f"`wdcp list --all` shows {describe_steps(abandoned)} for {count(window, 'more save')}."
@@ -45,8 +48,14 @@ def unpin(url: Url, step: Step, as_json: Json = False, timeout: Timeout = DEFAUL
     _set_pinned(url, step, False, as_json, timeout)
 
 
-def _set_pinned(url: str, step: int, pinned: bool, as_json: bool, timeout: float) -> None:
+def _step_number(run: Run, text: str) -> int:
+    wanted = select(text)
+    return run.existing_head().select(wanted).step if wanted.step is None else wanted.step
+
+
+def _set_pinned(url: str, text: str, pinned: bool, as_json: bool, timeout: float) -> None:
     with Run.open(url, timeout=timeout) as run:
+        step = _step_number(run, text)
         kept = any(ckpt.step == step for ckpt in run.pin(step, pinned=pinned).checkpoints)
     if as_json:
         print_json({"step": step, "pinned": pinned, "kept": kept})

@@ -6,7 +6,6 @@ import typer
 
 from wdcp import flags
 from wdcp.errors import UsageError
-from wdcp.format.limits import MAX_STEP
 from wdcp.repository.interface import Selection
 from wdcp.sizes import parse_count
 
@@ -16,9 +15,7 @@ _NEWEST = ("latest", "last", "newest")
 Url = Annotated[
     str, typer.Argument(metavar="URL", help="A folder, an fsspec URL or wdcp://HOST:PORT/NAME.")
 ]
-Step = Annotated[
-    int, typer.Argument(metavar="STEP", parser=flags.count(most=MAX_STEP), help="A saved step.")
-]
+Step = Annotated[str, typer.Argument(metavar="STEP", help="A saved step, best, or latest.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Timeout = Annotated[
     float,

@@ -1,5 +1,7 @@
 """TLS and mutual TLS. A fault that gRPC names fails at once, and a hang-up is an outage."""
 
+import codecs
+import os
 import socket
 import ssl
 import threading
@@ -54,6 +56,16 @@ def one_call(url):
     """It is not retried, so an error here is the very first."""
     with closing(open_repository(url)) as repository:
         return repository.head()
+
+
+@pytest.mark.parametrize("line_end", [b"\r\n", b"\r"])
+def test_files_from_other_editors_pass(mutual, authority, monkeypatch, tmp_path, line_end):
+    for name in ("WDCP_CA_FILE", "WDCP_CERT_FILE", "WDCP_KEY_FILE"):
+        text = Path(os.environ[name]).read_bytes().replace(b"\n", line_end)
+        (tmp_path / name).write_bytes(codecs.BOM_UTF8 + text)
+        monkeypatch.setenv(name, str(tmp_path / name))
+
+    assert one_call(mutual.url("new")).catalog.number == 0
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])

@@ -25,7 +25,7 @@ class _TokenFile:
 
     def read(self) -> str:
         try:
-            text = read_file(self._path, "WDCP_TOKEN_FILE").decode("utf-8-sig", "replace")
+            text = read_file(self._path, "WDCP_TOKEN_FILE").decode(errors="replace")
             self._last = _checked(text, "The file that WDCP_TOKEN_FILE names")
         except UsageError:
             # A file that is being replaced is empty or gone for a moment.

@@ -52,8 +52,10 @@ def connection_hint(details: str, *, tls: bool) -> str:
 
 
 def read_file(path: str, setting: str) -> bytes:
+    """Return a text file as UTF-8, with no byte-order mark and with Unix line ends."""
     try:
-        return Path(path).expanduser().read_bytes()
+        text = Path(path).expanduser().read_text("utf-8-sig", "surrogateescape")
+        return text.encode(errors="surrogateescape")
     except OSError as error:
         # Do not quote the path, because people paste the secret itself there by mistake.
         raise UsageError(f"Cannot read the file that {setting} names: {error.strerror}.") from None
