@@ -1,8 +1,11 @@
 """The live module decides what fits, and a load that is refused changes nothing."""
 
+from collections import OrderedDict
+
 import pytest
 import torch
 from torch import nn
+from torch.fx.immutable_collections import immutable_dict, immutable_list
 from torch.nn.utils import parametrizations, parametrize, prune
 
 import wdcp
@@ -74,6 +77,36 @@ def test_a_refusal_undoes_all_that_the_hooks_did(folder, how, where):
     assert "table" not in str(no.value)
     assert_same((saved_form(live), memory(live["model"])), before)
     assert live["model"][0].loads == []
+
+
+class Frozen(OrderedDict):
+    def update(self, *_):
+        raise TypeError("It is read-only.")
+
+
+def test_a_rehearsal_leaves_read_only_attributes_as_they_were(folder):
+    save(folder, {"model": Table("assign", 5)})
+    fresh = Table("assign")
+    fresh.config, fresh.options, fresh.sizes = Frozen(a=1), immutable_dict(b=2), immutable_list([3])
+    resume(folder, {"model": fresh})
+    assert (fresh.config, fresh.options, fresh.sizes) == ({"a": 1}, {"b": 2}, [3])
+    assert len(fresh.table) == 5
+
+
+def test_a_refusal_restores_the_containers_that_a_hook_changed(folder):
+    def change(module, *_):
+        module.config.move_to_end("a")
+        module.seen.add(2)
+        changed.append([*module.config])
+
+    save(folder, {"model": nn.Linear(2, 3)})
+    fresh, changed = nn.Linear(2, 2), []
+    fresh.config, fresh.seen = Frozen(a=1, b=2), {1}
+    fresh.register_load_state_dict_pre_hook(change)
+    with pytest.raises(MismatchError):
+        resume(folder, {"model": fresh})
+    assert changed == [["b", "a"]]
+    assert ([*fresh.config.items()], fresh.seen) == ([("a", 1), ("b", 2)], {1})
 
 
 def test_a_rehearsal_does_not_copy_the_large_weights(folder):

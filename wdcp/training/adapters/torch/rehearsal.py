@@ -1,6 +1,8 @@
 """Letting code change a live module, and then undoing what it did, without copying the module."""
 
+import operator
 import warnings
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -39,16 +41,30 @@ def _keep_attributes(module: nn.Module, undo: ExitStack) -> None:
     """Its parameters, buffers, children and hooks are in dicts, which are refilled in place."""
     undo.callback(object.__setattr__, module, "__class__", type(module))
     for held in (vars(module), *vars(module).values()):
-        if isinstance(held, dict | set | list):
-            undo.callback(_refill, held, [*(held.items() if isinstance(held, dict) else held)])
+        for base in (OrderedDict, dict, set, list):
+            if isinstance(held, base):
+                undo.callback(_refill, held, base, _contents(held, base))
+                break
 
 
-def _refill(held: Any, items: list[Any]) -> None:
-    if isinstance(held, list):
-        held[:] = items
+def _contents(held: Any, base: Any) -> list[Any]:
+    """Return a container's items, or a dict's keys and values in turn."""
+    if issubclass(base, dict):
+        return [part for pair in base.items(held) for part in pair]
+    return [*base.__iter__(held)]
+
+
+def _refill(held: Any, base: Any, before: list[Any]) -> None:
+    """Restore a container that changed. A subclass may be read-only, so its base does the work."""
+    now = _contents(held, base)
+    if len(now) == len(before) and all(map(operator.is_, now, before)):
+        return
+    base.clear(held)
+    if issubclass(base, dict):
+        for key, value in zip(before[::2], before[1::2], strict=True):
+            base.__setitem__(held, key, value)
     else:
-        held.clear()
-        held.update(dict(items) if isinstance(held, dict) else items)
+        base.__init__(held, before)
 
 
 def _keep_memory(tensor: Tensor, undo: ExitStack) -> None:
