@@ -36,6 +36,7 @@ from tests.interchange.test_import import Touch
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
 Point = collections.namedtuple("Point", "x y")
+Box = collections.namedtuple("Box", "item")
 
 
 class Stage(enum.Enum):
@@ -50,6 +51,11 @@ class Settings(dict):
 class Config:
     rate: float
     stage: Stage
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Slotted:
+    rate: float
 
 
 class Opaque:
@@ -70,6 +76,7 @@ VALUES = [
     *(decimal.Decimal("0.1"), fractions.Fraction(1, 3), 1j, range(3), slice(1, None), b"\xff", b""),
     *(bytearray(b"a"), {1}, frozenset({2}), collections.deque([1], 3), collections.Counter("aa")),
     *(collections.defaultdict(list, a=[1]), {Stage.FIT: (1, None)}, torch.Size([2]), torch.half),
+    *(Box([1]), Box({"a": 1}), Box(None), Box(Point(1, 2))),
     *(torch.device("cpu"), np.float32(2), np.str_("é"), np.datetime64("2024-01"), np.dtype(">i2")),
 ]
 ARRAYS = [
@@ -187,6 +194,57 @@ def test_a_module_that_was_saved_whole_becomes_its_state_dict(flags, tmp_path):
     imported(model, tmp_path / "run", *flags)
 
     assert_same(dict(wdcp.load(tmp_path / "run")["model"]), dict(model.state_dict()))
+
+
+@pytest.mark.parametrize("flags", [[], ["--allow-pickle"]])
+def test_an_optimizer_and_a_scheduler_that_were_saved_whole_train_on(flags, tmp_path):
+    def build():
+        model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1))
+        model[0].bias.requires_grad_(False)
+        optimizer = torch.optim.AdamW([{"params": layer.parameters()} for layer in model[::-1]])
+        scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 5)
+        return {"model": model, "optimizer": optimizer, "scheduler": scheduler}
+
+    def train(model, optimizer, scheduler):
+        optimizer.zero_grad()
+        model(torch.ones(2)).backward()
+        optimizer.step()
+        scheduler.step()
+        return dict(model.state_dict()), optimizer.state_dict(), scheduler.state_dict()
+
+    saved, live = build(), build()
+    train(**saved)
+    assert imported(saved, tmp_path / "run", *flags)["left_out"] == []
+    with wdcp.Checkpointer(tmp_path / "run", live) as checkpoints:
+        checkpoints.resume()
+
+    assert_same(train(**live), train(**saved))
+
+
+def test_what_a_pickle_does_not_describe_is_named_or_kept_with_allow_pickle(tmp_path, caplog):
+    state = {"slotted": Slotted(0.1), "nested": Box((1,)), "number": Box(3)}
+    assert imported(state, tmp_path / "safe")["left_out"] == ["slotted", "nested"]
+    with wdcp.Checkpointer(tmp_path / "safe", live := {"number": Box(0)}) as checkpoints:
+        checkpoints.resume()
+    assert live == {"number": 3}
+    assert "Box comes back as plain data" in caplog.text
+
+    imported(state, tmp_path / "trusted", "--allow-pickle")
+    assert repr(wdcp.load(tmp_path / "trusted", allow_pickle=True)) == repr(state)
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+@pytest.mark.parametrize("flags", [[], ["--allow-pickle"]])
+def test_the_environment_may_force_weights_only_loads(flags, zipped, tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_FORCE_WEIGHTS_ONLY_LOAD", "1")
+    options = {"_use_new_zipfile_serialization": zipped}
+    state = {"weight": torch.ones(2), "array": np.arange(3), "best": np.float64(1), "epoch": 2}
+    imported(state, tmp_path / "run", *flags, **options)
+    assert_same(wdcp.load(tmp_path / "run"), state)
+
+    with pytest.raises(wdcp.UsageError, match="while TORCH_FORCE_WEIGHTS_ONLY_LOAD is set"):
+        imported({"trap": Touch(tmp_path / "ran")}, tmp_path / "other", *flags, **options)
+    assert not (tmp_path / "ran").exists()
 
 
 class Versioned(nn.Linear):

@@ -152,7 +152,8 @@ def _build(call: Call, convert: Callable[[Any], Any]) -> Any:
     if name in _FROM_STATE:
         return _FROM_STATE[name](state, *args)
     if name not in _FROM_ARGUMENTS:
-        return _instance(name, args, _attributes(state), pairs or items or None)
+        content = pairs or items or _content(args, call.called)
+        return _instance(name, content, _attributes(state))
     value = _FROM_ARGUMENTS[name](*args)
     if items:
         deque.extend(value, items)
@@ -195,18 +196,47 @@ def _attributes(state: Any) -> dict[str, Any] | None:
     return {**attributes.pop("__dict__", {}), **attributes}  # pydantic nests its fields.
 
 
-def _instance(
-    name: str, args: tuple[Any, ...], attributes: dict[str, Any] | None, content: Any
-) -> Any:
-    if attributes and {"_parameters", "_buffers", "_modules"} <= attributes.keys():
-        return _state_dict(attributes)
-    if args and content is None:
-        # Several arguments are a named tuple's fields. One is a builtin's or an enum's value.
-        content = args[0] if len(args) == 1 else args
+def _content(args: tuple[Any, ...], called: bool) -> Any:
+    """Return the builtin value, the enum's value or the named tuple's fields in these arguments."""
+    if len(args) != 1:
+        return args or None
+    (only,) = args
+    if called:
+        return only
+    # A subclass of one of these builtins is pickled just as a named tuple with one field is. If
+    # the class proves to be a named tuple, a resume warns, unless the value has one item too.
+    if type(only) is tuple and len(only) == 1:
+        raise ValueError("it may be a tuple, or a named tuple that holds one")
+    return only if type(only) in (int, float, str, bytes, tuple) else args
+
+
+def _instance(name: str, content: Any, attributes: dict[str, Any] | None) -> Any:
+    """Return an object's parts, or the `state_dict` of a module, an optimizer or a scheduler."""
+    held = attributes or {}
+    if {"_parameters", "_buffers", "_modules"} <= held.keys():
+        return _module_state(held)
+    if {"defaults", "state", "param_groups"} <= held.keys():
+        return _optimizer_state(held)
+    if "optimizer" in held and ("base_lrs" in held or name.startswith("torch.optim.lr_scheduler:")):
+        return {key: value for key, value in held.items() if key != "optimizer"}
     return Instance(name, content, attributes)
 
 
-def _state_dict(module: dict[str, Any]) -> OrderedDict[str, Any]:
+def _optimizer_state(optimizer: dict[str, Any]) -> dict[str, Any]:
+    """Return the state of an optimizer that was pickled whole, with its parameters numbered."""
+    groups = optimizer["param_groups"]
+    parameters = (parameter for group in groups for parameter in group["params"])
+    numbers = {id(parameter): number for number, parameter in enumerate(parameters)}
+    return {
+        "state": {numbers.get(id(key), key): value for key, value in optimizer["state"].items()},
+        "param_groups": [
+            group | {"params": [numbers[id(parameter)] for parameter in group["params"]]}
+            for group in groups
+        ],
+    }
+
+
+def _module_state(module: dict[str, Any]) -> OrderedDict[str, Any]:
     """Return the parameters and buffers of a module that was pickled whole, by their names."""
     unsaved = module.get("_non_persistent_buffers_set", ())
     own = {**module["_parameters"], **module["_buffers"]}
