@@ -9,7 +9,7 @@ import argparse
 import dataclasses
 import enum
 import sys
-from collections import OrderedDict, UserDict, UserList, UserString, deque
+from collections import Counter, OrderedDict, UserDict, UserList, UserString, defaultdict, deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
@@ -33,6 +33,8 @@ _CONTENT: dict[type, Any] = {
     OrderedDict: lambda value: {key: dict.get(value, key) for key in OrderedDict.__iter__(value)},
     dict: lambda value: dict(dict.items(value)),
 }
+CONTAINERS = (list, tuple, deque, set, dict, OrderedDict, Counter, defaultdict)
+_ATOMS = (int, float, str, bool, bytes, type(None))
 _MUTABLE = (set, list, deque, OrderedDict, dict)
 # The classes whose data is in their attributes, and the marks of dataclasses, attrs and pydantic.
 _RECORDS = (SimpleNamespace, argparse.Namespace, UserDict, UserList, UserString)
@@ -108,13 +110,7 @@ def fill(live: Any, saved: Instance) -> None:
     kind: Any = type(live)
     content = saved.content
     if _is_config(kind):
-        omegaconf = sys.modules["omegaconf"]
-        if omegaconf.OmegaConf.to_container(live) != content:  # Refilling loses a schema's types.
-            with omegaconf.flag_override(live, ["struct", "readonly"], False):
-                # `clear` would resolve the interpolations as it goes.
-                for key in [*live] if isinstance(content, dict) else range(len(live))[::-1]:
-                    del live[key]
-                (live.update if isinstance(content, dict) else live.extend)(content)
+        _fill_config(live, content)
         return
     base: Any = _base(kind)
     if base in (dict, OrderedDict):
@@ -132,6 +128,22 @@ def fill(live: Any, saved: Instance) -> None:
             vars(live)[name] = item
 
 
+def _fill_config(live: Any, content: Any) -> None:
+    """Change only what differs, so that a config keeps its nodes and its schema's types."""
+    omegaconf = sys.modules["omegaconf"]
+    if (current := omegaconf.OmegaConf.to_container(live)) == content:
+        return
+    with omegaconf.flag_override(live, ["struct", "readonly"], False):
+        if isinstance(content, list):
+            live[:] = content
+            return
+        for key, item in content.items():
+            if isinstance(item, dict | list) and type(current.get(key)) is type(item):
+                _fill_config(live[key], item)
+            elif key not in current or current[key] != item:
+                live[key] = item
+
+
 def is_mutable(value: Any) -> bool:
     """Return whether a value is a data object that a resume fills instead of replacing it."""
     kind: Any = type(value)
@@ -139,6 +151,34 @@ def is_mutable(value: Any) -> bool:
         # One that is hashed by its value is frozen, or had better be treated as if it were.
         return kind.__hash__ in (None, object.__hash__)
     return base in _MUTABLE or _is_config(kind)
+
+
+def children_of(value: Any) -> Iterable[Any]:
+    """Return the values directly within a container or a data object."""
+    if type(value) in CONTAINERS:
+        return () if type(value) is set else value.values() if isinstance(value, dict) else value
+    parts = take_apart(value)
+    return (parts.content, parts.attributes) if parts else ()
+
+
+def descendants(value: Any) -> Iterator[Any]:
+    """Yield all but the numbers and text within a value, as often as each is referred to."""
+    seen, waiting = {id(value): value}, [value]
+    while waiting:
+        for child in children_of(waiting.pop()):
+            if type(child) not in _ATOMS:
+                yield child
+                if id(child) not in seen:
+                    seen[id(child)] = child
+                    waiting.append(child)
+
+
+def is_tangled(value: Any) -> bool:
+    """Return whether a value refers to itself, or twice to a mutable part, as only pickle can."""
+    parts = [
+        part for part in (value, *descendants(value)) if is_mutable(part) or type(part) in _MUTABLE
+    ]
+    return len(set(map(id, parts))) < len(parts)
 
 
 def class_name(kind: type) -> str:

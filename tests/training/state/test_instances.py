@@ -1,6 +1,7 @@
 """Dataclasses and other ordinary values are stored as data, and come back as themselves."""
 
 import argparse
+import copy
 import dataclasses
 import datetime as dt
 import enum
@@ -168,6 +169,60 @@ def test_containers_and_the_tensors_in_data_objects_may_have_grown(folder):
     assert live["list"][0] is first
 
 
+@pytest.mark.parametrize("allow_pickle", [False, True])
+@pytest.mark.parametrize(
+    ("built", "saved"),
+    [
+        (torch.tensor(0), torch.tensor(0.5)),
+        (torch.zeros(1), None),
+        (deque([np.zeros(2)] * 2), deque([np.ones(2), np.zeros(2)])),
+        ([torch.zeros(1)] * 3, [torch.ones(1)]),
+    ],
+    ids=["dtype", "gone", "untied", "shorter"],
+)
+def test_a_field_that_no_longer_fits_is_replaced(folder, built, saved, allow_pickle):
+    save(folder, {"x": Settings(saved)}, allow_pickle=allow_pickle)
+    live = Settings(copy.deepcopy(built))
+
+    resume(folder, {"x": live}, allow_pickle=allow_pickle)
+
+    assert_same(parts(live), parts(Settings(saved)))
+
+
+def test_a_trained_tensor_in_a_field_is_never_replaced(folder):
+    save(folder, {"x": Settings(torch.ones(2))})
+
+    with pytest.raises(wdcp.MismatchError, match=r"x\.rate: .*\[2\].*\[3\]"):
+        resume(folder, {"x": Settings(torch.ones(3, requires_grad=True))})
+
+
+def test_with_pickle_a_data_object_keeps_its_cycles_aliases_and_late_modules(folder):
+    parent, shared, module = Settings(), [1], nn.Linear(1, 1)
+    parent.extra = Settings(parent)
+    saved = {"tree": parent, "alias": Settings(shared, [shared]), "late": Settings(module)}
+    save(folder, saved, allow_pickle=True)
+    live = {"tree": Settings(), "alias": Settings([], []), "late": Settings(None)}
+
+    resume(folder, live, allow_pickle=True)
+
+    assert live["tree"].extra.rate is live["tree"]
+    assert live["alias"].extra[0] is live["alias"].rate
+    assert_same(parts(live["late"]), parts(saved["late"]))
+
+
+def test_inner_lists_keep_their_identity_unless_one_list_would_take_two_values(folder):
+    saved = {"log": {"train": [1], "val": [2]}, "best": [3], "last": [4], "a": [5], "b": [5]}
+    save(folder, saved)
+    train, diverged, still_one = [], [], []
+    live = {"log": {"train": train, "val": []}, "best": diverged, "last": diverged}
+
+    resume(folder, live := live | {"a": still_one, "b": still_one})
+
+    assert live == saved
+    assert live["log"]["train"] is train
+    assert live["a"] is live["b"] is still_one
+
+
 class Counts:
     def __init__(self):
         self.table = defaultdict(lambda: defaultdict(lambda: 7))
@@ -268,7 +323,7 @@ def test_omegaconf_attrs_and_pydantic_are_data(folder):
     omegaconf, attrs, pydantic = map(pytest.importorskip, ["omegaconf", "attrs", "pydantic"])
 
     def build(rate):
-        config = omegaconf.OmegaConf.create({"rate": rate, "same": "${rate}", "betas": [rate]})
+        config = omegaconf.OmegaConf.create({"rate": rate, "same": "${rate}", "sub": {"a": [rate]}})
         omegaconf.OmegaConf.set_readonly(config, True)
         return {"config": config, "attrs": record(rate), "model": model(rate=rate)}
 
@@ -276,12 +331,12 @@ def test_omegaconf_attrs_and_pydantic_are_data(folder):
     model = pydantic.create_model("Model", rate=(float, ...))
     save(folder, saved := build(0.5))
     live = build(0.1)
-    held = dict(live)
+    held, child = dict(live), live["config"].sub
 
     resume(folder, live)
 
     assert held == saved == wdcp.load(folder)
-    assert held["config"].same == 0.5
+    assert (held["config"].same, child.a) == (0.5, [0.5])
     assert omegaconf.OmegaConf.is_readonly(held["config"])
     assert omegaconf.OmegaConf.is_interpolation(wdcp.load(folder)["config"], "same")
 

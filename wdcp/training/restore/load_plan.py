@@ -2,8 +2,9 @@
 
 import copy
 import operator
-from collections import Counter, OrderedDict, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Mapping, MutableMapping
+from enum import Enum
 from functools import partial
 from typing import Any
 
@@ -12,14 +13,12 @@ from wdcp.format.tree import Path, dotted
 from wdcp.training import instances
 from wdcp.training.adapters import active_adapters
 from wdcp.training.adapters.base import SavedObject
-from wdcp.training.instances import Instance
+from wdcp.training.instances import CONTAINERS, Instance, children_of
 from wdcp.training.save.flatten import is_stateful, state_of
 
 _PROBLEMS_SHOWN = 12
 _NOT_SAVED = "in the state, but was not saved"
-_ATOMS = (int, float, str, bool, bytes, type(None))
 _SEQUENCES = (list, tuple, deque)
-_CONTAINERS = (*_SEQUENCES, set, dict, OrderedDict, Counter, defaultdict)
 
 
 class LoadPlan:
@@ -29,6 +28,8 @@ class LoadPlan:
         self.problems: list[str] = []
         self.actions: list[Callable[[], object]] = []
         self._claims: dict[Hashable, tuple[Path, Any]] = {}
+        # Each container or data object that is to be filled, and with what, by its id.
+        self._filled: dict[int, tuple[Any, Any]] = {}
 
     def reject(self, path: Path, problem: str) -> None:
         self.problems.append(f"{dotted(path)}: {problem}")
@@ -46,6 +47,14 @@ class LoadPlan:
             first_path, first = self._claims.setdefault(memory, (path, saved))
             if first is not saved and not same(first, saved):
                 self.reject(path, f"tied to {dotted(first_path)}, but saved with other values")
+
+    def may_fill(self, live: Any, saved: Any) -> bool:
+        """Return False if `live` is also elsewhere in the state, and gets other values there."""
+        first = self._filled.setdefault(id(live), (live, saved))[1]
+        try:
+            return first is saved or bool(first == saved)
+        except (RuntimeError, ValueError):  # They hold different tensors, which have no truth.
+            return False
 
     def run(self) -> None:
         for action in self.actions:
@@ -96,7 +105,9 @@ def _plan(live: Any, saved: Any, path: Path, plan: LoadPlan) -> Any:
         return _beside(live, saved)
     if _plan_by_adapter(live, saved, path, plan):
         return live
-    if type(live) is type(saved) and type(live) not in _CONTAINERS:
+    if _is_fillable(live) and not _holds_live(live, saved) and not plan.may_fill(live, saved):
+        return saved  # As in `[[]] * 4`, where one list cannot take four values.
+    if type(live) is type(saved) and type(live) not in CONTAINERS:
         return _plan_instance(live, saved, path, plan)
     if _holds_live(live, saved) or (_is_same_container(live, saved) and _holds_data(live, saved)):
         saved = _merge(live, saved, path, plan)
@@ -140,7 +151,7 @@ def _link(live: Any, saved: Any, path: Path, plan: LoadPlan) -> Any:
             value = defaultdict(live.default_factory)
             plan.actions.append(partial(value.update, live))
         return value
-    if is_stateful(saved) or not contains(saved, _needs_live):
+    if is_stateful(saved) or not contains(saved, _needs_live) or instances.is_tangled(saved):
         return saved
     items = _items(live)
     linked = {
@@ -152,16 +163,16 @@ def _link(live: Any, saved: Any, path: Path, plan: LoadPlan) -> Any:
 def _plan_instance(live: Any, saved: Any, path: Path, plan: LoadPlan) -> Any:
     """Plan to load a dataclass or the like, so that the live objects within it stay."""
     old, new = instances.take_apart(live), instances.take_apart(saved)
-    if not (old and new) or not (instances.is_mutable(live) or _holds_live(live, saved)):
+    if not (old and new) or isinstance(live, Enum) or instances.is_tangled(saved):
         return saved
     content, attributes = new.content, new.attributes or {}
     if _holds_live(old.content, content) or _holds_data(old.content, content):
-        content = _merge(old.content, content, path, plan, resizable=True)
+        content = _merge(old.content, content, path, plan, _plan_field)
     # A field that the class has gained since the save keeps its live value.
     current = old.attributes or {}
     shared = {name: value for name, value in current.items() if name in attributes}
     merged = Instance(
-        new.name, content, current | _merge(shared, attributes, path, plan, resizable=True)
+        new.name, content, current | _merge(shared, attributes, path, plan, _plan_field)
     )
     if not instances.is_mutable(live):
         return instances.rebuild(merged, type(live))
@@ -169,10 +180,27 @@ def _plan_instance(live: Any, saved: Any, path: Path, plan: LoadPlan) -> Any:
     return live
 
 
-def _merge(live: Any, saved: Any, path: Path, plan: LoadPlan, *, resizable: bool = False) -> Any:
+def _plan_field(live: Any, saved: Any, path: Path, plan: LoadPlan) -> Any:
+    """Like `_plan`, but replace a value that does not fit, unless it can only be loaded in place.
+
+    A script reaches a field through its object, so it will find the replacement.
+    """
+    problems, actions = len(plan.problems), len(plan.actions)
+    value = _plan(live, saved, path, plan)
+    if len(plan.problems) == problems or contains([saved], _is_saved_object):
+        return value
+    if contains([live], lambda item: getattr(item, "requires_grad", False)):
+        return value
+    del plan.problems[problems:], plan.actions[actions:]
+    return _beside(live, saved)
+
+
+def _merge(
+    live: Any, saved: Any, path: Path, plan: LoadPlan, plan_item: Callable[..., Any] = _plan
+) -> Any:
     """Plan each item of a container, and return a new container with what should stand in it.
 
-    The saved container may have grown. With `resizable`, so may the tensors in it.
+    The saved container may have grown.
     """
     both_dicts = isinstance(live, dict) and isinstance(saved, dict)
     both_sequences = type(live) in _SEQUENCES and type(saved) in _SEQUENCES
@@ -181,53 +209,44 @@ def _merge(live: Any, saved: Any, path: Path, plan: LoadPlan, *, resizable: bool
         if strict:
             plan.reject(path, f"saved as {_describe(saved)}, but is now {_describe(live)}")
         return saved
-    items, saved_items, merged, seen = _items(live), _items(saved), {}, set()
+    items, saved_items, merged = _items(live), _items(saved), {}
     for key in [key for key in items if key not in saved_items] if strict else ():
         plan.reject((*path, key), _NOT_SAVED)
     for key, item in saved_items.items():
         current = items.get(key)
         if key not in items and _lacks_factory(item) and getattr(live, "default_factory", None):
             current = live.default_factory()
-        elif id(current) in seen and not _is_live(current):
-            current = None  # As in `[Stats()] * 4`, where one object cannot take four values.
-        seen.add(id(items.get(key)))
-        if resizable and _is_placeholder(current, item, any_shape=True):
-            merged[key] = _beside(current, item)
-        else:
-            merged[key] = _plan(current, item, (*path, key), plan)
+        merged[key] = plan_item(current, item, (*path, key), plan)
     return _with_items(live if strict else saved, merged)
-
-
-def children_of(value: Any) -> Iterable[Any]:
-    """Return the values directly within a container or a data object."""
-    if type(value) in _CONTAINERS:
-        return () if type(value) is set else value.values() if isinstance(value, dict) else value
-    if isinstance(value, SavedObject) or is_stateful(value):
-        return ()
-    parts = instances.take_apart(value)
-    return (parts.content, parts.attributes) if parts else ()
 
 
 def contains(value: Any, wanted: Callable[[Any], bool]) -> bool:
     """Return whether a container holds, at any depth, a value for which `wanted` is true."""
-    children = (child for child in children_of(value) if type(child) not in _ATOMS)
-    return any(wanted(child) or contains(child, wanted) for child in children)
+    return any(map(wanted, instances.descendants(value)))
 
 
 def _holds_live(live: Any, saved: Any) -> bool:
     """Return whether there is something within these that can only be loaded in place."""
-    return contains(live, _is_live) or contains(saved, lambda item: isinstance(item, SavedObject))
+    return contains(live, _is_live) or contains(saved, _is_saved_object)
 
 
 def _holds_data(live: Any, saved: Any) -> bool:
     """Return whether there is something within these that is better loaded in place."""
-    return contains(live, instances.is_mutable) or contains(saved, _lacks_factory)
+    return contains(live, _is_fillable) or contains(saved, _lacks_factory)
 
 
 def _is_live(value: Any) -> bool:
     return is_stateful(value) or any(
         adapter.objects.loads_in_place(value) for adapter in active_adapters().values()
     )
+
+
+def _is_fillable(value: Any) -> bool:
+    return (type(value) in CONTAINERS and type(value) is not tuple) or instances.is_mutable(value)
+
+
+def _is_saved_object(value: Any) -> bool:
+    return isinstance(value, SavedObject)
 
 
 def _needs_live(saved: Any) -> bool:
@@ -239,22 +258,24 @@ def _lacks_factory(saved: Any) -> bool:
     return isinstance(saved, defaultdict) and not saved.default_factory
 
 
-def _is_placeholder(live: Any, saved: Any, *, any_shape: bool = False) -> bool:
-    """Return whether a live tensor stands in for one that grew, and is to be replaced by it."""
+def _is_placeholder(live: Any, saved: Any) -> bool:
+    """Return whether a live tensor is empty, stands in for one that grew and is to be replaced."""
     if type(live) is not type(saved) or not hasattr(live, "shape") or live.shape == saved.shape:
         return False
-    return (any_shape or 0 in live.shape) and not getattr(live, "requires_grad", False)
+    return 0 in live.shape and not getattr(live, "requires_grad", False)
 
 
 def _beside(live: Any, saved: Any) -> Any:
     """Return a saved tensor on the live one's device."""
-    return saved.to(live.device) if hasattr(saved, "to") else saved
+    return (
+        saved.to(live.device) if type(saved) is type(live) and hasattr(saved, "is_cuda") else saved
+    )
 
 
 def _is_same_container(live: Any, saved: Any) -> bool:
     return (
         type(live) is type(saved)
-        and type(live) in _CONTAINERS
+        and type(live) in CONTAINERS
         and getattr(live, "maxlen", None) == getattr(saved, "maxlen", None)
     )
 

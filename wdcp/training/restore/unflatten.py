@@ -18,8 +18,7 @@ from wdcp.reader.checkpoint import CheckpointReader
 from wdcp.training import instances
 from wdcp.training.adapters import LIBRARIES, active_adapters, adapter
 from wdcp.training.adapters.base import Region, SavedObject
-from wdcp.training.instances import Instance
-from wdcp.training.restore.load_plan import children_of
+from wdcp.training.instances import Instance, children_of
 from wdcp.training.save.flatten import is_stateful
 
 logger = logging.getLogger("wdcp")

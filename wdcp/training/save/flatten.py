@@ -160,7 +160,7 @@ class Flattener:
                 return node
         parts = value if type(value) is Instance else instances.take_apart(value)
         what = f"a {type(value).__module__}.{type(value).__qualname__}"
-        if self._allow_pickle and (not parts or _pickles_itself(value)):
+        if self._allow_pickle and (not parts or _needs_pickle(value)):
             try:
                 pickled = pickle.dumps(value, protocol=5)
                 pickle.loads(pickled)  # It is better to fail now than at the resume.
@@ -234,9 +234,13 @@ class Flattener:
                 node[1:] = renamed[node[1]], node[-1]
 
 
-def _pickles_itself(value: Any) -> bool:
-    """Return whether pickle knows more about a data object than its parts show."""
-    special = hasattr(type(value), "__setstate__") and not is_instance(
-        value, "omegaconf", "Container"
+def _needs_pickle(value: Any) -> bool:
+    """Return whether pickle would bring back more of a data object than its parts do."""
+    if is_instance(value, "omegaconf", "Container"):
+        return False
+    if hasattr(type(value), "__setstate__") or isinstance(value, defaultdict):
+        return True
+    # An object within it may be made late, and then cannot be loaded in place.
+    return any(map(is_stateful, (value, *instances.descendants(value)))) or instances.is_tangled(
+        value
     )
-    return special or isinstance(value, defaultdict) or is_stateful(value)
