@@ -5,6 +5,7 @@ import logging
 import time
 import uuid
 from argparse import Namespace
+from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -19,6 +20,8 @@ from torch.optim.swa_utils import AveragedModel
 import wdcp
 from tests.helpers import warnings_in
 from wdcp.training.advice.checks import near_match
+from wdcp.training.advice.outline import Item
+from wdcp.training.advice.settings import find
 
 
 @pytest.fixture
@@ -93,6 +96,16 @@ def grow(holder, name):
     setattr(holder, name, getattr(holder, name) + 1)
 
 
+def decaying(job, factor):
+    return lr_scheduler.LambdaLR(job.optimizer, lambda step: factor**step)
+
+
+def counting():
+    module = nn.Module()
+    module.register_buffer("count", torch.tensor(0))
+    return module
+
+
 UNSAVED = {
     "masters": (lambda job: {"other": job.other}, None, "other steps weights that are not in"),
     "sgd_masters": (lambda job: {"all": [SGD(job.masters)]}, None, "all.0 steps weights"),
@@ -116,6 +129,11 @@ UNSAVED = {
         lambda job: {"optimizer": Holder("k", k=5, inner=[job.optimizer])},
         None,
         "optimizer at optimizer.inner.0 is not saved",
+    ),
+    "another_function": (
+        lambda job: {"decay": decaying(job, 1.0)},
+        lambda job, state: state.update(decay=decaying(job, 0.5)),
+        "LambdaLR at decay has been replaced by one with another function",
     ),
     "empty": (
         lambda job: {"meter": Holder(count=0)},
@@ -158,12 +176,62 @@ REFUSED = {
     "reshaped": (
         lambda job: {"queue": torch.zeros(2)},
         lambda job, state: state.update(queue=torch.zeros(3)),
-        "built as float32 of shape [2], and is now float32 of shape [3]",
+        "a tensor of float32 with shape [2], and is now a tensor of float32 with shape [3]",
     ),
     "reshaped_array": (
         lambda job: {"all": {"seen": np.zeros(2)}},
         lambda job, state: state["all"].update(seen=np.zeros(3)),
         "all.seen was built as",
+    ),
+    "untied_from_the_model": (
+        lambda job: {"best": job.model.state_dict()},
+        lambda job, state: state.update(best=copy.deepcopy(state["best"])),
+        "best.0.weight shared its memory with model.0.weight",
+    ),
+    "untied_frames": (
+        lambda job: {"frames": deque([np.zeros(2)] * 4, 4)},
+        lambda job, state: state["frames"].append(np.ones(2)),
+        "frames.3 shared its memory with frames.0",
+    ),
+    "now_a_float": (
+        lambda job: {"best": torch.tensor(9.0)},
+        lambda job, state: state.update(best=1.0),
+        "is now of type float",
+    ),
+    "now_a_scalar": (
+        lambda job: {"total": np.zeros(())},
+        lambda job, state: state.update(total=state["total"] + 1),
+        "is now of type float64",
+    ),
+    "now_none": (
+        lambda job: {"hidden": torch.zeros(2)},
+        lambda job, state: state.update(hidden=None),
+        "is now None or missing",
+    ),
+    "shorter_list": (
+        lambda job: {"episode": [np.zeros(2) for _ in range(3)]},
+        lambda job, state: state["episode"].clear(),
+        "episode.0 was built as an array",
+    ),
+    "wider_head": (
+        lambda job: {"head": nn.Linear(2, 1)},
+        lambda job, state: state.update(head=nn.Linear(2, 3)),
+        "head.weight was built as a tensor of float32 with shape [1, 2]",
+    ),
+    "cast_buffer": (
+        lambda job: {"meter": counting()},
+        lambda job, state: setattr(state["meter"], "count", torch.tensor(0.5)),
+        "meter.count was built as a tensor of int64",
+    ),
+    "more_weights": (
+        lambda job: {"optimizer": Adam([job.model[0].weight])},
+        lambda job, state: state.update(optimizer=job.optimizer),
+        "optimizer steps other weights than when the run began or resumed: model.0.bias.",
+    ),
+    "fewer_weights": (
+        nothing,
+        lambda job, state: state.update(optimizer=Adam([job.model[0].bias])),
+        "optimizer steps other weights than when the run began or resumed: model.0.weight.",
     ),
 }
 
@@ -198,6 +266,40 @@ def test_a_warning_comes_at_the_first_save_at_which_it_is_true(folder, said):
             assert len(said()) == 1 + (step == 5)
             if step == 4:
                 job.state["late"] = nn.ReLU()
+
+
+def test_a_change_that_keeps_every_name_is_said_at_the_next_save(folder, said):
+    job = Job()
+    job.state |= {"head": nn.Linear(1, 1), "decay": decaying(job, 1.0)}
+    with wdcp.Checkpointer(folder, job.state) as checkpoints:
+        for step in checkpoints.steps(7):
+            assert len(said()) == max(0, step - 4)
+            if step == 4:
+                job.state["head"].double()
+            if step == 5:
+                job.state["decay"] = decaying(job, 0.5)
+
+
+def test_changes_that_a_resume_can_follow_are_not_reported(folder, said):
+    def entries(job):
+        return {
+            "decay": decaying(job, 0.5),
+            "head": (head := nn.Linear(1, 1)),
+            "growing": SGD([head.weight]),
+            "view": job.model.state_dict(),
+            "pair": [torch.zeros(1)] * 2,
+        }
+
+    def change(job, state):
+        job.optimizer = state["optimizer"] = Adam(job.model.parameters())
+        state |= {"decay": decaying(job, 0.5), "view": job.model.state_dict()}
+        state["growing"].add_param_group({"params": [state["head"].bias]})
+        state["pair"] = [torch.ones(1)] * 2
+
+    for _ in range(2):
+        train(folder, entries, change)
+
+    assert said() == []
 
 
 def test_a_healthy_script_is_told_nothing(folder, said):
@@ -249,6 +351,16 @@ def test_a_key_is_left_to_a_module_that_has_its_own_loading(folder, said):
     assert said() == []
 
 
+def test_a_shape_is_left_to_a_module_that_is_lazy_or_has_its_own_loading(folder, said):
+    state = {"lazy": nn.LazyLinear(1), "own": Resizing()}
+    state["own"].register_buffer("bank", torch.ones(1))
+    with wdcp.Checkpointer(folder, state) as checkpoints:
+        for _ in checkpoints.steps(1):
+            state["own"].bank = state["lazy"](torch.ones(3, 2)).detach()
+
+    assert said() == []
+
+
 def test_state_dicts_are_fine_if_the_script_renews_and_loads_them(folder, said):
     job = Job()
     state = {"model": job.model.state_dict(), "optimizer": job.optimizer.state_dict()}
@@ -285,8 +397,6 @@ def life(folder, total, *, rate=0.1, length=8, decay=0.9, schedule="cosine", ski
     ("schedule", "change", "expected"),
     [
         (None, {"rate": 0.5}, ["optimizer.param_groups.0.lr is 0.1, not 0.5"]),
-        ("plateau", {"rate": 0.5}, ["optimizer.param_groups.0.lr is 0.01"]),
-        ("cosine", {"rate": 0.5}, ["base_lrs is [0.1], not [0.5]", "0.lr is", "initial_lr is 0.1"]),
         ("cosine", {"length": 20}, ["scheduler.T_max is 8, not 20", "args.more.length is 8"]),
         (None, {"decay": 0.5}, ["config.decay is 0.9, not 0.5"]),
     ],
@@ -304,6 +414,71 @@ def test_overridden_settings_are_named_until_the_advice_is_followed(
     assert [one for one in expected if one not in first] == []
     assert first.count("\n  ") == second.count("\n  ") == len(expected)
     assert len(said()) == 2
+
+
+@pytest.mark.parametrize(
+    ("schedule", "expected"),
+    [
+        ("plateau", ["optimizer.param_groups.0.lr is 0.01"]),
+        ("cosine", ["base_lrs is [0.1], not [0.5]", "0.lr is", "initial_lr is 0.1"]),
+    ],
+)
+def test_no_skip_is_offered_for_a_rate_that_a_scheduler_drives(folder, said, schedule, expected):
+    life(folder, 2, schedule=schedule)
+    life(folder, 3, schedule=schedule, rate=0.5)
+    life(folder, 4, schedule=schedule, rate=0.5, decay=0.5)
+    alone, with_another = said()
+
+    assert [one for one in expected if one not in alone] == []
+    assert alone.count("\n  ") == len(expected)
+    assert "skip=" not in alone
+    assert "docs/changing.md" in alone
+    assert with_another.endswith('skip=["config.decay"].')
+
+
+def configured(**config):
+    return lambda: {"config": copy.deepcopy(config)}
+
+
+def with_tensor_rate(rate):
+    return lambda: {
+        "model": (one := nn.Linear(1, 1)),
+        "sgd": SGD(one.parameters(), torch.tensor(rate)),
+    }
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "expected"),
+    [
+        (configured(clip=1.0), configured(clip=None), "config.clip is 1.0, not None"),
+        (configured(on=["q"]), configured(on=["q", "v"]), "config.on is ['q'], not ['q', 'v']"),
+        (configured(a=1), configured(a=1, new=2), "config.new is deleted, not 2"),
+        (configured(a=1), configured(a=1, new={"b": 2}), "config.new.b is deleted, not 2"),
+        (with_tensor_rate(0.01), with_tensor_rate(0.1), "0.lr is 0.01, not 0.1"),
+    ],
+)
+def test_each_kind_of_setting_is_named_until_it_is_skipped(folder, said, first, second, expected):
+    def run(build, total, skip=()):
+        with wdcp.Checkpointer(folder, build()) as checkpoints:
+            checkpoints.resume(skip)
+            checkpoints.save(total)
+
+    for total, build in enumerate([first, second, second], 1):
+        run(build, total)
+    run(second, 4, eval(said()[0].partition("skip=")[2][:-1]))
+    run(second, 5)
+
+    assert [expected in warning for warning in said()] == [True, True]
+
+
+def test_a_setting_is_told_from_a_value_that_differs_at_each_launch():
+    settings = {"lora_rank": 8, "warm_start": 100, "ema_start": 0.5, "max_time": 3600.0}
+    settings |= {"model_name": "small", "pad_token_id": 0}
+    others = {"local_rank": 1, "run_name": "a", "slurm_job_id": 7, "id": "a", "output_dir": "a"}
+    others |= {"train_start": 5123.40625, "start_time": 1700000000, "files": ["2024-01-02.log"]}
+    items = [Item(("config", name), value) for name, value in (settings | others).items()]
+
+    assert [*find(items)] == [f"config.{name}" for name in settings]
 
 
 def test_a_rate_that_the_script_sets_at_each_step_is_not_a_setting(folder, said):

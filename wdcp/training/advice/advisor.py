@@ -3,15 +3,22 @@
 import logging
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from wdcp.format.catalog import Catalog
-from wdcp.training.advice import checks
+from wdcp.training.advice import checks, settings
 from wdcp.training.advice import outline as outlines
 from wdcp.training.advice.outline import Outline, outline, walk
 from wdcp.training.save.flatten import Flattener
 
 logger = logging.getLogger("wdcp")
+
+
+class Built(NamedTuple):
+    """A state as the script has built it."""
+
+    outline: Outline
+    settings: dict[str, str]
 
 
 class Advisor:
@@ -35,14 +42,14 @@ class Advisor:
         self._state_dicts: dict[str, Any] = {}
         self._marks: dict[int, dict[str, Hashable]] = {}
 
-    def outline(self, state: Mapping[str, Any]) -> Outline | None:
+    def outline(self, state: Mapping[str, Any]) -> Built | None:
         """Describe the state as the script has built it, before a resume changes it."""
         with _never_failing():
-            return outline(walk(state)) if self._enabled else None
+            return Built(outline(state), settings.find(walk(state))) if self._enabled else None
         return None
 
     def after_resume(
-        self, state: Mapping[str, Any], built: Outline | None, recorded: dict[str, str], step: int
+        self, state: Mapping[str, Any], built: Built | None, recorded: dict[str, str], step: int
     ) -> None:
         """Warn of the settings that a resume has overridden, and choose those to record."""
         self._begin(state, built, step)
@@ -52,10 +59,11 @@ class Advisor:
         if self._built_settings is None:
             self._built_settings = built.settings
         with _never_failing():
-            wanted, loaded = self._built_settings, outlines.settings(walk(state))
-            if names := checks.overridden_settings(recorded, wanted, loaded):
-                self._warn_once(tuple(names), checks.describe_overridden(names, wanted, loaded))
-            self.settings = checks.settings_to_record(recorded, wanted, loaded)
+            wanted = self._built_settings
+            loaded = settings.find_loaded(walk(state), wanted)
+            if names := settings.overridden(recorded, wanted, loaded):
+                self._warn_once(tuple(names), settings.describe(names, wanted, loaded))
+            self.settings = settings.to_record(recorded, wanted, loaded)
 
     def check_save(self, state: Mapping[str, Any], flat: Flattener, step: int) -> None:
         if not (self._saves or self._built):  # The run has begun without a resume.
@@ -71,8 +79,8 @@ class Advisor:
             self._warned.add(subject)
             logger.warning("%s", message)
 
-    def _begin(self, state: Mapping[str, Any], built: Outline | None, step: int) -> None:
-        self._built, self._first_step, self._saves = built, step, 0
+    def _begin(self, state: Mapping[str, Any], built: Built | None, step: int) -> None:
+        self._built, self._first_step, self._saves = built.outline if built else None, step, 0
         with _never_failing():
             items = [item for item in walk(state) if not item.is_attribute] if built else []
             self._state_dicts = {
@@ -86,15 +94,12 @@ class Advisor:
     def _find(
         self, built: Outline, state: Mapping[str, Any], flat: Flattener, step: int
     ) -> checks.Warnings:
-        if not self.has_peeked:
-            yield from checks.changed_tensors(built, state)
         yield from checks.empty_state_dicts(flat, self._marks)
-        # The other checks walk the state. They run when its objects' classes or its tensors' names
-        # have changed, and at saves 1, 2, 4, 8 and so on for any change that keeps those.
-        before, self._layout = (
-            self._layout,
-            hash((*map(type, flat.objects.values()), *flat.sources)),
-        )
+        # The other checks walk the state. They run when its objects, or its tensors' names, shapes
+        # or dtypes have changed, and at saves 1, 2, 4, 8 and so on for any change that keeps those.
+        objects = ((key, type(value)) for key, value in flat.objects.items())
+        tensors = ((name, one.piece.dtype, one.piece.shape) for name, one in flat.sources.items())
+        before, self._layout = self._layout, hash((*objects, *tensors))
         if before == self._layout and self._saves.bit_count() > 1:
             return
         items = walk(state)
@@ -107,6 +112,9 @@ class Advisor:
         if not self.has_peeked:
             yield from checks.changed_objects(built, items, flat)
             yield from checks.changed_modules(built, items, flat)
+            yield from checks.changed_tensors(built, state, items, flat)
+            yield from checks.changed_optimizers(built, state)
+            yield from checks.changed_schedulers(built, items)
         yield from checks.unsaved_by_optimizers(items, flat)
 
 

@@ -3,7 +3,6 @@
 A check of the state yields a subject and a message, and each subject is warned of once.
 """
 
-import json
 import re
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
@@ -16,15 +15,13 @@ import numpy as np
 from wdcp.format import tree
 from wdcp.training.adapters.base import is_instance
 from wdcp.training.advice import outline
-from wdcp.training.advice.outline import Item, Outline, is_module, is_object, is_optimizer
+from wdcp.training.advice.outline import Item, Outline, Weight, is_module, is_object, is_optimizer
 from wdcp.training.save.flatten import Flattener
 
 Warnings = Iterator[tuple[Hashable, str]]
 
 _REFUSED = "A resume will refuse this checkpoint"
-_NAMES_SHOWN, _SETTINGS_SHOWN = 3, 12
-# A script that builds one of these is waiting for the saved value.
-_PLACEHOLDERS = ("None", "''")
+_NAMES_SHOWN = 3
 # Words that a framework or a script may add to the name of an evaluation's metric.
 _EVALUATION_WORDS = {"val", "valid", "validation", "eval", "test", "epoch"}
 
@@ -47,7 +44,7 @@ def unsaved_by_optimizers(items: Iterable[Item], flat: Flattener) -> Warnings:
             yield (
                 ("weights", item.name),
                 f"{item.name} steps weights that are not in the state ({len(missing)} of them, the "
-                f"first {outline.describe_tensor(missing[0])}), so a resume will undo their "
+                f"first {outline.describe(missing[0])}), so a resume will undo their "
                 "training. Put them, or their module, in the state.",
             )
 
@@ -119,7 +116,10 @@ def changed_modules(built: Outline, items: Iterable[Item], flat: Flattener) -> W
     for item in items:
         if item.name not in built.modules or not is_module(item.value):
             continue
-        (before, self_loading), now = built.modules[item.name], outline.module_keys(item.value)
+        (before, self_loading), now = (
+            built.modules[item.name],
+            set(outline.module_tensors(item.value)),
+        )
         saved = {name for name, _ in tree.tensors(flat.tree)} if now != before else set()
         # A module's own `state_dict` may rename its keys, so only what the save shows counts.
         changed = [key for key in now - before if f"{item.name}.{key}" in saved]
@@ -137,65 +137,70 @@ def changed_modules(built: Outline, items: Iterable[Item], flat: Flattener) -> W
             )
 
 
-def changed_tensors(built: Outline, state: Mapping[str, Any]) -> Warnings:
-    """Find tensors outside any object whose shape or dtype is not the one that was built."""
+def changed_tensors(
+    built: Outline, state: Mapping[str, Any], items: Iterable[Item], flat: Flattener
+) -> Warnings:
+    """Find what no longer fits the tensor that the script built, and that a resume copies into."""
+    modules = {
+        item.path: outline.module_tensors(item.value)
+        for item in items
+        if item.name in built.modules and is_module(item.value)
+    }
+    fitting: dict[tree.Path, Any] = {}
     for path, before in built.tensors.items():
-        value = reduce(_item_or_none, path, state)
-        if hasattr(value, "shape") and (now := outline.describe_tensor(value)) != before:
-            name = tree.dotted(path)
+        if in_module := tree.dotted(path[:-1]) in built.modules:
+            value = modules.get(path[:-1], {}).get(path[-1])
+            # Other checks find a lost key, and a module's `state_dict` may leave a tensor out.
+            if value is None or not flat.name_of(value):
+                continue
+        else:
+            value = reduce(_item_or_none, path, state)
+        name, holder = tree.dotted(path), re.sub(r"\d+", "", tree.dotted(path[:-1] or path))
+        if (now := outline.describe(value)) != before:
+            other_way = "gives its module a load hook" if in_module else "starts with None for it"
             yield (
-                ("shape", re.sub(r"\d+", "", name)),
+                ("shape", holder),
                 f"{name} was built as {before}, and is now {now}. {_REFUSED} unless the script "
-                "builds it like that before resuming, or puts None in its place.",
+                f"makes the same change before resuming, or {other_way}.",
+            )
+            continue
+        fitting[path], owner = value, built.ties.get(path)
+        if owner in fitting and outline.memory_of(fitting[owner]) != outline.memory_of(value):
+            yield (
+                ("tie", holder),
+                f"{name} shared its memory with {tree.dotted(owner)} when the run began or "
+                f"resumed, and no longer does. {_REFUSED} if their values differ. Build it as a "
+                "copy, with clone() or copy.deepcopy().",
             )
 
 
-def overridden_settings(
-    recorded: Mapping[str, str], built: Mapping[str, str], loaded: Mapping[str, str]
-) -> list[str]:
-    """Return the settings that the script has changed, and that a resume has changed back.
-
-    `recorded` is what the script built earlier in the run, `built` is what it has built now, and
-    `loaded` is what the state holds after the resume.
-    """
-    changed = [
-        name
-        for name, value in built.items()
-        if value not in (*_PLACEHOLDERS, recorded.get(name, value), loaded.get(name, value))
-    ]
-    # What training has moved is progress, and not a setting.
-    unmoved = {name for name in changed if loaded[name] == recorded[name]}
-    has_new_scheduler = any(built[name] == "0" for name in built if name.endswith(".last_epoch"))
-
-    def is_scheduled_from_old_rate(name: str) -> bool:
-        initial = name.removesuffix("lr") + "initial_lr"
-        is_rate = ".param_groups." in name and name.endswith(".lr")
-        return is_rate and (initial in unmoved if initial in built else has_new_scheduler)
-
-    return [name for name in changed if name in unmoved or is_scheduled_from_old_rate(name)]
+def changed_optimizers(built: Outline, state: Mapping[str, Any]) -> Warnings:
+    """Find optimizers that step other weights than they did. A resume can only add whole groups."""
+    for name, groups in outline.optimizer_groups(state).items():
+        if (before := built.groups.get(name)) is None:
+            continue
+        if changed := _absent(before, groups) + _absent(groups[: len(before)], before):
+            yield (
+                ("late", re.sub(r"\d+", "", name)),
+                f"{name} steps other weights than when the run began or resumed: "
+                f"{_some(changed)}. {_REFUSED} unless the script builds it like that before "
+                "resuming. To train more weights, use add_param_group(), which a resume repeats.",
+            )
 
 
-def settings_to_record(
-    recorded: Mapping[str, str], built: Mapping[str, str], loaded: Mapping[str, str]
-) -> dict[str, str]:
-    """Return the settings that the run goes on with: the script's, unless they were overridden."""
-    return {
-        name: value if loaded.get(name) == value else recorded.get(name, value)
-        for name, value in built.items()
-    }
-
-
-def describe_overridden(
-    names: list[str], built: Mapping[str, str], loaded: Mapping[str, str]
-) -> str:
-    lines = [f"{name} is {loaded[name]}, not {built[name]}" for name in names[:_SETTINGS_SHOWN]]
-    lines += [f"and {len(names) - len(lines)} more"] if len(names) > len(lines) else []
-    patterns = dict.fromkeys(re.sub(r"param_groups\.\d+", "param_groups.*", one) for one in names)
-    return (
-        "The script has changed some settings, but the resume has put the saved values back:"
-        + "".join(f"\n  {line}" for line in lines)
-        + f"\nTo use the script's values, resume with skip={json.dumps([*patterns])}."
-    )
+def changed_schedulers(built: Outline, items: Iterable[Item]) -> Warnings:
+    """Find schedulers that have been replaced by one that differs in what is not saved."""
+    for item in items:
+        if item.name not in built.schedulers or type(item.value) is not built.objects[item.name]:
+            continue
+        original, functions = built.schedulers[item.name]
+        if item.value is not original() and outline.functions_of(item.value) != functions:
+            yield (
+                ("functions", re.sub(r"\d+", "", item.name)),
+                f"The {type(item.value).__name__} at {item.name} has been replaced by one with "
+                "another function. Functions are not saved, so a resume will go on with the first "
+                "one. Build the new scheduler before resuming, or join the two in a SequentialLR.",
+            )
 
 
 def near_match(wanted: str, names: Iterable[str]) -> str | None:
@@ -223,6 +228,13 @@ def describe_missing_metric(wanted: str, names: Collection[str]) -> str:
         seen = f" The saved metrics are {_some(sorted(names), 12)}." if names else ""
         hint = f"Pass it to report() or save().{seen}"
     return f"No checkpoint has the keep_best metric {wanted!r}, so none is kept as the best. {hint}"
+
+
+def _absent(groups: list[list[Weight]], others: list[list[Weight]]) -> list[str]:
+    """Return the names of the weights in `groups` that are in none of the `others`."""
+    known = {mark for group in others for weight in group for mark in weight}
+    absent = (weight for group in groups for weight in group if known.isdisjoint(weight))
+    return [weight.name or "one that is not in the state" for weight in absent]
 
 
 def _item_or_none(container: Any, key: Any) -> Any:

@@ -1,9 +1,11 @@
 """Describing a live state by looking at it, without calling any `state_dict`."""
 
-import re
-from collections import Counter, deque
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+import weakref
+from collections import deque
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -11,27 +13,16 @@ import numpy as np
 
 from wdcp.format.tree import Path, dotted
 from wdcp.training import instances
+from wdcp.training.adapters import active_adapters
 from wdcp.training.adapters.base import is_instance
 from wdcp.training.adapters.wrappers import plain_key, unwrap
 from wdcp.training.loop.progress import change_mark
+from wdcp.training.parameters import Parameters
 from wdcp.training.save.flatten import is_stateful
 
 # A longer or deeper container holds data, and not the objects or settings that are looked for.
-_MAX_ITEMS, _MAX_DEPTH = 256, 8
-# The settings are stored with every save, so they are kept small.
-_MAX_SETTINGS, _MAX_SETTING_LENGTH = 512, 200
+MAX_ITEMS, _MAX_DEPTH = 256, 8
 _ATOMS = (bool, int, float, str, bytes, type(None))
-_NOT_SETTINGS = ("_last_lr", "params", "param_names")
-# A value with such a name differs at each launch, and is in the state so that the saved one wins.
-_PER_LAUNCH_NAME = re.compile(
-    r"(^|[._])(t0|time|timestamp|date|start|started|created|id|uuid|name|seed|pid|host|hostname"
-    r"|port|rank|device|dir|path|resume)(_at)?$",
-    re.IGNORECASE,
-)
-# So does text with a date, a time of day or a random id in it, and a value of `time.time()`.
-_PER_LAUNCH_VALUE = re.compile(
-    r"^'.*(20\d\d-?\d\d-?\d\d|\d\d:\d\d|[0-9a-f]{8})|^[12]\d{9}\.(?!0$)\d+$"
-)
 
 
 class Item(NamedTuple):
@@ -49,6 +40,14 @@ class Item(NamedTuple):
         return dotted(self.path)
 
 
+class Weight(NamedTuple):
+    """A weight that an optimizer steps. It stays the same one if it keeps either of these."""
+
+    id: int
+    # This is empty if the weight is not in the state.
+    name: str
+
+
 @dataclass(frozen=True)
 class Outline:
     """What a script builds, and so what it will offer to the next resume."""
@@ -59,27 +58,49 @@ class Outline:
     outermost: set[str]
     # The keys of each module, and the submodules whose own code decides what they can load.
     modules: dict[str, tuple[set[str], tuple[str, ...]]]
-    # The dtype and shape of each tensor that is in no object, and that a resume cannot resize.
+    # A description of each tensor that a resume copies into, and so cannot resize or replace.
     tensors: dict[Path, str]
-    settings: dict[str, str]
+    # For each of those that shares its memory with an earlier one, the path of that one.
+    ties: dict[Path, Path]
+    # The weights in each group of each optimizer.
+    groups: dict[str, list[list[Weight]]]
+    # Each scheduler, and a description of its functions, which its `state_dict` cannot hold.
+    schedulers: dict[str, tuple[weakref.ref[Any], list[Any]]]
 
 
-def outline(items: list[Item]) -> Outline:
+def outline(state: Mapping[str, Any]) -> Outline:
+    items = walk(state)
     objects = [item for item in items if is_object(item)]
+    modules = [item for item in objects if is_module(item.value) and not item.is_attribute]
+    self_loading = {item.name: _self_loading(item.value) for item in modules}
+    tensors = {
+        (*item.path, key): tensor
+        for item in modules
+        for key, tensor in module_tensors(item.value).items()
+        if not (key.startswith(self_loading[item.name]) or _is_lazy(tensor))
+    }
+    tensors |= {
+        item.path: item.value
+        for item in items
+        if not (item.is_attribute or item.is_field) and _has_fixed_shape(item.value)
+    }
+    first: dict[Hashable, Path] = {}
+    owners = {path: first.setdefault(memory_of(one), path) for path, one in tensors.items()}
     return Outline(
         objects={item.name: type(item.value) for item in objects},
         outermost={item.name for item in objects if not item.is_attribute},
         modules={
-            item.name: (module_keys(item.value), _self_loading(item.value))
+            item.name: (set(module_tensors(item.value)), self_loading[item.name])
+            for item in modules
+        },
+        tensors={path: describe(tensor) for path, tensor in tensors.items()},
+        ties={path: owner for path, owner in owners.items() if owner != path},
+        groups=optimizer_groups(state),
+        schedulers={
+            item.name: (weakref.ref(item.value), functions_of(item.value))
             for item in objects
-            if is_module(item.value) and not item.is_attribute
+            if is_instance(item.value, "torch.optim.lr_scheduler", "LRScheduler")
         },
-        tensors={
-            item.path: describe_tensor(item.value)
-            for item in items
-            if not (item.is_attribute or item.is_field) and _has_fixed_shape(item.value)
-        },
-        settings=settings(items),
     )
 
 
@@ -127,30 +148,60 @@ def state_dict_kind(value: Any) -> str | None:
     return "model" if value and "_metadata" in getattr(value, "__dict__", ()) else None
 
 
-def module_keys(module: Any) -> set[str]:
-    """Return the names of a module's parameters and persistent buffers."""
+def module_tensors(module: Any) -> dict[str, Any]:
+    """Return a module's parameters and persistent buffers, by their keys."""
     return {
-        plain_key(f"{prefix}.{name}".lstrip("."), module)
+        plain_key(f"{prefix}.{name}".lstrip("."), module): tensor
         for prefix, part in module.named_modules(remove_duplicate=False)
         for name, tensor in (*part._parameters.items(), *part._buffers.items())
         if tensor is not None and name not in part._non_persistent_buffers_set
     }
 
 
-def describe_tensor(value: Any) -> str:
-    return f"{str(value.dtype).removeprefix('torch.')} of shape {list(value.shape)}"
+def describe(value: Any) -> str:
+    """Describe a tensor or an array, or whatever has taken the place of one."""
+    is_array = isinstance(value, np.ndarray)
+    if not (is_array or is_instance(value, "torch", "Tensor")):
+        return "None or missing" if value is None else f"of type {type(value).__name__}"
+    kind, dtype = "an array" if is_array else "a tensor", str(value.dtype).removeprefix("torch.")
+    return f"{kind} of {dtype} with shape {list(value.shape)}"
 
 
-def settings(items: Iterable[Item]) -> dict[str, str]:
-    """Return the plain values that may be settings, as text, by their dotted names."""
-    found: dict[str, str] = {}
-    for item in items:
-        text = _as_setting(item) if len(found) < _MAX_SETTINGS else None
-        if not text or len(item.name + text) > _MAX_SETTING_LENGTH:
-            continue
-        if not (_PER_LAUNCH_NAME.search(item.name) or _PER_LAUNCH_VALUE.search(text)):
-            found[item.name] = text
-    return found
+def memory_of(tensor: Any) -> Hashable:
+    """Return a key that is equal for tied tensors."""
+    identities = (adapter.tensors.identity(tensor) for adapter in active_adapters().values())
+    return next(filter(None, identities), id(tensor))
+
+
+def optimizer_groups(state: Mapping[str, Any]) -> dict[str, list[list[Weight]]]:
+    live = Parameters(state)
+    return {
+        dotted(path): [
+            [Weight(id(one), min(live.names_of(one), default="")) for one in group["params"]]
+            for group in optimizer.param_groups
+        ]
+        for path, optimizer in live.optimizers.items()
+    }
+
+
+def functions_of(value: Any) -> list[Any]:
+    """Describe the functions that an object holds, by their code and the numbers bound to them."""
+    lists = (held if type(held) is list else [held] for held in _attributes(value).values())
+    return [_describe_function(one) for held in lists for one in held if callable(one)]
+
+
+def _describe_function(function: Any) -> Any:
+    bound: list[Any] = []
+    if isinstance(function, partial):
+        function, bound = function.func, [*function.args, *function.keywords.values()]
+    if not (code := getattr(function, "__code__", None)):
+        return type(function)
+    bound += function.__defaults__ or ()
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # The script has yet to assign this variable.
+            bound.append(cell.cell_contents)
+    plain = [one for one in bound if isinstance(one, _ATOMS)]
+    return code.co_code, code.co_consts, code.co_names, plain
 
 
 def attribute_marks(value: Any) -> dict[str, Hashable]:
@@ -158,7 +209,7 @@ def attribute_marks(value: Any) -> dict[str, Hashable]:
     parts = value.named_modules() if is_module(value) else [("", value)]
     return {
         f"{prefix}.{name}".lstrip("."): mark
-        for prefix, part in islice(parts, _MAX_ITEMS)
+        for prefix, part in islice(parts, MAX_ITEMS)
         for name, held in _attributes(part).items()
         if not name.endswith(("_hooks", "_with_kwargs", "_called")) and (mark := _mark(held))
     }
@@ -178,7 +229,10 @@ def _children(item: Item) -> Iterator[Item]:
             if _may_be_saved(value, name, held):
                 yield Item((*item.path, name), held, is_attribute=True)
         return
-    if state_dict_kind(value):
+    if kind := state_dict_kind(value):
+        # A model's may share memory with the model. The others have nothing to find.
+        for key, child in value.items() if kind == "model" else ():
+            yield item._replace(path=(*item.path, key), value=child)
         return
     if type(value).__module__ not in ("builtins", "collections"):
         if not (parts := instances.take_apart(value)):
@@ -194,7 +248,7 @@ def _children(item: Item) -> Iterator[Item]:
 
 def _may_hold_objects(container: Any) -> bool:
     values = container.values() if isinstance(container, dict) else container
-    return len(container) <= _MAX_ITEMS or hasattr(type(next(iter(values))), "state_dict")
+    return len(container) <= MAX_ITEMS or hasattr(type(next(iter(values))), "state_dict")
 
 
 def _attributes(value: Any) -> dict[str, Any]:
@@ -212,10 +266,11 @@ def _may_be_saved(owner: Any, name: str, value: Any) -> bool:
 
 
 def _self_loading(module: Any) -> tuple[str, ...]:
-    """Return the key prefixes of the submodules that have a load hook or method of their own."""
+    """Return the key prefixes of the submodules that load or save with code of their own."""
 
     def has_own_code(part: Any) -> bool:
-        methods = type(part)._load_from_state_dict, type(part).load_state_dict
+        kind = type(part)
+        methods = kind._load_from_state_dict, kind.load_state_dict, kind._save_to_state_dict
         overrides = any(not method.__module__.startswith("torch.nn.") for method in methods)
         return overrides or bool(part._load_state_dict_pre_hooks)
 
@@ -226,24 +281,11 @@ def _self_loading(module: Any) -> tuple[str, ...]:
     )
 
 
+def _is_lazy(value: Any) -> bool:
+    return is_instance(value, "torch.nn.parameter", "UninitializedTensorMixin")
+
+
 def _has_fixed_shape(value: Any) -> bool:
-    if is_instance(value, "torch.nn.parameter", "UninitializedTensorMixin"):
-        return False
-    is_array = isinstance(value, np.ndarray) and value.flags.writeable
-    return (is_array or is_instance(value, "torch", "Tensor")) and all(value.shape)
-
-
-def _as_setting(item: Item) -> str | None:
-    value, key = item.value, item.path[-1]
-    # A list is one setting, so its items are not.
-    if type(key) is not str or key in _NOT_SETTINGS:
-        return None
-    if value is None or type(value) is str:
-        # An object's text may be a secret that its `state_dict` leaves out.
-        return None if item.is_attribute else ascii(value)
-    if isinstance(value, int | float):
-        return repr(float(value) if isinstance(value, float) else value)
-    is_short = type(value) in (list, tuple, Counter) and 0 < len(value) <= 16
-    if is_short and all(isinstance(one, int | float) for one in value):
-        return repr([float(one) if isinstance(one, float) else one for one in value])
-    return None
+    if isinstance(value, np.ndarray):
+        return value.flags.writeable and not value.dtype.hasobject and all(value.shape)
+    return is_instance(value, "torch", "Tensor") and not _is_lazy(value) and all(value.shape)
