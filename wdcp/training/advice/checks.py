@@ -149,7 +149,7 @@ def changed_tensors(
     fitting: dict[tree.Path, Any] = {}
     for path, before in built.tensors.items():
         if in_module := tree.dotted(path[:-1]) in built.modules:
-            value = modules.get(path[:-1], {}).get(path[-1])
+            value = modules.get(path[:-1], {}).get(str(path[-1]))
             # Other checks find a lost key, and a module's `state_dict` may leave a tensor out.
             if value is None or not flat.name_of(value):
                 continue
