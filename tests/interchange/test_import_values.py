@@ -223,11 +223,12 @@ def test_an_optimizer_and_a_scheduler_that_were_saved_whole_train_on(flags, tmp_
 
 def test_what_a_pickle_does_not_describe_is_named_or_kept_with_allow_pickle(tmp_path, caplog):
     state = {"slotted": Slotted(0.1), "nested": Box((1,)), "number": Box(3)}
-    assert imported(state, tmp_path / "safe")["left_out"] == ["slotted", "nested"]
+    assert imported(state, tmp_path / "safe")["left_out"] == ["nested"]
     with wdcp.Checkpointer(tmp_path / "safe", live := {"number": Box(0)}) as checkpoints:
         checkpoints.resume()
-    assert live == {"number": 3}
-    assert "Box comes back as plain data" in caplog.text
+    assert repr(live["number"]) == "Box(item=3)"
+    assert live["slotted"] == Slotted(0.1)
+    assert "plain data" not in caplog.text
 
     imported(state, tmp_path / "trusted", "--allow-pickle")
     assert repr(wdcp.load(tmp_path / "trusted", allow_pickle=True)) == repr(state)

@@ -92,6 +92,8 @@ def rebuild(saved: Instance, kind: Any) -> Any:
     if isinstance(kind, enum.EnumType):
         return _member(kind, content)
     base: Any = _base(kind)
+    saved = _with_declared_fields(saved, kind)
+    content = saved.content
     if not base or (
         base in _CONTENT and not isinstance(content, dict if base is OrderedDict else base)
     ):
@@ -194,6 +196,24 @@ def find_class(name: str, live: Iterable[type]) -> type | None:
     qualname = name.partition(":")[2]
     found = [k for k in _all_classes() if k.__qualname__ == qualname and class_name(k) == name]
     return found[-1] if found else None  # A notebook may have defined it more than once.
+
+
+def _with_declared_fields(saved: Instance, kind: Any) -> Instance:
+    """Supply what a pickle leaves to the class, for an object that was imported from one.
+
+    It lists a slotted dataclass's fields without names, and unpacks a named tuple's only field.
+    """
+    content = saved.content
+    if len(getattr(kind, "_fields", ())) == 1 and not (
+        type(content) is tuple and len(content) == 1
+    ):
+        return Instance(saved.name, (content,), saved.attributes)
+    if _base(kind) is not object or content is None:
+        return saved
+    fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
+    if type(content) is not list or len(fields) != len(content):
+        raise ValueError("the class has other fields now")
+    return Instance(saved.name, None, {f.name: v for f, v in zip(fields, content, strict=True)})
 
 
 def _member(kind: Any, value: Any) -> Any:

@@ -152,6 +152,8 @@ def _build(call: Call, convert: Callable[[Any], Any]) -> Any:
     if name in _FROM_STATE:
         return _FROM_STATE[name](state, *args)
     if name not in _FROM_ARGUMENTS:
+        if type(state) is list and not (args or items or pairs):
+            return Instance(name, state, None)  # A frozen dataclass with slots lists its fields.
         content = pairs or items or _content(args, call.called)
         return _instance(name, content, _attributes(state))
     value = _FROM_ARGUMENTS[name](*args)
@@ -204,7 +206,7 @@ def _content(args: tuple[Any, ...], called: bool) -> Any:
     if called:
         return only
     # A subclass of one of these builtins is pickled just as a named tuple with one field is. If
-    # the class proves to be a named tuple, a resume warns, unless the value has one item too.
+    # the class proves to be a named tuple, a resume mends it, unless the value has one item too.
     if type(only) is tuple and len(only) == 1:
         raise ValueError("it may be a tuple, or a named tuple that holds one")
     return only if type(only) in (int, float, str, bytes, tuple) else args
