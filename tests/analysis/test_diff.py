@@ -27,6 +27,7 @@ def assert_measures(found, before, after):
 
 
 @pytest.mark.parametrize(("recipe", "block"), [("fp32", 1 << 27), ("bf16", 10_000)])
+@pytest.mark.slow
 def test_the_figures_are_those_of_the_live_tensors(on_disk, monkeypatch, recipe, block):
     monkeypatch.setattr(diff, "BLOCK_BYTES", block)
     training, saved = tiny(recipe), {}
@@ -158,6 +159,7 @@ def test_every_code_of_a_short_type_means_what_it_does_to_torch(dtype):
     np.testing.assert_array_equal(as_numbers(codes, dtype), expected)
 
 
+@pytest.mark.slow
 def test_no_command_needs_torch(folder, tmp_path, capfd):
     kinds = (torch.bfloat16, torch.float8_e4m3fn)
     values = ([1.0, 2.0], [math.nan, 2.5])

@@ -67,6 +67,7 @@ def test_averages_and_rounded_copies_cost_next_to_nothing(folder, recipe, least)
     assert delta_ratio(folder, run.state, run.step, settling=2) >= least
 
 
+@pytest.mark.slow
 def test_an_average_made_by_multiplying_and_adding_is_predicted(folder):
     run = Training("fp32", layers=1)
     averages = run.state["averages"] = [weight.detach().clone() for weight in run.trained]

@@ -48,6 +48,7 @@ def commit(client, run, name):
     return client.Commit(pb.CommitRequest(run=run, save=save))
 
 
+@pytest.mark.slow
 def test_every_call_refuses_a_run_name_that_leads_elsewhere(confined):
     client, outside = confined.client(), str(Path(confined.store).parent / "outside")
     names = ["", ".", "..", "../outside", "mine/../theirs", "mine//x", "mine/", outside]

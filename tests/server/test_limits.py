@@ -50,6 +50,7 @@ def endless_read(client, run):
     return client.Read(pb.ReadRequest(run=run, part=PART, ranges=ranges))
 
 
+@pytest.mark.slow
 def test_a_client_with_stuck_calls_gets_half_and_others_go_on(small):
     greedy = small.client()
     greedy.Upload(iter(upload(part(MIB), "read")))

@@ -128,6 +128,7 @@ print("trained to the end")
         ("breaks, and keeps the iterator", 143, [6]),
     ],
 )
+@pytest.mark.slow
 def test_sigterm_ends_a_single_process_as_interrupted(folder, loop, status, saved):
     result = subprocess.run([sys.executable, "-c", PREEMPTED, folder, loop], capture_output=True)
 

@@ -6,6 +6,8 @@ import pytest
 import wdcp
 from tests.helpers import assert_same, steps
 
+pytestmark = pytest.mark.slow
+
 # The last save is held back until the interpreter is on its way out.
 UNCLOSED = """
 import threading, time

@@ -2,6 +2,8 @@ import pytest
 
 from tests.helpers import steps
 
+pytestmark = pytest.mark.slow
+
 LOADER = """
 import torch
 from wdcp.repository.grpc import client as remote

@@ -12,6 +12,8 @@ from tests.helpers import assert_same, steps
 from wdcp.repository import retry
 from wdcp.repository.store_backed import StoreBackedRepository
 
+pytestmark = pytest.mark.slow
+
 PREAMBLE = """
 import threading
 from wdcp.repository import retry

@@ -15,6 +15,8 @@ from wdcp.repository.client import Run
 from wdcp.repository.retry import Retrier
 from wdcp.repository.stores.local import LocalStore
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def state():
@@ -36,7 +38,6 @@ def await_log(caplog, text):
         time.sleep(0.01)
 
 
-@pytest.mark.slow
 def test_a_server_killed_and_restarted_mid_run_costs_nothing(own_server, caplog):
     unbroken = tiny()
     losses = [unbroken.step() for _ in range(12)]
@@ -138,7 +139,6 @@ def test_a_listener_that_never_answers_is_an_error_and_not_a_new_run(state, sche
         listener.accept()[0].close()
 
 
-@pytest.mark.slow
 def test_slow_encoding_is_not_taken_for_an_outage():
     def compiling():
         time.sleep(2.5)
