@@ -51,7 +51,10 @@ def test_a_dropped_checkpointer_logs_its_failure_and_lets_signals_through(script
         os.symlink("nowhere", {on_disk.files!r} + "/parts")
         checkpoints.step_done()
         del checkpoints
-        input()
+        import time
+        # A signal that lands on another thread would not wake one long wait.
+        for _ in range(2000):
+            time.sleep(0.05)
     """
     running = script(source, on_disk.url)
     running.expect("The last save failed: Step 1 was not saved")
