@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from wdcp.codec.workers import Workers
 from wdcp.format.catalog import Checkpoint
 from wdcp.format.names import PARTS
-from wdcp.format.part import ChunkRef
+from wdcp.format.part import ChunkRef, Piece
 from wdcp.format.records import Hasher
 from wdcp.history import plan
 from wdcp.reader import decoder
@@ -105,16 +105,19 @@ class _Verifier:
         return set(filter(None, culprits)), sum(chain.nbytes for chain in batch)
 
     def _check_chain(self, chain: ChunkChain, payloads: Payloads) -> None:
-        state, culprit = chain.allocate(), None
+        state = chain.allocate()
+        culprits: dict[Piece, str | None] = {}
         for record in chain.records:
+            culprit = next(filter(None, map(culprits.get, record.old_pieces)), None)
             if not culprit and record not in payloads:
                 culprit = record.part
             if not culprit:
                 try:
-                    decoder.apply_checked(chain, record, payloads, state)
+                    decoder.apply_checked(record, payloads, state)
                 except DamagedPartError as error:
                     culprit = self._record_damage(error)
             self._verdicts[_key(record)] = culprit
+            culprits |= dict.fromkeys(record.pieces, culprit)
 
     def _record_damage(self, error: DamagedPartError) -> str:
         self.problems.setdefault(error.part, error.problem)

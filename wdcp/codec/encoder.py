@@ -1,18 +1,19 @@
 """Encoding a snapshot as the bytes of a part, which are streamed as they are made."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator, Set
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
 from wdcp.codec import chunks
 from wdcp.codec.calibration import predictions
-from wdcp.codec.choice import choose
+from wdcp.codec.choice import choose, whole
 from wdcp.codec.chunks import CHUNK_ELEMENTS
 from wdcp.codec.finite import is_finite
 from wdcp.codec.snapshot import Arrays, Snapshot
 from wdcp.codec.workers import Span, Workers, batches
 from wdcp.format.dtypes import Words
+from wdcp.format.limits import MAX_REPLAYED_PIECES
 from wdcp.format.part import (
     LENGTH,
     Bundle,
@@ -26,6 +27,7 @@ from wdcp.format.part import (
     Term,
     chunk_count,
     is_self_contained,
+    mark_regrouped,
 )
 from wdcp.format.records import Hasher, digest_of, seal
 
@@ -49,10 +51,47 @@ class Parent:
     step: int | None = None
     # How many deltas a restore of it replays.
     depth: int = 0
+    # The old words, by member, of bundles that are not in `arrays` because some members have none.
+    incomplete: dict[Pieces, dict[int, Words]] = field(default_factory=dict)
+    # For each bundle that was regrouped since the base, the pieces that a restore of it decodes.
+    replayed: dict[Pieces, frozenset[Piece]] = field(default_factory=dict)
 
     def without_values(self) -> Self:
         """Return a parent that only a base can follow."""
-        return replace(self, part=None, arrays={})
+        return replace(self, part=None, arrays={}, incomplete={}, replayed={})
+
+    def for_bundles(self, bundles: Iterable[Pieces], lost: Set[Piece]) -> Self:
+        """Return this parent with its values arranged as the next snapshot's bundles.
+
+        The `lost` pieces have been overwritten, so their old values cannot be used.
+        """
+        bundle_of = {piece: pieces for pieces in self.arrays for piece in pieces}
+        arrays, incomplete, replayed = {}, {}, dict(self.replayed)
+        for pieces in bundles:
+            if (same := self.arrays.get(pieces)) and lost.isdisjoint(pieces):
+                arrays[pieces] = same
+                continue
+            origins = {p: bundle_of[p] for p in pieces if p in bundle_of and p not in lost}
+            if not origins:
+                continue
+            if not same:
+                earlier = (self.replayed.get(origin, origin) for origin in origins.values())
+                replayed[pieces] = frozenset(pieces).union(*earlier)
+                if len(replayed[pieces]) > MAX_REPLAYED_PIECES:
+                    del replayed[pieces]  # A reader would refuse it, so it is stored whole.
+                    continue
+            words = {pieces.index(p): self.arrays[o].words[o.index(p)] for p, o in origins.items()}
+            if len(words) == len(pieces):
+                arrays[pieces] = replace(self.arrays[origins[pieces[0]]], words=[*words.values()])
+            else:
+                incomplete[pieces] = words
+        return replace(self, arrays=arrays, incomplete=incomplete, replayed=replayed)
+
+    def old_words(self, pieces: Pieces, new: list[Words]) -> list[Words] | None:
+        """Return a bundle's old words, or None. A member that has none gets its `new` words."""
+        if held := self.incomplete.get(pieces):
+            return [held.get(member, words) for member, words in enumerate(new)]
+        return self.arrays[pieces].words if pieces in self.arrays else None
 
 
 class _Encoded(NamedTuple):
@@ -122,12 +161,13 @@ class PartEncoder:
 
     def _encode(self, span: Span, known: dict[Pieces, list[ChunkRef]]) -> Iterator[_Encoded]:
         pieces, recipe = span.pieces, None
-        new, old = self.snapshot.bundles[pieces].words, self.parent.arrays.get(pieces)
+        new = self.snapshot.bundles[pieces].words
+        old = self.parent.old_words(pieces, new)
         before, changing = known.get(pieces), False
         for number in span.chunks:
             start, stop = number * CHUNK_ELEMENTS, (number + 1) * CHUNK_ELEMENTS
             words = chunks.cut(pieces, new, start, stop)
-            old_words = chunks.cut(pieces, old.words, start, stop) if old else words
+            old_words = chunks.cut(pieces, old, start, stop) if old else words
             # Whatever reads a chunk first waits for memory. Encoding can compute meanwhile and
             # hashing cannot, so encode first if the previous chunk had changed.
             encoded = chunks.encode(recipe, old_words, words) if recipe and changing else None
@@ -142,9 +182,11 @@ class PartEncoder:
                 rest = start, span.chunks.stop * CHUNK_ELEMENTS
                 recipe = choose(
                     self.predictions.get(pieces, ()),
-                    chunks.cut(pieces, old.words, *rest) if old else None,
+                    chunks.cut(pieces, old, *rest) if old else None,
                     chunks.cut(pieces, new, *rest),
                 )
+                if held := self.parent.incomplete.get(pieces):
+                    recipe = _whole_unless_held(recipe, held, words)
             data, known_finite = encoded or chunks.encode(recipe, old_words, words)
             self._check_finite(pieces, words, known_finite)
             yield _Encoded(pieces, number, recipe, digest, data)
@@ -179,7 +221,8 @@ class PartEncoder:
 
     def _append(self, batch: list[_Encoded]) -> bytes:
         for pieces, number, recipe, digest, data in batch:
-            self.written[pieces][number] = ChunkRef(self.name, recipe, self.size, len(data), digest)
+            ref = ChunkRef(pieces, self.name, recipe, self.size, len(data), digest)
+            self.written[pieces][number] = ref
             self.size += len(data)
         block = b"".join([one.data for one in batch])
         self._hasher.update(block)
@@ -193,7 +236,8 @@ class PartEncoder:
         def record(ref: ChunkRef) -> Chunk | None:
             if ref.part != self.name and self.parent.part:
                 return None
-            recipe = recipes.setdefault(ref.recipe, len(recipes))
+            stored = ref.recipe if ref.pieces in self.parent.chunks else mark_regrouped(ref.recipe)
+            recipe = recipes.setdefault(stored, len(recipes))
             source = sources.setdefault(ref.part, len(sources))
             return Chunk(recipe, source, ref.offset, ref.size, ref.digest)
 
@@ -216,3 +260,10 @@ class PartEncoder:
         )
         self.digest = digest_of(summary)
         return index + summary + LENGTH.pack(len(summary))
+
+
+def _whole_unless_held(recipe: Recipe, held: Collection[int], words: list[Words]) -> Recipe:
+    """Store whole the members that have no old value. Each term must have a single member."""
+    return tuple(
+        term if term.members[0] in held else whole(words, term.members)[0] for term in recipe
+    )

@@ -12,6 +12,8 @@ MAX_STATE_BYTES = 16 << 40
 # Chunk records differ in their offsets, so even those of a state of zeros compress under 60 times.
 MAX_CHUNK_RECORD_COMPRESSION = 256
 MAX_BUNDLE_PIECES = 8
+# The pieces of a bundle, and of all the earlier bundles that its old values come from.
+MAX_REPLAYED_PIECES = 16
 # How many of a checkpoint's non-finite tensors are recorded by name.
 MAX_NON_FINITE = 4
 MAX_METRICS = 256

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from itertools import pairwise
 from typing import Annotated, Any, NamedTuple
 
-from msgspec import Meta, Raw, Struct
+from msgspec import Meta, Raw, Struct, structs
 
 from wdcp.errors import DamagedError
 from wdcp.format import limits
@@ -61,11 +61,32 @@ class Term(Struct, frozen=True, array_like=True, gc=False, cache_hash=True):
 Recipe = tuple[Term, ...]
 RAW: Recipe = ()
 WHOLE = "whole"
+_REGROUPED = "regrouped-"
 
 
 def is_self_contained(recipe: Recipe) -> bool:
     """Whether a chunk with this recipe can be decoded without its previous value."""
     return all(term.predictor == WHOLE for term in recipe)
+
+
+def mark_regrouped(recipe: Recipe) -> Recipe:
+    """Return the recipe as it is stored for a bundle that the parent does not have.
+
+    Release 0.1 would report such a chunk as damaged. An unknown name makes it ask for an upgrade.
+    """
+    return tuple(
+        term
+        if term.predictor == WHOLE
+        else structs.replace(term, predictor=_REGROUPED + term.predictor)
+        for term in recipe
+    )
+
+
+def unmarked(recipe: Recipe) -> Recipe:
+    """Undo `mark_regrouped`."""
+    return tuple(
+        structs.replace(term, predictor=term.predictor.removeprefix(_REGROUPED)) for term in recipe
+    )
 
 
 class Chunk(Struct, frozen=True, array_like=True, gc=False):
@@ -79,13 +100,22 @@ class Chunk(Struct, frozen=True, array_like=True, gc=False):
 
 
 class ChunkRef(NamedTuple):
-    """A chunk's record, with its part and recipe looked up."""
+    """A chunk's record, with its bundle, part and recipe looked up."""
 
+    pieces: Pieces
     part: str
     recipe: Recipe
     offset: int
     size: int
     digest: bytes
+
+    @property
+    def old_pieces(self) -> list[Piece]:
+        """The pieces whose previous values are needed to decode the chunk."""
+        if self.recipe == RAW:
+            return []
+        whole = {term.members[0] for term in self.recipe if term.predictor == WHOLE}
+        return [piece for member, piece in enumerate(self.pieces) if member not in whole]
 
 
 Chunks = Annotated[list[Chunk | None], Meta(max_length=limits.MAX_CHUNKS)]

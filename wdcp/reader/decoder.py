@@ -10,19 +10,28 @@ from wdcp.codec import chunks
 from wdcp.codec.workers import batches
 from wdcp.errors import DamagedError
 from wdcp.format.dtypes import ITEM_BYTES, Words, word_type, words_per_element
+from wdcp.format.limits import MAX_REPLAYED_PIECES
 from wdcp.format.part import ChunkRef, Piece, Pieces, is_self_contained
-from wdcp.reader.parts import DamagedPartError, PartReader
+from wdcp.reader.parts import DamagedPartError, OpenPart, PartReader
 from wdcp.repository.interface import Range
 
 Read = Callable[[str, Sequence[Range]], bytes]
 Payloads = dict[ChunkRef, memoryview]
+# The words of one chunk, for each piece that its records decode.
+State = dict[Piece, Words]
 
 # It is cheaper to read through a gap this small than to make another request.
 _GAP_BYTES = 64 << 10
+# A batch ends once it takes this much memory to replay.
+_MAX_BATCH_BYTES = 32 << 20
 
 
 class ChunkChain(NamedTuple):
-    """Elements `start` to `stop` of a bundle, and the records to replay for them, oldest first."""
+    """Elements `start` to `stop` of a bundle, and the records to replay for them, oldest first.
+
+    The last record is this bundle's. An earlier one may be of another bundle, which held some of
+    the pieces before they were regrouped.
+    """
 
     pieces: Pieces
     start: int
@@ -37,8 +46,12 @@ class ChunkChain(NamedTuple):
     def nbytes(self) -> int:
         return (self.stop - self.start) * sum(ITEM_BYTES[piece.dtype] for piece in self.pieces)
 
-    def allocate(self) -> list[Words]:
-        return [allocate(piece, self.stop - self.start) for piece in self.pieces]
+    @property
+    def replayed_pieces(self) -> set[Piece]:
+        return {piece for record in self.records for piece in record.pieces}
+
+    def allocate(self) -> State:
+        return {piece: allocate(piece, self.stop - self.start) for piece in self.replayed_pieces}
 
 
 def allocate(piece: Piece, elements: int) -> Words:
@@ -51,34 +64,68 @@ def chunk_chains(
     """Yield the chain of every chunk of these bundles, in batches that suit one worker."""
     size = reader.open(part).index.chunk_elements
     for batch in batches(bundles, size):
-        yield [
+        yield from _within_memory(
             ChunkChain.of_chunk(pieces, number, size, records)
             for pieces, numbers in batch
             for number, records in zip(numbers, _trace(reader, part, pieces, numbers), strict=True)
-        ]
+        )
+
+
+def _within_memory(chains: Iterable[ChunkChain]) -> Iterator[list[ChunkChain]]:
+    """Split a batch if it has regrouped bundles whose earlier members take much memory."""
+    batch, nbytes = [], 0
+    for chain in chains:
+        batch.append(chain)
+        nbytes += (chain.stop - chain.start) * sum(
+            ITEM_BYTES[p.dtype] for p in chain.replayed_pieces
+        )
+        if nbytes >= _MAX_BATCH_BYTES:
+            yield batch
+            batch, nbytes = [], 0
+    if batch:
+        yield batch
 
 
 def _trace(reader: PartReader, name: str, pieces: Pieces, numbers: range) -> list[list[ChunkRef]]:
-    """Follow parent links to collect each chunk's records, back to a self-contained one."""
+    """Follow parent links to collect each chunk's records, back to self-contained ones."""
     found: list[list[ChunkRef]] = [[] for _ in numbers]
-    unfinished, part = list(range(len(numbers))), reader.open(name)
+    part, visited = reader.open(name), set(pieces)
+    # The bundles to look at in `part`, each with the positions in `numbers` that need it.
+    wanted = {pieces: set(range(len(numbers)))}
     while True:
-        records, remaining = part.records(pieces, numbers), []
-        for at in unfinished:
-            if record := records[at]:
-                found[at].insert(0, record)
-            if not (record and is_self_contained(record.recipe)):
-                remaining.append(at)
-        if not (unfinished := remaining):
-            return found
-        parent = reader.open(part.summary.parent) if part.summary.parent else None
-        if not (
-            parent
-            and pieces in parent.bundles
-            and parent.index.chunk_elements == part.index.chunk_elements
-        ):
-            raise DamagedPartError.of(part.summary.name, f"its parent lacks {pieces[0].name!r}")
-        part = parent
+        earlier: dict[Pieces, set[int]] = defaultdict(set)
+        for bundle, positions in wanted.items():
+            records = part.records(bundle, numbers)
+            for at in positions:
+                if record := records[at]:
+                    found[at].append(record)
+                for origin in _origins(reader, part, bundle, record):
+                    earlier[origin].add(at)
+        if not (earlier and part.summary.parent):
+            return [records[::-1] for records in found]
+        visited.update(*earlier)
+        if len(visited) > MAX_REPLAYED_PIECES:
+            problem = f"{pieces[0].name!r} depends on more than {MAX_REPLAYED_PIECES} pieces"
+            raise DamagedPartError.of(name, problem)
+        part, wanted = reader.open(part.summary.parent), earlier
+
+
+def _origins(
+    reader: PartReader, part: OpenPart, pieces: Pieces, record: ChunkRef | None
+) -> list[Pieces]:
+    """Return the parent's bundles that hold the old values which this chunk needs."""
+    if record and is_self_contained(record.recipe):
+        return []
+    parent = reader.open(part.summary.parent) if part.summary.parent else None
+    if not parent or parent.index.chunk_elements != part.index.chunk_elements:
+        raise part.parent_lacks(pieces[0])
+    if pieces in parent.bundles:
+        return [pieces]
+    if not record:
+        raise part.parent_lacks(pieces[0])
+    if missing := [piece for piece in record.old_pieces if piece not in parent.bundle_of]:
+        raise part.parent_lacks(missing[0])
+    return [parent.bundle_of[piece] for piece in record.old_pieces]
 
 
 def replayed(read: Read, batch: Sequence[ChunkChain]) -> list[list[Words]]:
@@ -94,20 +141,23 @@ def replayed(read: Read, batch: Sequence[ChunkChain]) -> list[list[Words]]:
         payloads = fetch(read, (record for record, _ in pending))
         for record, state in pending:
             _apply(record, payloads, state)
+    decoded = []
     for chain, state in zip(batch, states, strict=True):
-        if chunks.digest(state) != chain.records[-1].digest:
+        if not _matches(chain.records[-1], state):
             _replay_to_find_damage(read, chain, state)
-    return states
+        decoded.append([state[piece] for piece in chain.pieces])
+    return decoded
 
 
-def _replay_to_find_damage(read: Read, chain: ChunkChain, state: Sequence[Words]) -> None:
+def _replay_to_find_damage(read: Read, chain: ChunkChain, state: State) -> None:
     """Name the record from which on the chunk is wrong. A delta may overwrite earlier damage."""
-    culprit = None
+    culprits: dict[Piece, ChunkRef | None] = {}
     for record in chain.records:
         _apply(record, fetch(read, [record]), state)
-        culprit = None if chunks.digest(state) == record.digest else culprit or record
-    if culprit:
-        raise _wrong_bits(chain, culprit)
+        first = next(filter(None, map(culprits.get, record.old_pieces)), record)
+        culprits |= dict.fromkeys(record.pieces, None if _matches(record, state) else first)
+    if culprit := culprits[chain.pieces[0]]:
+        raise _wrong_bits(culprit)
 
 
 def from_cache(
@@ -168,21 +218,23 @@ def _coalesce(records: Sequence[ChunkRef]) -> tuple[list[Range], list[int]]:
     return ranges, positions
 
 
-def apply_checked(
-    chain: ChunkChain, record: ChunkRef, payloads: Payloads, state: Sequence[Words]
-) -> None:
+def apply_checked(record: ChunkRef, payloads: Payloads, state: State) -> None:
     _apply(record, payloads, state)
-    if chunks.digest(state) != record.digest:
-        raise _wrong_bits(chain, record)
+    if not _matches(record, state):
+        raise _wrong_bits(record)
 
 
-def _wrong_bits(chain: ChunkChain, record: ChunkRef) -> DamagedPartError:
-    name = chain.pieces[0].name
+def _matches(record: ChunkRef, state: State) -> bool:
+    return chunks.digest([state[piece] for piece in record.pieces]) == record.digest
+
+
+def _wrong_bits(record: ChunkRef) -> DamagedPartError:
+    name = record.pieces[0].name
     return DamagedPartError.of(record.part, f"a chunk of {name!r} decodes to the wrong bits")
 
 
-def _apply(record: ChunkRef, payloads: Payloads, state: Sequence[Words]) -> None:
+def _apply(record: ChunkRef, payloads: Payloads, state: State) -> None:
     try:
-        chunks.decode(record.recipe, payloads[record], state)
+        chunks.decode(record.recipe, payloads[record], [state[piece] for piece in record.pieces])
     except DamagedError as error:
         raise DamagedPartError.of(record.part, str(error)) from error

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from typing import Self
 
 from wdcp.codec.chunks import check_recipe
@@ -10,7 +10,16 @@ from wdcp.errors import DamagedError, ExpiredError
 from wdcp.format import tree
 from wdcp.format.catalog import Catalog, Checkpoint
 from wdcp.format.names import PARTS
-from wdcp.format.part import ChunkRef, Index, Pieces, Summary, read_index, read_summary
+from wdcp.format.part import (
+    ChunkRef,
+    Index,
+    Piece,
+    Pieces,
+    Summary,
+    read_index,
+    read_summary,
+    unmarked,
+)
 from wdcp.history import plan
 from wdcp.messages import shorten
 from wdcp.reader.leases import ReadLease
@@ -52,17 +61,28 @@ class OpenPart:
         self.bundle_numbers = {bundle.pieces: number for number, bundle in enumerate(index.bundles)}
         self.may_be_cached = True
 
+    @cached_property
+    def bundle_of(self) -> dict[Piece, Pieces]:
+        return {piece: pieces for pieces in self.bundles for piece in pieces}
+
     def records(self, pieces: Pieces, numbers: range) -> list[ChunkRef | None]:
         """Locate these chunks of a bundle. A chunk that is unchanged from the parent is None."""
-        files, recipes = (self.summary.name, *self.summary.sources), self.index.recipes
+        files = self.summary.name, *self.summary.sources
         chunks = self.bundles[pieces][numbers.start : numbers.stop]
+        used = {chunk.recipe for chunk in chunks if chunk}
+        recipes = {number: unmarked(self.index.recipes[number]) for number in used}
         with damage_in(self.summary.name):
-            for recipe in {chunk.recipe for chunk in chunks if chunk}:
-                check_recipe(recipes[recipe], pieces)
+            for recipe in recipes.values():
+                check_recipe(recipe, pieces)
         return [
-            ChunkRef(files[c.source], recipes[c.recipe], c.offset, c.size, c.digest) if c else None
+            ChunkRef(pieces, files[c.source], recipes[c.recipe], c.offset, c.size, c.digest)
+            if c
+            else None
             for c in chunks
         ]
+
+    def parent_lacks(self, piece: Piece) -> DamagedPartError:
+        return DamagedPartError.of(self.summary.name, f"its parent lacks {piece.name!r}")
 
 
 class PartReader:

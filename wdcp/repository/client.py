@@ -1,5 +1,6 @@
 """A client's handle on one run: a repository whose calls are retried and time out."""
 
+import logging
 import math
 import os
 import secrets
@@ -9,7 +10,14 @@ from contextlib import contextmanager, suppress
 from itertools import islice
 from typing import Protocol, Self, TypeVar, runtime_checkable
 
-from wdcp.errors import BaseRequiredError, NotARunError, StorageError, UsageError, WdcpError
+from wdcp.errors import (
+    BaseRequiredError,
+    NotARunError,
+    StorageError,
+    UsageError,
+    VersionError,
+    WdcpError,
+)
 from wdcp.format.catalog import Catalog
 from wdcp.format.names import SaveId
 from wdcp.history import plan
@@ -27,6 +35,8 @@ _FIRST_CONTACT_SECONDS = 10.0
 _QUICK_SEARCH_BATCHES = 4
 
 P = TypeVar("P", bound=Part)
+
+logger = logging.getLogger("wdcp")
 
 
 @runtime_checkable
@@ -116,7 +126,19 @@ class Run:
                 self._repository.upload(part.name, attempt.watch(part))
             return part
 
-        return self.retrier.call(send)
+        try:
+            return self.retrier.call(send)
+        except VersionError as error:
+            if not self._server:
+                raise
+            # A server that lacks a predictor can still store the part, if it need not decode it.
+            logger.warning(
+                "The server of %s cannot decode this wdcp's deltas, so it will store them without "
+                "checking or compacting them. Upgrade the server. It said: %s",
+                *(self.name, error),
+            )
+            self._server = None
+        return self.upload(make_part, compact=compact)
 
     def commit(self, change: Change, *, retry_for: float | None = None) -> Catalog:
         @self._naming_the_run()

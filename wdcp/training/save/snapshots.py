@@ -5,7 +5,6 @@ import threading
 import traceback
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from typing import Any
 
 from wdcp.codec.encoder import Parent
@@ -79,12 +78,8 @@ class SnapshotPool:
         self._previous, self._frozen = buffers, frozen
         snapshot = Snapshot(flat.tree, bundle(flat, buffers, self._moving, unchanged))
         # A frozen tensor was copied over its old value, so the parent no longer holds that.
-        intact = {
-            pieces: parent.arrays[pieces]
-            for pieces in snapshot.bundles
-            if pieces in parent.arrays and frozen.keys().isdisjoint(pieces)
-        }
-        return snapshot, replace(parent, arrays=intact), DeferredCopy(later) if later else None
+        parent = parent.for_bundles(snapshot.bundles, lost=frozen.keys())
+        return snapshot, parent, DeferredCopy(later) if later else None
 
     def set_parent(self, parent: Parent, changed: Iterable[Piece] = ()) -> None:
         """Record the run's newest checkpoint, and the pieces that changed in it."""

@@ -177,6 +177,8 @@ class Writer:
         compacted = job.is_base and part.parent_name
         chunks = _without_locations(part) if compacted else part.chunks
         next_parent = replace(committed, chunks=chunks, part=part.name, arrays=job.snapshot.bundles)
+        if committed.depth:
+            next_parent = replace(next_parent, replayed=part.parent.replayed)
         return next_parent, part, stored_bytes
 
     def _upload(self, save: SaveId, job: SaveJob, parent: Parent) -> PartEncoder:
