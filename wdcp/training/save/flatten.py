@@ -4,6 +4,7 @@ import math
 import pickle
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -21,11 +22,17 @@ from wdcp.training.instances import Instance
 
 RANDOM_NAME = "wdcp.random"
 
+# A save looks up each piece in many dicts that the previous save filled. That is faster with the
+# same object than with an equal one.
+_shared_piece = lru_cache(maxsize=1 << 14)(Piece)
+
 
 def is_stateful(value: object) -> bool:
     """Return whether a value is an object with `state_dict` and `load_state_dict`."""
-    return not isinstance(value, type) and all(
-        callable(getattr(value, method, None)) for method in ("state_dict", "load_state_dict")
+    return (
+        not isinstance(value, type)
+        and callable(getattr(value, "state_dict", None))
+        and callable(getattr(value, "load_state_dict", None))
     )
 
 
@@ -115,11 +122,11 @@ class Flattener:
                 raise unstorable(path, "empty, but with sides too long to store", "Reshape it.")
         elif (first := self._by_identity.setdefault(identity, name)) != name:
             return self._tensor_node(first, name)
-        if value.ndim > limits.MAX_DIMENSIONS:
+        piece = _shared_piece(name, dtype, tuple(value.shape))
+        if len(piece.shape) > limits.MAX_DIMENSIONS:
             raise unstorable(path, f"of over {limits.MAX_DIMENSIONS} dimensions", "Reshape it.")
         # Holding the value also keeps its address and id from being reused.
-        piece = Piece(name, dtype, tuple(value.shape))
-        self.sources[name] = Source(piece, value, adapter, frozen, trainable, origin=value)
+        self.sources[name] = Source(piece, value, adapter, frozen, trainable, value)
         self._by_id[id(value)] = name
         return self._tensor_node(name)
 
@@ -181,8 +188,9 @@ class Flattener:
         return [INSTANCE, parts.name, *nodes]
 
     def _tensor_node(self, *names: str) -> Node:
-        self._tensor_nodes.append([tree.TENSOR, *names])
-        return self._tensor_nodes[-1]
+        node = [tree.TENSOR, *names]
+        self._tensor_nodes.append(node)
+        return node
 
     def _new_name(self, path: Path) -> str:
         name = tree.dotted(path)
