@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 
 from wdcp.codec.chunks import estimate
-from wdcp.codec.predictors import PREDICTORS, plain
+from wdcp.codec.predictors import plain, predictor_of
 from wdcp.format.dtypes import Words
 from wdcp.format.part import RAW, Recipe, Term
 
@@ -54,8 +54,13 @@ def _difference(members: tuple[int, ...]) -> Recipe:
     return tuple(plain.DIFFERENCE.term((), [member]) for member in members)
 
 
+def plain_cost(sample: Sample, members: Sequence[int]) -> float:
+    """Estimate the bytes that these members take without a prediction."""
+    return sample.cost(_difference(tuple(members)))
+
+
 def written_by(term: Term) -> tuple[int, ...]:
-    return term.members[: len(term.members) - PREDICTORS[term.predictor].reads]
+    return term.members[: len(term.members) - predictor_of(term).reads]
 
 
 def choose(predicted: Sequence[Term], old: Sequence[Words] | None, new: Sequence[Words]) -> Recipe:
@@ -66,12 +71,14 @@ def choose(predicted: Sequence[Term], old: Sequence[Words] | None, new: Sequence
         return whole(new, range(len(new)))
     sample = Sample.take(old, new, min(max(new[0].size >> 10, 96), 512))
     recipe: Recipe = ()
-    first = 0
-    while first < len(new):
-        candidates = [term for term in predicted if term.members[0] == first]
-        members = written_by(candidates[0]) if candidates else (first,)
-        recipe += _cheapest(sample, members, candidates, new)
-        first += len(members)
+    left = set(range(len(new)))
+    # The weight is member 0, and so is decoded before the terms that read it.
+    while left:
+        offered = [term for term in predicted if term.members[0] == min(left)]
+        members = written_by(offered[0]) if offered else (min(left),)
+        rivals = [term for term in offered if written_by(term) == members]
+        recipe += _cheapest(sample, members, rivals, new)
+        left -= set(members)
     return recipe
 
 

@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wdcp.codec.packing import Packer
-from wdcp.codec.predictors import PREDICTORS
+from wdcp.codec.predictors import predictor_of
 from wdcp.codec.predictors.base import Predictor
 from wdcp.codec.streams import entropy
-from wdcp.errors import DamagedError, VersionError
+from wdcp.errors import DamagedError
 from wdcp.format.dtypes import Words, words_per_element
 from wdcp.format.part import RAW, Pieces, Recipe, Term
 from wdcp.format.records import BytesLike, Hasher
@@ -56,6 +56,12 @@ def estimate(recipe: Recipe, old: Sequence[Words], new: Sequence[Words]) -> floa
     return bits / 8
 
 
+def stream_costs(term: Term, old: Sequence[Words], new: Sequence[Words]) -> NDArray[np.float64]:
+    """Estimate the bytes of each of a term's streams."""
+    packer, streams, count, _ = _predict(term, old, new)
+    return np.array([entropy(packer.streams[at : at + 1], count) / 8 for at in range(streams)])
+
+
 def decode(recipe: Recipe, data: BytesLike, state: Sequence[Words]) -> None:
     """Update `state` in place from the chunk's previous value. Call `check_recipe` first."""
     data, at = memoryview(data), 0
@@ -76,11 +82,7 @@ def decode(recipe: Recipe, data: BytesLike, state: Sequence[Words]) -> None:
 def check_recipe(recipe: Recipe, pieces: Pieces) -> None:
     """Check that a stored recipe fits its pieces, because the kernels do not check bounds."""
     for term in recipe:
-        if not (predictor := PREDICTORS.get(term.predictor)):
-            raise VersionError(
-                f"This checkpoint uses the predictor {term.predictor!r}, which this wdcp lacks. "
-                "Upgrade wdcp."
-            )
+        predictor = predictor_of(term)
         if not (
             len(term.constants) == 4 * predictor.constants
             and len(set(term.members)) == len(term.members) == len(predictor.dtypes)
@@ -105,7 +107,7 @@ def _predict(
 
 @lru_cache(maxsize=1024)
 def _prepare(term: Term) -> tuple[Predictor, NDArray[np.float32]]:
-    return PREDICTORS[term.predictor], np.frombuffer(term.constants, np.float32).copy()
+    return predictor_of(term), np.frombuffer(term.constants, np.float32).copy()
 
 
 def _packer(count: int) -> Packer:

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
 from wdcp.codec import chunks
-from wdcp.codec.calibration import predictions
 from wdcp.codec.choice import choose, whole
 from wdcp.codec.chunks import CHUNK_ELEMENTS
 from wdcp.codec.finite import is_finite
+from wdcp.codec.search import Predictions, Search
 from wdcp.codec.snapshot import Arrays, Snapshot
 from wdcp.codec.workers import Span, Workers, batches
 from wdcp.format.dtypes import Words
@@ -24,7 +24,6 @@ from wdcp.format.part import (
     Pieces,
     Recipe,
     Summary,
-    Term,
     chunk_count,
     is_self_contained,
     mark_regrouped,
@@ -105,22 +104,29 @@ class _Encoded(NamedTuple):
 class PartEncoder:
     """Iterate it to get the part's bytes. After that, `chunks` is the next `Parent.chunks`."""
 
-    def __init__(self, name: str, snapshot: Snapshot, parent: Parent, workers: Workers) -> None:
+    def __init__(
+        self,
+        name: str,
+        snapshot: Snapshot,
+        parent: Parent,
+        workers: Workers,
+        search: Search | None = None,
+    ) -> None:
         self.name, self.parent_name, self.state_bytes = name, parent.part, snapshot.nbytes
         self.chunks: dict[Pieces, list[ChunkRef]] = {}
         # The predictors that may fit each bundle, and the chunks that were written, by number.
-        self.predictions: dict[Pieces, list[Term]] = {}
+        self.predictions = Predictions()
         self.written: dict[Pieces, dict[int, ChunkRef]] = defaultdict(dict)
         # Those of the checked pieces that hold NaN or infinity.
         self.non_finite: set[Piece] = set()
         self.size, self.digest = 0, b""
         self.snapshot, self.parent, self._workers = snapshot, parent, workers
-        self._hasher = Hasher()
+        self._search, self._hasher = search or Search(), Hasher()
 
     def __iter__(self) -> Iterator[bytes]:
         bundles, parent = self.snapshot.bundles, self.parent
         self.predictions = self._workers.run(
-            lambda old: predictions(old, bundles), self.parent.arrays
+            lambda old: self._search.predict(old, bundles), self.parent.arrays
         )
         to_read = [
             pieces
@@ -181,7 +187,7 @@ class PartEncoder:
             if recipe is None:
                 rest = start, span.chunks.stop * CHUNK_ELEMENTS
                 recipe = choose(
-                    self.predictions.get(pieces, ()),
+                    self.predictions.terms.get(pieces, ()),
                     chunks.cut(pieces, old, *rest) if old else None,
                     chunks.cut(pieces, new, *rest),
                 )

@@ -16,9 +16,9 @@ import numpy as np
 from wdcp.codec import chunks
 from wdcp.codec.choice import Sample
 from wdcp.codec.chunks import CHUNK_ELEMENTS
+from wdcp.codec.hints import Hints
 from wdcp.codec.jit import Array, f32, kernel, word_bytes
 from wdcp.codec.predictors import grid
-from wdcp.codec.predictors.adam import AdamUpdate
 from wdcp.codec.predictors.base import Floats
 from wdcp.codec.snapshot import Arrays, Snapshot
 from wdcp.codec.workers import Span, Workers, batches
@@ -48,14 +48,15 @@ class _Bundle:
     new: Arrays
 
     @property
-    def adam(self) -> AdamUpdate | None:
+    def adam(self) -> Hints | None:
         alike = len({piece.dtype for piece in self.pieces[:3]}) == 1
-        return self.new.update if alike and isinstance(self.new.update, AdamUpdate) else None
+        hints = self.new.hints
+        return hints if alike and hints and hints.keys[:2] == ("exp_avg", "exp_avg_sq") else None
 
     @property
     def measured(self) -> list[int]:
         """The members with a bound relative to their own change: the weight and SGD's momentum."""
-        has_momentum = self.new.update and not isinstance(self.new.update, AdamUpdate)
+        has_momentum = self.new.hints and self.new.hints.keys == ("momentum_buffer",)
         return [0, 1] if has_momentum and self.pieces[1].dtype in grid.GRID else [0]
 
     def cut(self, numbers: range) -> tuple[list[Words], list[Words]]:
@@ -97,8 +98,8 @@ def quantise(
 
 def _is_training(old: Arrays, new: Arrays) -> bool:
     """Whether a weight is being trained. A GAN's may be frozen right now, yet have been stepped."""
-    before, after = old.update, new.update
-    if isinstance(before, AdamUpdate) and isinstance(after, AdamUpdate):
+    before, after = old.hints, new.hints
+    if before and after:
         return new.trained or before.step != after.step
     return new.trained
 
@@ -150,7 +151,7 @@ def _grids(bundle: _Bundle, moves: Sequence[float], tolerance: float) -> list[_G
     return grids
 
 
-def _adam_grid(bundle: _Bundle, adam: AdamUpdate, p_bound: float, tolerance: float) -> _Grid:
+def _adam_grid(bundle: _Bundle, adam: Hints, p_bound: float, tolerance: float) -> _Grid:
     # Training is most sensitive to errors in the first moment, and least to those in the second.
     m_bound, v_share = tolerance / 2, min(2 * tolerance, 1)
     dtype, v_bound = bundle.pieces[0].dtype, 1 + v_share
@@ -163,7 +164,7 @@ def _adam_grid(bundle: _Bundle, adam: AdamUpdate, p_bound: float, tolerance: flo
         return _Grid(term, partial(grid.snap_adam, c=_constants(term), bounds=bounds))
 
     with np.errstate(all="ignore"):
-        eps = max(adam.eps, 1e-30)
+        eps = max(adam.eps or 1e-8, 1e-30)
         p0, m0, v0, p1, m1, v1 = (as_numbers(words, dtype) for words in sample.old + sample.new)
         root = np.sqrt(v1) + eps
         constants = grid.Constants(

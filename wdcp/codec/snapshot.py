@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from wdcp.codec.predictors.base import Update
+from wdcp.codec.hints import Hints
 from wdcp.format.dtypes import Words
 from wdcp.format.part import Pieces, Term
 
@@ -12,11 +12,11 @@ from wdcp.format.part import Pieces, Term
 class Arrays:
     """The words of a bundle's pieces.
 
-    With an update, they are a weight, its moments, and then any tensors derived from the weight.
+    With hints, they are a weight, its optimizer state, and any tensors derived from the weight.
     """
 
     words: list[Words]
-    update: Update | None = None
+    hints: Hints | None = None
     # The words are trusted to be what the last save held, so the encoder does not read them.
     unchanged: bool = False
     # The first piece is a weight that an optimizer trains.

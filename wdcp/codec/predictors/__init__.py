@@ -1,6 +1,9 @@
-"""The table of all predictors by name. Each family has its own module."""
+"""The table of all predictors by name. The formula is not in it, since each term has its own."""
 
-from wdcp.codec.predictors import adam, derived, grid, plain, sgd
+from wdcp.codec.predictors import adam, derived, formula, grid, plain, sgd
+from wdcp.codec.predictors.base import Predictor
+from wdcp.errors import VersionError
+from wdcp.format.part import Term
 
 PREDICTORS = {
     predictor.name: predictor
@@ -18,3 +21,14 @@ PREDICTORS = {
         *grid.ADAM_GRID.values(),
     )
 }
+
+
+def predictor_of(term: Term) -> Predictor:
+    if term.predictor == formula.NAME:
+        return formula.predictor(term.constants)
+    if term.predictor not in PREDICTORS:
+        raise VersionError(
+            f"This checkpoint uses the predictor {term.predictor!r}, which this wdcp lacks. "
+            "Upgrade wdcp."
+        )
+    return PREDICTORS[term.predictor]

@@ -5,9 +5,7 @@ that moment. `ADAM_SHORT` stores the gradient instead, which is smaller when it 
 ("short") float times a scale, as it is under autocast.
 """
 
-import math
-from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 
@@ -29,7 +27,7 @@ from wdcp.codec.jit import (
     u32,
     widened,
 )
-from wdcp.codec.predictors.base import Floats, Predictor, Shortness
+from wdcp.codec.predictors.base import Predictor
 from wdcp.codec.predictors.gradient import (
     gradient_from_word,
     gradient_to_word,
@@ -38,7 +36,6 @@ from wdcp.codec.predictors.gradient import (
     shortened,
     with_decay,
 )
-from wdcp.format.part import Term
 
 
 class Constants(NamedTuple):
@@ -214,53 +211,3 @@ ADAM_SHORT = Predictor("adam-short", _encode_short, _decode_short, _FLOAT32, 4, 
 ADAM_BFLOAT16 = Predictor(
     "adam-bfloat16", _encode_bfloat16, _decode_bfloat16, ("bfloat16",) * 3, 3, _CONSTANTS
 )
-
-
-@dataclass(frozen=True, slots=True)
-class AdamUpdate:
-    optimizer: int
-    step: float
-    lr: float
-    beta1: float
-    beta2: float
-    eps: float
-    weight_decay: float
-    decoupled: bool
-    fused: bool
-
-    @property
-    def l2(self) -> float:
-        return 0.0 if self.decoupled else self.weight_decay
-
-    def may_follow(self, before: Self) -> bool:
-        return self.step == before.step + 1
-
-    def term(self, used: Self, dtype: str, short: Shortness | None) -> Term | None:
-        if dtype == "float32":
-            return (ADAM_SHORT if short else ADAM).term(self._constants(used, short or Shortness()))
-        if dtype == "bfloat16" and not short:
-            return ADAM_BFLOAT16.term(self._constants(used, Shortness()))
-        return None
-
-    def gradients(self, weights: Floats, old_moments: Floats, new_moments: Floats) -> Floats:
-        moved = (new_moments - old_moments) / np.float32(1 - self.beta1)
-        return old_moments + moved - self.l2 * weights
-
-    def _constants(self, used: Self, short: Shortness) -> Constants:
-        # With NumPy floats, absurd settings give infinities and NaN instead of raising.
-        with np.errstate(all="ignore"):
-            beta1, beta2, lr = np.array([used.beta1, used.beta2, used.lr], np.float64)
-            root_bias = np.sqrt(1 - beta2**self.step)
-            return Constants(
-                rate1=1 - beta1,
-                beta2=beta2,
-                rate2=1 - beta2,
-                shrink=1 - lr * used.weight_decay if used.decoupled else 1,
-                step_size=-lr / (1 - beta1**self.step),
-                root_bias=root_bias,
-                eps=used.eps,
-                headroom=4 - round(math.log2(root_bias)) if 0 < root_bias <= 1 else 4,
-                l2=used.l2,
-                fused=used.fused,
-                **short._asdict(),
-            )

@@ -1,8 +1,8 @@
-"""The interfaces that every predictor and every supported optimizer implements."""
+"""The interface that every predictor implements."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -43,20 +43,3 @@ class Shortness(NamedTuple):
 
     scale: float = 1.0
     mantissa_bits: int = 23
-
-
-class Update(Hashable, Protocol):
-    """An optimizer's settings for one weight, at the time of a save."""
-
-    @property
-    def optimizer(self) -> int:
-        """An id that is shared by all weights whose gradients were clipped together."""
-
-    def may_follow(self, before: Self) -> bool:
-        """Return False if this is known not to be exactly one step after `before`."""
-
-    def term(self, used: Self, dtype: str, short: Shortness | None) -> Term | None:
-        """Build the term that predicts the last step, assuming it had the settings of `used`."""
-
-    def gradients(self, weights: Floats, old_moments: Floats, new_moments: Floats) -> Floats:
-        """Recover the gradients of a step with these settings from the change in its moments."""

@@ -3,8 +3,7 @@
 As with Adam, `SGD` stores the new momentum, and `SGD_SHORT` stores a short gradient instead.
 """
 
-from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 from wdcp.codec.finite import all_finite, keep_largest
 from wdcp.codec.jit import (
@@ -21,7 +20,7 @@ from wdcp.codec.jit import (
     scalar,
     u32,
 )
-from wdcp.codec.predictors.base import Floats, Predictor, Shortness
+from wdcp.codec.predictors.base import Predictor
 from wdcp.codec.predictors.gradient import (
     gradient_from_word,
     gradient_to_word,
@@ -30,7 +29,6 @@ from wdcp.codec.predictors.gradient import (
     shortened,
     with_decay,
 )
-from wdcp.format.part import Term
 
 
 class Constants(NamedTuple):
@@ -130,24 +128,3 @@ def _decode_short(ps: Array, ms: Array, c: Array, streams: Array) -> None:
 _FLOAT32, _CONSTANTS = ("float32",) * 2, len(Constants._fields)
 SGD = Predictor("sgd", _encode, _decode, _FLOAT32, 2, _CONSTANTS)
 SGD_SHORT = Predictor("sgd-short", _encode_short, _decode_short, _FLOAT32, 3, _CONSTANTS)
-
-
-@dataclass(frozen=True, slots=True)
-class SgdUpdate:
-    optimizer: int
-    lr: float
-    momentum: float
-    dampening: float
-    weight_decay: float
-    nesterov: bool
-
-    def may_follow(self, before: Self) -> bool:
-        return True  # SGD does not count its steps.
-
-    def term(self, used: Self, dtype: str, short: Shortness | None) -> Term:
-        settings = used.momentum, 1 - used.dampening, -used.lr, used.nesterov, used.weight_decay
-        return (SGD_SHORT if short else SGD).term(Constants(*settings, *(short or Shortness())))
-
-    def gradients(self, weights: Floats, old_moments: Floats, new_moments: Floats) -> Floats:
-        added: Floats = new_moments - f32(self.momentum) * old_moments
-        return added / (1 - self.dampening) - self.weight_decay * weights

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from wdcp.codec.predictors.base import Update
+from wdcp.codec.hints import Hints
 from wdcp.errors import UnstorableError
 from wdcp.format.dtypes import Words
 from wdcp.format.part import Box, Piece
@@ -70,17 +70,19 @@ class OptimizerSpec(NamedTuple):
     kind: str
     # None if the weight is not in the state.
     weight: str | None
-    moments: tuple[str, ...]
-    others: tuple[str, ...]
+    # The optimizer's tensors for this weight, by their keys in its state, but for the counter.
+    state: Mapping[str, str]
+    # The tensor that counts the steps. Its value is read from the snapshot, not from the device.
     counter: str | None
     # False if the optimizer shows no sign of ever having stepped the weight.
     active: bool
-    # If the codec can predict the weight and its moments: the update, given the counter's value.
-    update: Callable[[float], Update] | None
+    hints: Hints
+    # Every step calls the hooks of `before_each_step`. One that is replayed from a graph does not.
+    hooked: bool = True
 
     @property
     def names(self) -> tuple[str, ...]:
-        return (*([self.weight] if self.weight else ()), *self.moments, *self.others)
+        return (*([self.weight] if self.weight else ()), *self.state.values())
 
 
 class SavedObject(NamedTuple):

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 
-from wdcp.codec.predictors.base import Update
+from wdcp.codec.hints import Hints, as_number
 from wdcp.codec.snapshot import Arrays
 from wdcp.format.limits import MAX_BUNDLE_PIECES
 from wdcp.format.part import Piece, Pieces
@@ -17,14 +17,14 @@ def bundle(
     moving: Collection[Piece],
     unchanged: Collection[Piece],
 ) -> dict[Pieces, Arrays]:
-    """Bundle each weight with its moments and derived tensors, and every other tensor alone.
+    """Bundle each weight with its optimizer state and derived tensors. Other tensors go alone.
 
     `moving` are the pieces that have been seen to change, and `unchanged` those that were not
     copied because they are trusted to be as they were.
     """
     sources, specs = flat.sources, flat.optimizer_specs
-    updates = _updates(flat, buffers)
-    weights = {pieces[0] for pieces in updates}
+    hinted = _with_their_state(flat, buffers)
+    weights = {pieces[0] for pieces in hinted if pieces[1:]}
     stepped = {sources[name].piece for spec in specs for name in spec.names if name in sources}
     derived = _match_derived(
         (piece for piece in buffers if piece in weights),
@@ -34,11 +34,12 @@ def bundle(
     trained = {source.piece for source in all_weights if not source.frozen}
     checked = _checked_for_divergence(flat)
     bundles = {}
-    for pieces, update in updates.items():
-        count = len(pieces)
+    for pieces, hints in hinted.items():
+        count = len(pieces) if pieces[0] in checked else 0
         pieces = (*pieces, *derived.get(pieces[0], ()))[:MAX_BUNDLE_PIECES]
         words = [buffers[piece].words for piece in pieces]
-        bundles[pieces] = Arrays(words, update, trained=pieces[0] in trained, checked=count)
+        is_unchanged = all(piece in unchanged for piece in pieces)
+        bundles[pieces] = Arrays(words, hints, is_unchanged, pieces[0] in trained, count)
     bundled = {piece for pieces in bundles for piece in pieces}
     return bundles | {
         (piece,): Arrays(
@@ -65,23 +66,25 @@ def _checked_for_divergence(flat: Flattener) -> set[Piece]:
     }
 
 
-def _updates(flat: Flattener, buffers: Mapping[Piece, Buffer]) -> dict[Pieces, Update]:
-    """Return each weight and its moments that the codec can predict, with the update for them."""
-    sources, updates, taken = flat.sources, {}, set[Piece]()
-    for spec in flat.optimizer_specs:
-        names = (str(spec.weight), *spec.moments)
-        if not (spec.update and spec.weight and all(name in sources for name in names)):
+def _with_their_state(flat: Flattener, buffers: Mapping[Piece, Buffer]) -> dict[Pieces, Hints]:
+    """Return each weight with the optimizer state of its shape, and the hints for them."""
+    sources, hinted, taken = flat.sources, {}, set[Piece]()
+    # If two optimizers list a weight, it goes with one that has state for it.
+    for spec in sorted(flat.optimizer_specs, key=lambda spec: not spec.state):
+        if spec.weight not in sources or (weight := sources[spec.weight].piece) in taken:
             continue
-        pieces = tuple(sources[name].piece for name in names)
-        alike = len({(piece.shape, piece.box) for piece in pieces}) == 1
-        if alike and len(set(pieces) - taken) == len(pieces):
-            counter = sources.get(spec.counter) if spec.counter else None
-            count = (
-                buffers[counter.piece].native.item() if counter and not counter.piece.shape else 0
-            )
-            updates[pieces] = spec.update(count)
-            taken.update(pieces)
-    return updates
+        members = {weight: ""}
+        for key, name in spec.state.items():
+            piece = sources[name].piece if name in sources else weight
+            alike = (piece.shape, piece.box) == (weight.shape, weight.box)
+            if alike and piece not in taken and len(members) < MAX_BUNDLE_PIECES:
+                members.setdefault(piece, key)
+        hints = spec.hints._replace(keys=tuple(members.values())[1:])
+        if spec.counter in sources and (counter := sources[spec.counter].piece).elements == 1:
+            hints = hints._replace(step=as_number(buffers[counter].native.item()))
+        hinted[tuple(members)] = hints
+        taken.update(members)
+    return hinted
 
 
 def _match_derived(

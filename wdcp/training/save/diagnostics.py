@@ -4,9 +4,12 @@ from collections import Counter
 from collections.abc import Sequence
 
 from wdcp.codec.encoder import PartEncoder
+from wdcp.codec.predictors.formula import SIZES
 from wdcp.codec.predictors.plain import DIFFERENCE, WHOLE
 from wdcp.format.part import Pieces
 from wdcp.training.adapters.base import OptimizerSpec
+
+_PLAIN = WHOLE.name, DIFFERENCE.name
 
 
 def why_not_predicted(part: PartEncoder, specs: Sequence[OptimizerSpec]) -> str | None:
@@ -17,25 +20,35 @@ def why_not_predicted(part: PartEncoder, specs: Sequence[OptimizerSpec]) -> str 
     reasons: Counter[str | None] = Counter()
     for pieces, written in part.written.items():
         chunk_bytes = round(sum(piece.nbytes for piece in pieces) / len(part.chunks[pieces]))
+        explained = pieces not in part.predictions.unexplained
         for chunk in written.values():
-            if any(term.predictor not in (WHOLE.name, DIFFERENCE.name) for term in chunk.recipe):
+            if explained and any(term.predictor not in _PLAIN for term in chunk.recipe):
                 reasons[None] += chunk_bytes
             elif spec := by_name.get(pieces[0].name):
                 reasons[_reason(part, pieces, spec)] += chunk_bytes
             elif not specs:
-                reasons["The state holds no torch optimizer."] += chunk_bytes
+                reasons["The state holds no optimizer that wdcp can look into."] += chunk_bytes
     return max(reasons, key=reasons.__getitem__, default=None)
 
 
 def _reason(part: PartEncoder, pieces: Pieces, spec: OptimizerSpec) -> str:
-    if pieces in part.predictions:
-        return "The values did not move as one step of the optimizer would have moved them."
-    update, old = part.snapshot.bundles[pieces].update, part.parent.arrays.get(pieces)
-    if update and not (old and old.update and update.may_follow(old.update)):
-        return "The last two saves were not exactly one optimizer step apart."
+    hints, old = part.snapshot.bundles[pieces].hints, part.parent.arrays.get(pieces)
     if not spec.weight:
         return f"The weights that {spec.kind} steps are not in the state."
-    if spec.update:
-        dtypes = "/".join(piece.dtype for piece in pieces)
-        return f"There is no predictor for {spec.kind} on {dtypes}."
-    return f"There is no predictor for {spec.kind}, only for Adam, AdamW and SGD with momentum."
+    if not hints or (spec.state and not hints.keys):
+        return f"{spec.kind} keeps state that does not have the shape of its weights."
+    if unknown := sorted({piece.dtype for piece in pieces} - SIZES.keys()):
+        return f"There is no predictor for {spec.kind} on {unknown[0]}, only {' and '.join(SIZES)}."
+    if not (old and old.hints):
+        return f"The save before the last did not hold the state of {spec.kind}."
+    if not hints.may_follow(old.hints):
+        return "The last two saves were not exactly one optimizer step apart."
+    if hints.step is None:
+        return (
+            f"Either the last two saves were not exactly one optimizer step apart, which "
+            f"{spec.kind} does not count, or it is of no family that wdcp can predict."
+        )
+    return (
+        f"The values did not move as in one step of any optimizer that wdcp can predict. Either "
+        f"{spec.kind} is of another family, or something else changes them too."
+    )

@@ -51,7 +51,7 @@ class SnapshotPool:
         With `trust_frozen`, a frozen tensor is read only if its library reports a change.
         """
         parent, self.parent = self.parent, self.parent.without_values()
-        stepped = {name for spec in flat.optimizer_specs for name in spec.names}
+        stepped = {name for spec in flat.optimizer_specs if spec.hooked for name in spec.names}
         # A weight can need no gradient just now and still be training, as a GAN's do by turns.
         training = {spec.weight for spec in flat.optimizer_specs if spec.active}
         buffers, frozen, unchanged = {}, {}, set()

@@ -1,0 +1,41 @@
+"""SGD with momentum `m`, ordinary or Nesterov's."""
+
+from wdcp.codec.families.draft import Draft
+from wdcp.codec.families.expressions import Expression, fma, wide
+from wdcp.codec.families.moments import USUAL_DECAYS, Average, first_moment
+from wdcp.codec.families.weights import Pull, decay_hints, fitted, step_weight
+from wdcp.codec.predictors.base import Shortness
+from wdcp.codec.predictors.sgd import SGD, SGD_SHORT, Constants
+from wdcp.format.part import Term
+
+_M = 1
+
+
+def sgd(draft: Draft) -> Term:
+    decay, l2 = decay_hints(draft, l2_first=True)
+    average = momentum(draft)
+    gradient, m = first_moment(draft, _M, average, l2=l2)
+    nesterov = draft.pick("nesterov", False, True)
+    direction = _looking_ahead(draft, average.keep, gradient, m) if nesterov else m
+    if draft.hints.lr is not None and draft.pick("hinted step size", True, False):
+        size = -draft.hints.lr
+    else:
+        decay, size = fitted(draft, direction)
+    step_weight(draft, decay, Pull(size, direction))
+
+    if draft.dtypes != SGD.dtypes or decay or not draft.rounds_by_default():
+        return draft.term()
+    constants = Constants(*average, size, nesterov, l2, *(draft.shortness or Shortness()))
+    return draft.compiled(SGD_SHORT if draft.shortness else SGD, constants)
+
+
+def momentum(draft: Draft) -> Average:
+    """Choose the rule for the momentum, which is a sum of the gradients or their average."""
+    average = Average.of(draft.setting("momentum", draft.hints.beta1, *USUAL_DECAYS))
+    as_sum = average._replace(rate=Average.of(draft.hints.dampening or 0.0).rate)
+    return draft.pick("sum or average", as_sum, average)
+
+
+def _looking_ahead(draft: Draft, keep: float, gradient: Expression, m: Expression) -> Expression:
+    ways = fma(keep, m, gradient), m * keep + gradient, wide(1, gradient, keep, m)
+    return draft.stored(draft.rounding("looking ahead", *ways), _M)
