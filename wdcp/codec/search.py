@@ -93,7 +93,7 @@ class Search:
                     terms = list(dict.fromkeys(one.term for one in [*best, *trials[:2]]))
                     for pieces in bundles:
                         found.terms[pieces] = terms + _derived(pieces, old[pieces], new[pieces])
-                    if not (best or trials) or (best and not best[0].is_close):
+                    if not any(one.is_close for one in best or trials):
                         found.unexplained.update(bundles)
         self._memories |= {key: memory for key, memory in remembered.items() if key in new}
         return found
@@ -166,7 +166,8 @@ def _observe(
 ) -> Observed:
     first, sampled = bundles[0], bundles[:: -(-len(bundles) // _SAMPLED_BUNDLES)]
     before, after = old[first].hints, new[first].hints
-    assert before and after
+    assert before is not None
+    assert after is not None
     count, size = len(after.keys) + 1, _SAMPLE // len(sampled)
     samples = [Sample.take(old[key].words[:count], new[key].words[:count], size) for key in sampled]
     dtypes = tuple(piece.dtype for piece in first[:count])
