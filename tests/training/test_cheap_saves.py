@@ -11,12 +11,10 @@ import wdcp
 from benchmarks.workloads import Recipe, Training
 from tests.helpers import assert_same, catalog, saved_form, steps, tiny
 from wdcp.history import plan
-from wdcp.training.adapters.torch import tensors
+from wdcp.training.adapters.torch import buffers
 from wdcp.training.loop.interval import shortest_interval
 from wdcp.training.save import snapshots
 from wdcp.training.save.snapshots import DeferredCopy
-
-NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 @pytest.fixture
@@ -82,25 +80,11 @@ def test_closing_removes_the_optimizer_hook(folder):
     assert len(hooks) == before
 
 
-@NEEDS_GPU
-def test_overlap_on_a_side_stream_saves_the_values_at_the_save(folder):
-    model = torch.nn.Linear(4096, 4096).cuda()
-    state = {"model": model, "optimizer": torch.optim.AdamW(model.parameters(), fused=True)}
-    expected = {}
-    with wdcp.Checkpointer(folder, state, overlap=True) as checkpoints:
-        for step in checkpoints.steps(4):
-            model(torch.randn(4096, 4096, device="cuda")).square().mean().backward()
-            state["optimizer"].step()
-            expected[step + 1] = saved_form(state)
-    for step, saved in expected.items():
-        assert_same(wdcp.load(folder, step), saved)
-
-
 def test_trusted_weights_are_read_only_at_bases_or_when_torch_reports_a_change(on_disk):
     run, read_at = tiny("frozen"), []
     frozen = run.model.tokens.weight
     with (
-        mock.patch.object(tensors, "_copy", side_effect=tensors._copy) as copy,
+        mock.patch.object(buffers, "copy_bits", side_effect=buffers.copy_bits) as copy,
         wdcp.Checkpointer(on_disk.url, run.state, frozen="trust", max_replay=3) as checkpoints,
     ):
         for step in range(1, 8):

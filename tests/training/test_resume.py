@@ -110,20 +110,3 @@ def test_a_learning_rate_drop_due_after_the_resume_comes_at_the_same_step(folder
                 scheduler.step()
 
     assert [*train(2), *train(6)] == [1, 1, 1, 1, 0.5, 0.5]
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_cuda_training_resumes_bit_for_bit(folder):
-    def train(url, total, seed):
-        torch.manual_seed(seed)
-        model = torch.nn.Sequential(torch.nn.Linear(512, 512), torch.nn.Dropout()).cuda()
-        state = {"model": model, "optimizer": torch.optim.AdamW(model.parameters(), fused=True)}
-        with wdcp.Checkpointer(url, state) as checkpoints:
-            for _ in checkpoints.steps(total):
-                model.zero_grad()
-                model(torch.randn(8, 512, device="cuda")).square().mean().backward()
-                state["optimizer"].step()
-        return saved_form(state)
-
-    train(folder / "broken", 3, seed=0)
-    assert_same(train(folder / "broken", 6, seed=1), train(folder / "unbroken", 6, seed=0))

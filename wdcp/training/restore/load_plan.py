@@ -1,6 +1,7 @@
 """Putting saved values into a live state, after checking that all of them fit."""
 
 import copy
+import logging
 import operator
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Mapping, MutableMapping
@@ -12,19 +13,23 @@ from wdcp.errors import MismatchError
 from wdcp.format.tree import Path, dotted
 from wdcp.training import instances
 from wdcp.training.adapters import active_adapters
-from wdcp.training.adapters.base import SavedObject
+from wdcp.training.adapters.base import SavedObject, is_instance
 from wdcp.training.instances import CONTAINERS, Instance, children_of
+from wdcp.training.restore.devices import Devices, is_tensor
 from wdcp.training.save.flatten import is_stateful, state_of
 
 _PROBLEMS_SHOWN = 12
 _NOT_SAVED = "in the state, but was not saved"
 _SEQUENCES = (list, tuple, deque)
 
+logger = logging.getLogger("wdcp")
+
 
 class LoadPlan:
     """A load in two halves: first find every problem, and act only if there is none."""
 
-    def __init__(self) -> None:
+    def __init__(self, devices: Devices | None = None) -> None:
+        self._devices = devices or Devices()
         self.problems: list[str] = []
         self.actions: list[Callable[[], object]] = []
         self._claims: dict[Hashable, tuple[Path, Any]] = {}
@@ -56,6 +61,44 @@ class LoadPlan:
         except (RuntimeError, ValueError):  # They hold different tensors, which have no truth.
             return False
 
+    def placed(self, saved: Any, live: Any) -> Any:
+        """Return a saved value with its tensors on their devices, to stand in place of `live`."""
+        moved: dict[int, Any] = {}  # Tied tensors stay tied.
+
+        def place(saved: Any, live: Any) -> Any:
+            if is_tensor(saved):
+                if id(saved) not in moved:
+                    moved[id(saved)] = self._devices.move(saved, live)
+                return moved[id(saved)]
+            if saved is live or is_stateful(saved) or not contains(saved, is_tensor):
+                return saved
+            old, live_items = _items(saved), _items(live)
+            new = {key: place(item, live_items.get(key)) for key, item in old.items()}
+            return saved if all(new[key] is old[key] for key in old) else _with_items(saved, new)
+
+        return saved if instances.is_tangled(saved) else place(saved, live)
+
+    def hand_over(self, live: Any, state: Any) -> None:
+        """Plan to call an object's own `load_state_dict`, which may keep the tensors it gets."""
+
+        def load() -> None:
+            current = _current_state(live) if contains([state], is_tensor) else None
+            try:
+                placed = self.placed(state, current)
+            except RuntimeError as error:
+                if not is_instance(error, "torch.cuda", "OutOfMemoryError"):
+                    raise
+                # The object may wrap a model that fits only once, and copy into that.
+                placed = state
+                logger.warning(
+                    "The GPU has no room for a second copy of the %s's state, so its "
+                    "load_state_dict gets CPU tensors.",
+                    type(live).__name__,
+                )
+            live.load_state_dict(placed)
+
+        self.actions.append(load)
+
     def run(self) -> None:
         for action in self.actions:
             action()
@@ -66,13 +109,14 @@ def plan_load(
     saved: dict[str, Any],
     names: list[str],
     hint: str,
-    known: Iterable[str] = (),
+    known: Iterable[str],
+    devices: Devices,
 ) -> LoadPlan:
     """Return the plan that loads the entries with these names, or raise if they do not fit.
 
     `known` has the problems that the caller has already found.
     """
-    plan = LoadPlan()
+    plan = LoadPlan(devices)
     plan.problems += known
     for name in names:
         if name not in saved:
@@ -102,15 +146,17 @@ def _plan(live: Any, saved: Any, path: Path, plan: LoadPlan) -> Any:
         _plan_object(live, saved, path, plan)
         return live
     if _is_placeholder(live, saved):
-        return _beside(live, saved)
+        return plan.placed(saved, live)
     if _plan_by_adapter(live, saved, path, plan):
         return live
     if _is_fillable(live) and not _holds_live(live, saved) and not plan.may_fill(live, saved):
-        return saved  # As in `[[]] * 4`, where one list cannot take four values.
+        return plan.placed(saved, live)  # As in `[[]] * 4`: one list cannot take four values.
     if type(live) is type(saved) and type(live) not in CONTAINERS:
         return _plan_instance(live, saved, path, plan)
     if _holds_live(live, saved) or (_is_same_container(live, saved) and _holds_data(live, saved)):
         saved = _merge(live, saved, path, plan)
+    else:
+        saved = plan.placed(saved, live)
     if not _is_same_container(live, saved):
         return saved
     if type(live) is tuple:
@@ -139,7 +185,15 @@ def _plan_object(live: Any, saved: Any, path: Path, plan: LoadPlan) -> None:
     if contains(saved.state, _needs_live):
         saved = saved._replace(state=_link(state_of(live, path), saved.state, path, plan))
     if not _plan_by_adapter(live, saved, path, plan):
-        plan.actions.append(partial(live.load_state_dict, saved.state))
+        plan.hand_over(live, saved.state)
+
+
+def _current_state(live: Any) -> Any:
+    """Return an object's `state_dict`, or None if it cannot give one until it has been loaded."""
+    try:
+        return live.state_dict()
+    except Exception:
+        return None
 
 
 def _link(live: Any, saved: Any, path: Path, plan: LoadPlan) -> Any:
@@ -168,6 +222,8 @@ def _plan_instance(live: Any, saved: Any, path: Path, plan: LoadPlan) -> Any:
     content, attributes = new.content, new.attributes or {}
     if _holds_live(old.content, content) or _holds_data(old.content, content):
         content = _merge(old.content, content, path, plan, _plan_field)
+    else:
+        content = plan.placed(content, old.content)
     # A field that the class has gained since the save keeps its live value.
     current = old.attributes or {}
     shared = {name: value for name, value in current.items() if name in attributes}
@@ -192,7 +248,7 @@ def _plan_field(live: Any, saved: Any, path: Path, plan: LoadPlan) -> Any:
     if contains([live], lambda item: getattr(item, "requires_grad", False)):
         return value
     del plan.problems[problems:], plan.actions[actions:]
-    return _beside(live, saved)
+    return plan.placed(saved, live)
 
 
 def _merge(
@@ -263,13 +319,6 @@ def _is_placeholder(live: Any, saved: Any) -> bool:
     if type(live) is not type(saved) or not hasattr(live, "shape") or live.shape == saved.shape:
         return False
     return 0 in live.shape and not getattr(live, "requires_grad", False)
-
-
-def _beside(live: Any, saved: Any) -> Any:
-    """Return a saved tensor on the live one's device."""
-    return (
-        saved.to(live.device) if type(saved) is type(live) and hasattr(saved, "is_cuda") else saved
-    )
 
 
 def _is_same_container(live: Any, saved: Any) -> bool:

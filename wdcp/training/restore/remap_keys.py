@@ -57,6 +57,6 @@ def _fit_names(saved: dict[str, Node], memory: Mapping[str, Any], path: Path) ->
 def renamed(node: Node, path: Path) -> Node:
     """Return a node for the same stored tensor, under the name that its live shard has."""
     match node:
-        case [tag, [tree.TENSOR, stored, *_]]:
-            return [tag, [tree.TENSOR, stored, tree.dotted(path)]]
+        case [tag, [tree.TENSOR, stored, *_], *device]:
+            return [tag, [tree.TENSOR, stored, tree.dotted(path)], *device]
     return node

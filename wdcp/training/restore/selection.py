@@ -15,6 +15,7 @@ from wdcp.reader.parts import damage_in
 from wdcp.training import instances
 from wdcp.training.adapters.base import SavedObject, is_instance
 from wdcp.training.parameters import Parameters, Setup, Start
+from wdcp.training.restore.devices import Devices
 from wdcp.training.restore.load_plan import LoadPlan, plan_load
 from wdcp.training.restore.optimizer_state import Alignment
 from wdcp.training.restore.remap_keys import remap_keys
@@ -106,10 +107,13 @@ def plan_selected(
         }
         nodes = tree.entries(patterns.without(aligned.root, omitted))
         into = {name: value for name, value in state.items() if (name,) not in omitted}
-        values = read_values(saved, nodes, workers, allow_pickle=allow_pickle, into=into)
+        devices = Devices([*live.weights.values(), *instances.descendants(dict(state))])
+        values = read_values(
+            saved, nodes, workers, allow_pickle=allow_pickle, into=into, devices=devices
+        )
         inner = {path for path in omitted if len(path) > 1}
         values = _with_live_values(values, into, inner, patterns.parents(inner), ())
-        plan = plan_load(state, values, list(into | values), hint, aligned.problems)
+        plan = plan_load(state, values, list(into | values), hint, aligned.problems, devices)
     plan.actions[:0] = [partial(_add_group, *group) for group in aligned.added.values()]
     warnings = [*aligned.warnings, *_tied_to_loaded(live, wanted)]
     if setup and start:

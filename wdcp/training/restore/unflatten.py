@@ -19,6 +19,7 @@ from wdcp.training import instances
 from wdcp.training.adapters import LIBRARIES, active_adapters, adapter
 from wdcp.training.adapters.base import Region, SavedObject
 from wdcp.training.instances import Instance, children_of
+from wdcp.training.restore.devices import Devices
 from wdcp.training.save.flatten import is_stateful
 
 logger = logging.getLogger("wdcp")
@@ -31,6 +32,7 @@ def read_values(
     *,
     allow_pickle: bool,
     into: Mapping[str, Any] | None = None,
+    devices: Devices | None = None,
 ) -> dict[str, Any]:
     """Decode some entries. With `into`, make them ready to load there, and sharded as it is."""
     live = into or {}
@@ -54,6 +56,7 @@ def read_values(
         allow_pickle=allow_pickle,
         regions=None if into is None else regions,
         live=live,
+        devices=devices,
     )
     return dict(zip(nodes, values, strict=True))
 
@@ -65,11 +68,13 @@ def unflatten(
     allow_pickle: bool,
     regions: Mapping[str, Region] | None = None,
     live: object = None,
+    devices: Devices | None = None,
 ) -> Any:
     """Build the value that a node describes, from its decoded arrays.
 
     Give `regions` and `live` if the value is to be loaded into a live state. Those tensors then
     become shards, and whatever came from a `state_dict` is wrapped in a `SavedObject`.
+    Tensors are built on the CPU, and `devices` is told which of them were saved from elsewhere.
     """
     tied: dict[tuple[str, str], Any] = {}
 
@@ -110,12 +115,17 @@ def unflatten(
         if tag == "torch.subclass":
             children[0] = class_named(children[0])
         value = adapter(library).tensors.build(tag, children)
+        if tag == "torch.generator" and isinstance(value, dict):
+            warn_of_stand_in("Generator", f"this machine has no {children[0]}")
         if tag not in ("torch.tensor", "numpy.array"):
             return value
         name = children[0][0].name
         if regions and name in regions:
             value = regions[name].wrap(value)
-        return tied.setdefault((tag, name), value)  # Tied tensors come back as one object.
+        value = tied.setdefault((tag, name), value)  # Tied tensors come back as one object.
+        if devices and len(children) > 1:
+            devices.record(value, children[1])
+        return value
 
     return tree.build(node, build_other)
 

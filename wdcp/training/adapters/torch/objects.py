@@ -8,9 +8,11 @@ from torch.optim import lr_scheduler
 
 from wdcp.format.tree import Path
 from wdcp.training.adapters.base import SavedObject
-from wdcp.training.adapters.torch import distributed, modules, optimizers, tensors
+from wdcp.training.adapters.torch import distributed, generators, modules, optimizers, tensors
 from wdcp.training.adapters.wrappers import unwrap
 from wdcp.training.restore.load_plan import LoadPlan
+
+random_state, set_random_state = generators.get_global, generators.set_global
 
 
 def state_of(value: Any, path: Path) -> Any | None:
@@ -27,7 +29,7 @@ def plan_load(live: Any, saved: Any, path: Path, plan: LoadPlan) -> bool:
     if isinstance(live, torch.Tensor):
         tensors.plan_load(live, saved, path, plan)
     elif isinstance(live, torch.Generator):
-        plan.compare(path, *map(_describe_generator, (saved, live)))
+        plan.compare(path, *map(generators.describe, (saved, live)))
         plan.actions.append(lambda: live.set_state(saved.get_state()))
     elif isinstance(live, torch.nn.Module) and isinstance(saved, SavedObject):
         modules.plan_load(live, saved.state, path, plan)
@@ -37,26 +39,12 @@ def plan_load(live: Any, saved: Any, path: Path, plan: LoadPlan) -> bool:
         # A scheduler would silently accept the state of any other kind.
         if hasattr(lr_scheduler, saved.kind) and hasattr(lr_scheduler, type(live).__name__):
             plan.compare(path, saved.kind, type(live).__name__)
-        plan.actions.append(partial(live.load_state_dict, saved.state))
+        plan.hand_over(live, saved.state)
     elif _is_stateful_loader(live) and isinstance(saved, SavedObject):
         plan.actions.append(partial(_load_loader, live, saved.state))
     else:
         return False
     return True
-
-
-def random_state() -> Any:
-    # Asking for CUDA's state would initialise CUDA in a job that does not use it.
-    cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
-    return {"cpu": torch.get_rng_state(), "cuda": cuda}
-
-
-def set_random_state(state: Any) -> None:
-    torch.set_rng_state(state["cpu"])
-    if state["cuda"] and torch.cuda.is_available():
-        # Before CUDA is initialised, torch queues this call, and a queued `manual_seed` wins.
-        torch.cuda.init()
-        torch.cuda.set_rng_state_all(state["cuda"][: torch.cuda.device_count()])
 
 
 def _is_stateful_loader(value: Any) -> bool:
@@ -68,8 +56,3 @@ def _load_loader(loader: Any, state: Any) -> None:
     with torch.random.fork_rng(devices=[]):
         loader.load_state_dict(state)
         loader.state_dict()  # This makes it restart now.
-
-
-def _describe_generator(value: Any) -> str:
-    where = f" on {value.device.type}" if isinstance(value, torch.Generator) else ""
-    return f"a {type(value).__name__}{where}"

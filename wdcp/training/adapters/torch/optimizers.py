@@ -34,7 +34,7 @@ def plan_load(optimizer: Optimizer, saved: SavedObject, path: Path, plan: LoadPl
     if not (isinstance(state, Mapping) and {"state", "param_groups"} <= state.keys()):
         if builtin:
             plan.reject(path, f"saved as a {saved.kind}, but is now an optimizer")
-        plan.actions.append(partial(optimizer.load_state_dict, state))
+        plan.hand_over(optimizer, state)
         return
     saved_groups, groups = (
         [group["params"] for group in side]
@@ -55,6 +55,8 @@ def plan_load(optimizer: Optimizer, saved: SavedObject, path: Path, plan: LoadPl
             if isinstance(value, Tensor) and (shape := _shape_of_state(name, weight)) is not None:
                 shapes = f"shape {list(value.shape)}", f"shape {shape}"
                 plan.compare((*path, "state", key, name), *shapes)
+    # torch moves the moments itself, but not a setting that is a tensor, as a capturable rate is.
+    state = {**state, "param_groups": plan.placed(state["param_groups"], optimizer.param_groups)}
     plan.actions.append(partial(_load, optimizer, state, weights))
 
 

@@ -1,35 +1,25 @@
 """torch tensors and small values: describing them, and copying their bits out and back."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Hashable
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from wdcp.format.dtypes import ITEM_BYTES, Words, word_type
-from wdcp.format.part import Piece
 from wdcp.format.tree import Node, Path, dotted, tensors, unknown_tag
-from wdcp.training.adapters.base import Buffer, Copier, Source, is_instance, unstorable
-from wdcp.training.adapters.numpy.arrays import empty_words
-from wdcp.training.adapters.torch import composite
+from wdcp.training.adapters.base import is_instance, unstorable
+from wdcp.training.adapters.torch import buffers, composite, generators
+from wdcp.training.adapters.torch.buffers import DTYPES, copy_bits, from_words
 from wdcp.training.adapters.torch.composite import is_wrapper, name_of
 from wdcp.training.instances import class_name
 from wdcp.training.restore.load_plan import LoadPlan
 from wdcp.training.save.flatten import Flattener
 
-DTYPES = {name: getattr(torch, name) for name in ITEM_BYTES if hasattr(torch, name)}
+allocate, copier = buffers.allocate, buffers.copier
+
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _PLAIN = (Tensor, torch.nn.Parameter)
-# torch cannot copy every dtype, and may round some on the way. It can copy integers.
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
-_COPIED_AS = {
-    dtype: _INTEGERS[dtype.itemsize]
-    for dtype in DTYPES.values()
-    if dtype.itemsize < 4 and dtype not in (torch.bfloat16, torch.float16)
-}
 
 
 def flatten(value: Any, path: Path, flat: Flattener) -> Node | None:
@@ -64,7 +54,7 @@ def _flatten_tensor(tensor: Tensor, path: Path, flat: Flattener) -> Node:
         frozen, trainable = _is_frozen(tensor), tensor.requires_grad and tensor.is_leaf
         dtype = DTYPE_NAMES[plain.dtype]
         node = flat.add("torch", plain, path, dtype, frozen=frozen, trainable=trainable)
-        data = ["torch.tensor", node]
+        data = ["torch.tensor", node] if plain.is_cpu else ["torch.tensor", node, plain.device.type]
     if not _has_attributes(tensor):
         return data
     attributes = flat.flatten(composite.attributes_of(tensor), path)
@@ -75,7 +65,7 @@ def _flatten_tensor(tensor: Tensor, path: Path, flat: Flattener) -> Node:
 def build(tag: str, children: list[Any]) -> Any:
     try:
         match tag, children:
-            case "torch.tensor", [(piece, words)]:
+            case "torch.tensor", [(piece, words)] | [(piece, words), str()]:
                 return from_words(piece, words)
             case "torch.sparse", [form, parts]:
                 return composite.join_sparse(form, parts)
@@ -92,7 +82,7 @@ def build(tag: str, children: list[Any]) -> Any:
             case "torch.device", [name]:
                 return torch.device(name)
             case "torch.generator", [device, state]:
-                return torch.Generator(device).set_state(state)
+                return generators.build(device, state)
     except RuntimeError as error:
         raise ValueError(error) from error
     raise unknown_tag(tag)
@@ -227,60 +217,6 @@ def describe(value: Any) -> str:
     )
 
 
-def from_words(piece: Piece, words: Words) -> Tensor:
-    if not words.size:
-        return torch.empty(piece.held_shape, dtype=DTYPES[piece.dtype], device="cpu")
-    return torch.from_numpy(words.view(np.uint8)).view(DTYPES[piece.dtype]).view(piece.held_shape)
-
-
-def allocate(source: Source) -> Buffer:
-    piece = source.piece
-    if source.value.is_cuda and piece.nbytes:
-        pinned = torch.empty(piece.nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
-        native = pinned.view(DTYPES[piece.dtype]).view(piece.held_shape)
-        return Buffer(pinned.numpy().view(word_type(piece.dtype)), native, source.adapter)
-    words = empty_words(piece)
-    return Buffer(words, from_words(piece, words), source.adapter)
-
-
-def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> None:
-    if integers := _COPIED_AS.get(source.dtype):
-        target, source = target.view(integers), source.resolve_neg().view(integers)
-    target.copy_(source, non_blocking)
-
-
-def copier(deferred: Sequence[Tensor] = ()) -> Copier:
-    # These events mark the present point in each device's stream.
-    devices = {tensor.device for tensor in deferred if tensor.is_cuda}
-    return _copying(
-        {device: torch.cuda.current_stream(device).record_event() for device in devices}
-    )
-
-
-@contextmanager
-def _copying(events: dict[torch.device, Any]) -> Iterator[Callable[[Tensor, Buffer], None]]:
-    """Copy on a side stream for each device that has an event, and else on the current stream."""
-    devices = set()
-
-    def copy_out(tensor: Tensor, buffer: Buffer) -> None:
-        if tensor.is_cuda:
-            devices.add(tensor.device)
-        _copy(buffer.native, tensor, tensor.is_cuda)
-
-    with ExitStack() as stack:
-        for device, event in events.items():
-            side = torch.cuda.Stream(device)
-            side.wait_event(event)
-            stack.enter_context(torch.cuda.stream(side))
-        try:
-            # Inference mode may write to buffers that were made under any mode.
-            with torch.inference_mode():
-                yield copy_out
-        finally:
-            for device in devices:
-                torch.cuda.current_stream(device).synchronize()
-
-
 def version(tensor: Tensor) -> Hashable | None:
     """Return torch's change counters, which miss writes through `.data`, NumPy or fused steps."""
     held = local(tensor)
@@ -312,7 +248,7 @@ def copy_in(live: Tensor, saved: Tensor) -> None:
         for axis, stride in enumerate(live.stride()):
             if stride == 0 and live.shape[axis]:
                 live, saved = live.narrow(axis, 0, 1), saved.narrow(axis, 0, 1)
-        _copy(live, saved)
+        copy_bits(live, saved)
 
 
 def same_bits(first: Tensor, second: Tensor) -> bool:
@@ -322,7 +258,7 @@ def same_bits(first: Tensor, second: Tensor) -> bool:
 def as_bytes(tensor: Tensor) -> Tensor:
     tensor = local(tensor)
     dense = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-    _copy(dense, tensor)
+    copy_bits(dense, tensor)
     return dense.view(-1).view(torch.uint8)
 
 
