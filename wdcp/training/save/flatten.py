@@ -74,6 +74,8 @@ class Flattener:
         # The objects that have a `state_dict`, by id, and those for which it is empty.
         self.objects: dict[int, Any] = {}
         self.empty_objects: list[tuple[Path, Any]] = []
+        # For each source that is part of a frozen tensor subclass, that tensor.
+        self.owners: dict[str, Any] = {}
         self._allow_pickle, self._adapters = allow_pickle, active_adapters()
         self._names: set[str] = set()
         self._by_identity: dict[Hashable, str] = {}

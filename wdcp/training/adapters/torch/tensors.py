@@ -24,6 +24,9 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 
 def flatten(value: Any, path: Path, flat: Flattener) -> Node | None:
     if isinstance(value, Tensor):
+        # A save visits every tensor, so the usual one skips the checks that cannot apply to it.
+        if _is_ordinary(value) and not flat.owners:
+            return _flatten_dense(value, path, flat)
         _check_storable(value, path)
         node = _flatten_tensor(value, path, flat)
         _follow(value if _is_subclass(value) else _owner(path, flat), node, flat)
@@ -42,6 +45,24 @@ def flatten(value: Any, path: Path, flat: Flattener) -> Node | None:
     return None
 
 
+def _is_ordinary(tensor: Tensor) -> bool:
+    """Return whether a tensor is dense, storable and of no subclass, as nearly all are."""
+    return (
+        type(tensor) in _PLAIN
+        and tensor.layout is torch.strided
+        and tensor.dtype in DTYPE_NAMES
+        and not (tensor.is_meta or tensor.is_nested)
+    )
+
+
+def _flatten_dense(tensor: Tensor, path: Path, flat: Flattener) -> Node:
+    plain = local(tensor) if _is_subclass(tensor) else tensor
+    frozen, trainable = _is_frozen(tensor), tensor.requires_grad and tensor.is_leaf
+    dtype = DTYPE_NAMES[plain.dtype]
+    node = flat.add("torch", plain, path, dtype, frozen=frozen, trainable=trainable)
+    return ["torch.tensor", node] if plain.is_cpu else ["torch.tensor", node, plain.device.type]
+
+
 def _flatten_tensor(tensor: Tensor, path: Path, flat: Flattener) -> Node:
     if is_wrapper(type(local(tensor))):
         data = flat.flatten((tensor.dtype, tuple(tensor.shape), tensor.stride()), path)
@@ -50,11 +71,7 @@ def _flatten_tensor(tensor: Tensor, path: Path, flat: Flattener) -> Node:
         split = composite.split_quantized if tensor.is_quantized else composite.split_sparse
         return [tag, *(flat.flatten(each, path) for each in split(tensor))]
     else:
-        plain = local(tensor) if _is_subclass(tensor) else tensor
-        frozen, trainable = _is_frozen(tensor), tensor.requires_grad and tensor.is_leaf
-        dtype = DTYPE_NAMES[plain.dtype]
-        node = flat.add("torch", plain, path, dtype, frozen=frozen, trainable=trainable)
-        data = ["torch.tensor", node] if plain.is_cpu else ["torch.tensor", node, plain.device.type]
+        data = _flatten_dense(tensor, path, flat)
     if not _has_attributes(tensor):
         return data
     attributes = flat.flatten(composite.attributes_of(tensor), path)
@@ -133,8 +150,8 @@ def _owner(path: Path, flat: Flattener) -> Any:
     """Return the subclassed tensor that this one is a part of, as `weight.absmax` of `weight`."""
     name = dotted(path)
     while name := name.rpartition(".")[0]:
-        if (source := flat.sources.get(name)) and _is_subclass(source.origin):
-            return source.origin
+        if name in flat.owners:
+            return flat.owners[name]
     return None
 
 
@@ -147,6 +164,7 @@ def _follow(owner: Tensor | None, node: Node, flat: Flattener) -> None:
         for name, stored in tensors(node):
             if name == stored:
                 flat.sources[name] = flat.sources[name]._replace(frozen=True, origin=owner)
+                flat.owners[name] = owner
 
 
 def _check_storable(tensor: Tensor, path: Path) -> None:
@@ -178,15 +196,13 @@ def _check_storable(tensor: Tensor, path: Path) -> None:
 
 
 def identity(tensor: Any) -> Hashable | None:
-    if is_dtensor(tensor):
-        # An empty shard has no address, but every rank must find the same tensors tied.
-        return "sharded", identity(local(tensor)) or id(tensor)
-    if (
-        not isinstance(tensor, Tensor)
-        or type(tensor := local(tensor)) not in _PLAIN
-        or not is_dense(tensor)
-        or not (address := tensor.data_ptr())
-    ):
+    if type(tensor) not in _PLAIN:
+        if is_dtensor(tensor):
+            # An empty shard has no address, but every rank must find the same tensors tied.
+            return "sharded", identity(local(tensor)) or id(tensor)
+        if not isinstance(tensor, Tensor) or type(tensor := local(tensor)) not in _PLAIN:
+            return None
+    if not (is_dense(tensor) and (address := tensor.data_ptr())):
         return None
     view = tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
     return address, tensor.device, view
