@@ -24,6 +24,8 @@ _SAMPLE = 1024
 _SAMPLED_BUNDLES = 4
 # Weights of one shape get constants of their own only if they have this many elements in all.
 _WORTH_OWN_TERM = 1 << 14
+# If this many terms have not suited an optimizer, its other shapes do not try every family again.
+_THOROUGH_TRIALS = 2
 # Searches come after 1, 4, 16... saves, because a run's first steps are not typical of it.
 _MAX_WAIT = 64
 # A description must be this much smaller to replace another. Less than that may be chance.
@@ -50,7 +52,7 @@ class _Trial(NamedTuple):
     @property
     def is_exact(self) -> bool:
         # A gradient that is implied by its moment is never quite right, and so neither is `v`.
-        return self.misses < (0.12 if self.draft.shortness else 0.06 * self.bits)
+        return self.misses < (0.12 if self.draft.shortness else 0.2 + 0.05 * self.bits)
 
     @property
     def is_close(self) -> bool:
@@ -147,6 +149,8 @@ def _explain(
         memory.saves_until_search, memory.wait = memory.wait, min(4 * memory.wait, _MAX_WAIT)
         if best and best.is_close and any(best.term == one.term for one in trials):
             best = _vary(observed, best, GRADIENT_BITS)
+        elif best and len(trials) >= _THOROUGH_TRIALS and not any(t.is_close for t in trials):
+            best = _improve(observed, best, rounding=False)
         else:
             best = _search(observed, best)
     if best is None:

@@ -6,7 +6,8 @@ and the gradient over the root of `v`.
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -91,21 +92,14 @@ def _from_hints(
     if lr is None or eps is None or step is None:
         return []
 
-    def sizes() -> _Sizes:
-        # CUDA's fused and capturable kernels work these out in float32.
-        of_betas, of_results, inverse = draft.rounding(
-            "bias correction",
-            (np.float64, np.float64, False),
-            (np.float32, np.float32, False),
-            (np.float32, np.float32, True),
-            (np.float64, np.float32, False),
-        )
-        powers = (np.float64(of_betas(beta)) ** step for beta in (beta1, beta2))
-        bias1, bias2 = (of_results(1 - of_betas(power)) for power in powers)
-        size = 1 / (bias1 / of_results(lr)) if inverse else of_betas(lr) / bias1
+    def sizes(floats: Any, *, inverted: bool = False) -> _Sizes:
+        bias1, bias2 = (1 - floats(np.float64(floats(beta)) ** step) for beta in (beta1, beta2))
+        size = 1 / (bias1 / floats(lr)) if inverted else floats(lr) / bias1
         return _Sizes(decay, -np.float64(size), eps, np.float64(np.sqrt(bias2)))
 
-    return [sizes]
+    # CUDA's fused and capturable kernels work these out in float32.
+    on_device = partial(sizes, np.float32)
+    return [partial(sizes, np.float64), on_device, partial(on_device, inverted=True)]
 
 
 def _fit_sizes(draft: Draft, v: Expression, *directions: Expression) -> _Sizes:

@@ -2,7 +2,7 @@
 
 from wdcp.codec.families.draft import Draft
 from wdcp.codec.families.expressions import sign
-from wdcp.codec.families.moments import USUAL_DECAYS, Average, first_moment
+from wdcp.codec.families.moments import USUAL_DECAYS, Average, first_moment, pick_decay
 from wdcp.codec.families.weights import Pull, decay_hints, fitted, step_weight
 from wdcp.format.part import Term
 
@@ -11,7 +11,7 @@ _M = 1
 
 def lion(draft: Draft) -> Term:
     hints = draft.hints
-    beta2 = draft.setting("beta2", hints.beta2, hints.beta1, 0.99, *USUAL_DECAYS)
+    beta2 = pick_decay(draft, _M, hints.beta2 or hints.beta1)
     gradient, _ = first_moment(draft, _M, Average.of(beta2))
     beta1 = draft.setting("beta1", hints.beta1, *USUAL_DECAYS)
     direction = sign(draft.stored(draft.old[_M] * beta1, _M) + gradient * (1 - beta1))

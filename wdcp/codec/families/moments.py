@@ -24,6 +24,18 @@ class Average(NamedTuple):
         return cls(np.float64(decay), 1 - np.float64(decay))
 
 
+def pick_decay(draft: Draft, member: int, hint: float | None) -> float:
+    """Choose the decay of a momentum, where no second moment allows it to be fitted."""
+
+    def gives_full_gradients(decay: float) -> bool:
+        added = wide(1, draft.new[member], -decay, draft.old[member])
+        return not draft.scale(added, draft.size(member))
+
+    # Any decay suits full gradients, but only the true one shows that gradients are short.
+    usual = sorted(USUAL_DECAYS, key=gives_full_gradients) if hint is None else USUAL_DECAYS
+    return draft.setting("momentum", hint, *usual)
+
+
 class _Form(NamedTuple):
     """One way to update an average, with the factors that its rounded constants amount to."""
 
@@ -46,14 +58,14 @@ def _forms(draft: Draft, member: int, average: Average) -> list[_Form]:
         _Form(lambda x, y: fma(rate, y, kept(x)), both),
         _Form(lambda x, y: kept(x) + added(y), both),
         _Form(lambda x, y: fma(keep, x, added(y)), both),
-        # CUDA's fused kernels, up to torch 2.8 or so.
+        # CUDA's fused kernels, as in torch 2.4.
         _Form(lambda x, y: wide(average.keep, x, average.rate, y), average),
     ]
     if abs(average.keep + average.rate - 1) > 1e-9:
         return forms
     return [
         *forms,
-        # CUDA's fused Adam in later versions.
+        # CUDA's fused Adam as in torch 2.13.
         _Form(lambda x, y: fma(keep, x, fma(-keep, y, y)), by_keep),
         # `lerp` by hand, as torch does it with a rate of a half or more, and with a smaller one.
         _Form(lambda x, y: x - added(x - y), by_rate),

@@ -2,7 +2,7 @@
 
 from wdcp.codec.families.draft import Draft
 from wdcp.codec.families.expressions import Expression, fma, wide
-from wdcp.codec.families.moments import USUAL_DECAYS, Average, first_moment
+from wdcp.codec.families.moments import Average, first_moment, pick_decay
 from wdcp.codec.families.weights import Pull, decay_hints, fitted, step_weight
 from wdcp.codec.predictors.base import Shortness
 from wdcp.codec.predictors.sgd import SGD, SGD_SHORT, Constants
@@ -31,7 +31,7 @@ def sgd(draft: Draft) -> Term:
 
 def momentum(draft: Draft) -> Average:
     """Choose the rule for the momentum, which is a sum of the gradients or their average."""
-    average = Average.of(draft.setting("momentum", draft.hints.beta1, *USUAL_DECAYS))
+    average = Average.of(pick_decay(draft, _M, draft.hints.beta1))
     as_sum = average._replace(rate=Average.of(draft.hints.dampening or 0.0).rate)
     return draft.pick("sum or average", as_sum, average)
 

@@ -43,6 +43,8 @@ def _reason(part: PartEncoder, pieces: Pieces, spec: OptimizerSpec) -> str:
         return f"The save before the last did not hold the state of {spec.kind}."
     if not hints.may_follow(old.hints):
         return "The last two saves were not exactly one optimizer step apart."
+    if pieces[0].dtype == "bfloat16" and hints.step is not None:
+        return f"No predictor fits {spec.kind} in bfloat16, where rounding hides much of a step."
     if hints.step is None:
         return (
             f"Either the last two saves were not exactly one optimizer step apart, which "
