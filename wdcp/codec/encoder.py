@@ -9,7 +9,7 @@ from wdcp.codec import chunks
 from wdcp.codec.choice import choose, whole
 from wdcp.codec.chunks import CHUNK_ELEMENTS
 from wdcp.codec.finite import is_finite
-from wdcp.codec.search import Predictions, Search
+from wdcp.codec.planning import Planner, Predictions
 from wdcp.codec.snapshot import Arrays, Snapshot
 from wdcp.codec.workers import Span, Workers, batches
 from wdcp.format.dtypes import Words
@@ -110,7 +110,7 @@ class PartEncoder:
         snapshot: Snapshot,
         parent: Parent,
         workers: Workers,
-        search: Search | None = None,
+        planner: Planner | None = None,
     ) -> None:
         self.name, self.parent_name, self.state_bytes = name, parent.part, snapshot.nbytes
         self.chunks: dict[Pieces, list[ChunkRef]] = {}
@@ -121,12 +121,12 @@ class PartEncoder:
         self.non_finite: set[Piece] = set()
         self.size, self.digest = 0, b""
         self.snapshot, self.parent, self._workers = snapshot, parent, workers
-        self._search, self._hasher = search or Search(), Hasher()
+        self._planner, self._hasher = planner or Planner(), Hasher()
 
     def __iter__(self) -> Iterator[bytes]:
         bundles, parent = self.snapshot.bundles, self.parent
         self.predictions = self._workers.run(
-            lambda old: self._search.predict(old, bundles), self.parent.arrays
+            lambda old: self._planner.predict(old, bundles), self.parent.arrays
         )
         to_read = [
             pieces
@@ -166,7 +166,7 @@ class PartEncoder:
         return [one for span in batch for one in self._encode(span, {})]
 
     def _encode(self, span: Span, known: dict[Pieces, list[ChunkRef]]) -> Iterator[_Encoded]:
-        pieces, recipe = span.pieces, None
+        pieces, recipe = span.pieces, self.predictions.recipes.get(span.pieces)
         new = self.snapshot.bundles[pieces].words
         old = self.parent.old_words(pieces, new)
         before, changing = known.get(pieces), False

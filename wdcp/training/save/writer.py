@@ -12,8 +12,8 @@ from typing import Any
 from msgspec import structs
 
 from wdcp.codec.encoder import Parent, PartEncoder
+from wdcp.codec.planning import Planner
 from wdcp.codec.quantising import quantise
-from wdcp.codec.search import Search
 from wdcp.codec.snapshot import Snapshot
 from wdcp.codec.workers import Workers
 from wdcp.errors import BaseRequiredError, ConflictError, StorageError, UsageError
@@ -76,7 +76,7 @@ class Writer:
         self.coordinator, self._run, self._workers = coordinator, run, workers
         self._overrides, self._tolerance = overrides, tolerance
         self._scrubber, self._on_commit = Scrubber(), on_commit
-        self._search = Search()
+        self._planner = Planner()
         self.continue_from(Catalog(), None)
 
     def continue_from(self, catalog: Catalog, resumed: Checkpoint | None) -> None:
@@ -208,7 +208,7 @@ class Writer:
         self, names: Iterator[str], snapshot: Snapshot, parent: Parent, *, compact: bool = False
     ) -> PartEncoder:
         return self._run.upload(
-            lambda: PartEncoder(next(names), snapshot, parent, self._workers, self._search),
+            lambda: PartEncoder(next(names), snapshot, parent, self._workers, self._planner),
             compact=compact,
         )
 
