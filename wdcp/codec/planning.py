@@ -49,7 +49,7 @@ class _Source(NamedTuple):
 
 @dataclass
 class _Plan:
-    sources: list[_Source] = field(default_factory=list)
+    sources: dict[int, _Source] = field(default_factory=dict)
     # For each bundle, the numbers of the sources that it may use.
     candidates: dict[Pieces, list[int]] = field(default_factory=dict)
     # The bundles that have only one candidate, which is known to beat a plain difference.
@@ -78,10 +78,9 @@ class _Group:
 
     def observe(self, bundles: tuple[Pieces, ...]) -> Observed:
         if bundles not in self._observed:
-            sampled, count = (
-                bundles[:: -(-len(bundles) // _SAMPLED_BUNDLES)],
-                len(self.after.keys) + 1,
-            )
+            # An embedding comes first, and its gradients are unlike those of layers of its shape.
+            sampled = bundles[len(bundles) // 2 :][-_SAMPLED_BUNDLES:]
+            count = len(self.after.keys) + 1
             sides = ((self.old[key].words[:count], self.new[key].words[:count]) for key in sampled)
             sample = Sample.pool([Sample.take(*both, _SAMPLE // len(sampled)) for both in sides])
             dtypes = tuple(piece.dtype for piece in bundles[0][:count])
@@ -121,15 +120,15 @@ class Planner:
                     found.terms[pieces] = [terms[n] for n in numbers] + group.derived_terms(pieces)
         return found
 
-    def _plan_for(self, group: _Group) -> tuple[_Plan, list[Term]]:
+    def _plan_for(self, group: _Group) -> tuple[_Plan, dict[int, Term]]:
         """Return a plan, and the term of each of its sources for this step."""
         key = next(iter(group.new))
         plan = self._plans.get(key)
         if not plan or plan.candidates.keys() != group.new.keys():
             plan, trials = _make_plan(group, {})
         else:
-            trials = [_repeat(group, source) for source in plan.sources]
-            pairs = list(zip(plan.sources, trials, strict=True))
+            trials = {number: _repeat(group, source) for number, source in plan.sources.items()}
+            pairs = [(plan.sources[number], trial) for number, trial in trials.items()]
             # A sample's cost varies by a few percent from step to step.
             fits = all(trial.bits < 1.08 * source.bits + 0.5 for source, trial in pairs)
             plan.age += 1
@@ -139,7 +138,7 @@ class Planner:
                 plan, trials = _make_plan(group, starts)
                 plan.saves = saves
         self._plans[key] = plan
-        return plan, [trial.term for trial in trials]
+        return plan, {number: trial.term for number, trial in trials.items()}
 
 
 def _groups(old: Mapping[Pieces, Arrays], new: Mapping[Pieces, Arrays]) -> list[_Group]:
@@ -168,7 +167,7 @@ def _repeat(group: _Group, source: _Source) -> Trial:
 
 def _make_plan(
     group: _Group, starts: Mapping[tuple[Pieces, ...], Trial]
-) -> tuple[_Plan, list[Trial]]:
+) -> tuple[_Plan, dict[int, Trial]]:
     """Find a term for each shape, beginning from the last plan's trials where there are some."""
     plan, trials = _Plan(), list[Trial]()
 
@@ -177,7 +176,7 @@ def _make_plan(
         if trial.term in terms:
             return terms.index(trial.term)
         trials.append(trial)
-        plan.sources.append(_Source(bundles, trial.description, trial.bits))
+        plan.sources[len(terms)] = _Source(bundles, trial.description, trial.bits)
         return len(terms)
 
     for bundles in group.by_shape():
@@ -196,7 +195,9 @@ def _make_plan(
             if len(recipe) == 1 and recipe[0] in candidates:
                 plan.candidates[pieces] = [candidates[recipe[0]]]
                 plan.settled.add(pieces)
-    return plan, trials
+    used = {number for numbers in plan.candidates.values() for number in numbers}
+    plan.sources = {number: source for number, source in plan.sources.items() if number in used}
+    return plan, dict(enumerate(trials))
 
 
 def _best_for(observed: Observed, start: Trial | None, others: list[Trial]) -> list[Trial]:
@@ -209,7 +210,7 @@ def _best_for(observed: Observed, start: Trial | None, others: list[Trial]) -> l
     borrowed = [measure(observed, one.description, one.draft, one.term) for one in others[:4]]
     best = min(borrowed, key=lambda trial: trial.bits, default=None)
     if best and best.is_close and best.misses < 0.5 + min(one.misses for one in others):
-        best = best if best.draft.shortness else vary(observed, best, GRADIENT_BITS)
+        best = vary(observed, best, GRADIENT_BITS)
     elif best and len(others) >= _THOROUGH_SHAPES and not any(one.is_close for one in others):
         best = improve(observed, best, rounding=False)
     else:
