@@ -32,7 +32,7 @@ class ByHand(optim.Optimizer):
         self.rule, self.keys = rule, keys.split()
 
     @torch.no_grad()
-    def step(self) -> None:
+    def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
             for weight in group["params"]:
                 state = self.state[weight]
@@ -132,7 +132,7 @@ def lion(k: Any, p: Tensor, g: Tensor, m: Tensor) -> tuple[Tensor, ...]:
 
 
 def adam_by_hand(rule: Rule, keys: str = "exp_avg exp_avg_sq", **settings: Any) -> Factory:
-    usual = {"lr": 6e-4, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.1}
+    usual: dict[str, Any] = {"lr": 6e-4, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.1}
     return partial(ByHand, rule=rule, keys=keys, **usual | settings)
 
 

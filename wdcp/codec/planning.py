@@ -124,15 +124,17 @@ class Planner:
         """Return a plan, and the term of each of its sources for this step."""
         key = next(iter(group.new))
         plan = self._plans.get(key)
-        if not plan or plan.candidates.keys() != group.new.keys():
+        if not (plan and plan.sources) or plan.candidates.keys() != group.new.keys():
             plan, trials = _make_plan(group, {})
+        elif all(group.observe(source.bundles).is_unchanged for source in plan.sources.values()):
+            return _Plan(), {}  # The optimizer did not step, which says nothing against the plan.
         else:
             trials = {number: _repeat(group, source) for number, source in plan.sources.items()}
             pairs = [(plan.sources[number], trial) for number, trial in trials.items()]
             # A sample's cost varies by a few percent from step to step.
             fits = all(trial.bits < 1.08 * source.bits + 0.5 for source, trial in pairs)
             plan.age += 1
-            if not fits or plan.age > plan.saves:
+            if not fits or plan.age >= plan.saves:
                 saves = min(4 * plan.saves, _LONGEST_PLAN) if fits else 1
                 starts = {source.bundles: trial for source, trial in reversed(pairs)}
                 plan, trials = _make_plan(group, starts)
@@ -205,7 +207,7 @@ def _best_for(observed: Observed, start: Trial | None, others: list[Trial]) -> l
 
     `others` are the trials of other shapes. One of their terms usually suits this shape too.
     """
-    if all(map(np.array_equal, observed.sample.old, observed.sample.new)):
+    if observed.is_unchanged:
         return []
     borrowed = [measure(observed, one.description, one.draft, one.term) for one in others[:4]]
     best = min(borrowed, key=lambda trial: trial.bits, default=None)

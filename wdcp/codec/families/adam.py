@@ -124,7 +124,7 @@ def _pulls(
         corrected = draft.rounding(
             "root",
             corrected / sizes.root_bias,
-            corrected * (1 / np.float32(sizes.root_bias)),  # How CUDA divides by a number.
+            corrected * float(1 / np.float32(sizes.root_bias)),  # How CUDA divides by a number.
             root(stored(v / sizes.root_bias**2)),
         )
     denominator = stored(stored(corrected) + sizes.eps)

@@ -37,6 +37,10 @@ class Observed:
     before: Hints
     after: Hints
 
+    @property
+    def is_unchanged(self) -> bool:
+        return all(map(np.array_equal, self.sample.old, self.sample.new))
+
     @cached_property
     def numbers(self) -> list[list[Floats]]:
         return [

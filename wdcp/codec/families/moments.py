@@ -105,7 +105,7 @@ def first_moment(
     draft.shortness = Shortness(scale, mantissa_bits)
     # This is exactly 0 for a weight that got no gradient.
     estimate = (new - idle) * (1 / (rate * scale))
-    limit = ceiling or draft.rounding("ceiling", old * (16 / rate), draft.ceiling(estimate))
+    limit: Value = ceiling or draft.rounding("ceiling", old * (16 / rate), draft.ceiling(estimate))
     gradient = draft.short(estimate, limit, mantissa_bits) * scale
     if l2:
         gradient = with_l2(draft, gradient, l2)
