@@ -9,6 +9,7 @@ import wdcp
 from tests.helpers import steps, verified
 from tests.stored_runs.write import HERE, fingerprint
 from wdcp.codec.predictors import PREDICTORS
+from wdcp.codec.predictors.formula import ENCODER_ONLY, Op
 from wdcp.reader.parts import reading
 from wdcp.repository.client import Run
 
@@ -30,17 +31,24 @@ def test_every_step_restores_and_the_run_goes_on(stored, folder):
     assert not verified(folder).damaged
 
 
+def ops(formula):
+    count = int.from_bytes(formula.constants[4:8], "little")
+    return [Op(op % ENCODER_ONLY) for op in formula.constants[8 : 8 + 4 * count : 4]]
+
+
 def test_the_stored_runs_use_every_codec_mode(tmp_path):
     seen = set()
     for stored in RUNS:
         folder = shutil.copytree(stored / "run", tmp_path / stored.name)
         with Run.open(folder) as run, reading(run, lambda head: head.catalog.checkpoints) as reader:
             for index in (reader.open(part).index for part in reader.needed):
-                seen |= {term.predictor for recipe in index.recipes for term in recipe}
+                terms = [term for recipe in index.recipes for term in recipe]
+                seen |= {term.predictor.removeprefix("regrouped-") for term in terms}
+                seen |= {op for term in terms if term.predictor == "formula" for op in ops(term)}
                 seen |= {"raw" for recipe in index.recipes if not recipe}
                 chunks = [chunk for bundle in index.bundles for chunk in bundle.chunks]
                 seen |= {
                     "pointer" if one else "unchanged" for one in chunks if not one or one.source
                 }
 
-    assert seen == {*PREDICTORS, "raw", "unchanged", "pointer"}
+    assert seen == {*PREDICTORS, *Op, "formula", "raw", "unchanged", "pointer"}

@@ -13,10 +13,18 @@ import numpy as np
 import torch
 
 import wdcp
+from benchmarks.optimizers import OPTIMIZERS
 from tests.helpers import raw_bytes, saved_form
 
 HERE = Path(__file__).parent
 SIZE = 600
+# Between them, these use every operation that a formula has.
+FORMULAS = {
+    "cuda-short": OPTIMIZERS["cuda-fused-double"],
+    "amsgrad-bfloat16": OPTIMIZERS["amsgrad"],
+    "rmsprop-short": OPTIMIZERS["rmsprop"],
+    "lion": OPTIMIZERS["lion"],
+}
 
 
 def fingerprint(value):
@@ -44,6 +52,9 @@ def write(folder, tolerance=0.0):
         else torch.optim.Adam([weight], weight_decay=0.01)
         for name, weight in weights.items()
     }
+    for name, kind in FORMULAS.items():
+        weights[name] = torch.randn(SIZE).bfloat16() if "bfloat16" in name else torch.randn(SIZE)
+        optimizers[name] = kind([weights[name]])
     followed = weights["adam"] = weights["adam"].resize_(2, SIZE // 2)
     state = {
         "weights": weights,
