@@ -3,7 +3,6 @@
 from functools import partial
 from types import SimpleNamespace
 
-import torch
 from torch import optim
 
 from benchmarks.optimizers import ByHand, adam_by_hand, lion, own_adamw

@@ -162,9 +162,8 @@ def _elements(bundles: tuple[Pieces, ...]) -> int:
 
 
 def _repeat(group: _Group, source: _Source) -> Trial:
-    observed = group.observe(source.bundles)
-    trial = try_out(observed, source.description.with_pick(NUDGE, 0))
-    return trial if trial.is_exact else vary(observed, trial, NUDGE)
+    trial = try_out(group.observe(source.bundles), source.description.with_pick(NUDGE, 0))
+    return trial if trial.is_exact else vary(trial, NUDGE)
 
 
 def _make_plan(
@@ -212,9 +211,9 @@ def _best_for(observed: Observed, start: Trial | None, others: list[Trial]) -> l
     borrowed = [measure(observed, one.description, one.draft, one.term) for one in others[:4]]
     best = min(borrowed, key=lambda trial: trial.bits, default=None)
     if best and best.is_close and best.misses < 0.5 + min(one.misses for one in others):
-        best = vary(observed, best, GRADIENT_BITS)
+        best = vary(best, GRADIENT_BITS)
     elif best and len(others) >= _THOROUGH_SHAPES and not any(one.is_close for one in others):
-        best = improve(observed, best, rounding=False)
+        best = improve(best, rounding=False)
     else:
         best = search(observed, start or (best and try_out(observed, best.description)))
     if not best.draft.shortness or any(best.term == one.term for one in others):

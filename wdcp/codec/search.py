@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from itertools import permutations
 from typing import NamedTuple, Self
 
-from wdcp.codec.choice import plain_cost
+from wdcp.codec.choice import plain_bits
 from wdcp.codec.chunks import stream_costs
 from wdcp.codec.families import FAMILIES, Family
 from wdcp.codec.families.draft import Draft, Observed
@@ -28,6 +28,7 @@ class Description(NamedTuple):
 class Trial(NamedTuple):
     """A description, with its term for this step and the bits that it takes for each element."""
 
+    observed: Observed
     description: Description
     draft: Draft
     term: Term
@@ -42,20 +43,21 @@ class Trial(NamedTuple):
 
     @property
     def is_close(self) -> bool:
-        return self.misses < 0.3 * self.bits
+        # Few misses are not enough: a family may have stored most of the change as a gradient.
+        return self.misses < 0.3 * self.bits and self.bits < 0.87 * self.observed.plain_bits
 
 
 def search(observed: Observed, start: Trial | None) -> Trial:
     """Improve on a description, or on the best of every family if it is far from the truth."""
-    trials = [improve(observed, start, rounding=False)] if start else []
+    trials = [improve(start, rounding=False)] if start else []
     if not (trials and trials[0].is_close):
         for description in _descriptions(observed.dtypes):
-            trials.append(improve(observed, try_out(observed, description), rounding=False))
+            trials.append(improve(try_out(observed, description), rounding=False))
             if trials[-1].is_exact:
                 break
     least = min(trial.bits for trial in trials)
     best = next(trial for trial in trials if _CLEAR_GAIN * trial.bits <= least)
-    return improve(observed, best, rounding=True)
+    return improve(best, rounding=True)
 
 
 def _descriptions(dtypes: tuple[str, ...]) -> Iterator[Description]:
@@ -66,7 +68,7 @@ def _descriptions(dtypes: tuple[str, ...]) -> Iterator[Description]:
             yield Description(family, (0, *roles), {})
 
 
-def improve(observed: Observed, best: Trial, *, rounding: bool) -> Trial:
+def improve(best: Trial, *, rounding: bool) -> Trial:
     """Change one pick at a time, until a round of them makes the sample no smaller."""
     while True:
         start = best
@@ -75,17 +77,17 @@ def improve(observed: Observed, best: Trial, *, rounding: bool) -> Trial:
         ):
             if rounding and best.is_exact:
                 return best
-            best = vary(observed, best, name)
+            best = vary(best, name)
         if best is start:
             return best
 
 
-def vary(observed: Observed, start: Trial, name: str) -> Trial:
+def vary(start: Trial, name: str) -> Trial:
     """Try each alternative of one pick."""
     best, count = start, (start.draft.behaviours | start.draft.roundings).get(name, 0)
     for option in range(count):
         if option != start.description.picks.get(name, 0):
-            trial = try_out(observed, start.description.with_pick(name, option))
+            trial = try_out(start.observed, start.description.with_pick(name, option))
             best = trial if trial.bits < _CLEAR_GAIN * best.bits else best
     return best
 
@@ -101,6 +103,6 @@ def measure(observed: Observed, description: Description, draft: Draft, term: Te
     sample = observed.sample
     costs = stream_costs(term, sample.old, sample.new) * (8 / sample.new[0].size)
     left_out = [at for at in range(len(sample.new)) if at not in term.members]
-    rest = plain_cost(sample, left_out) * (8 / sample.new[0].size)
+    rest = plain_bits(sample, left_out)
     misses = costs[draft.corrections].sum() + rest
-    return Trial(description, draft, term, float(costs.sum() + rest), float(misses))
+    return Trial(observed, description, draft, term, float(costs.sum() + rest), float(misses))

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from wdcp.codec.choice import Sample
+from wdcp.codec.choice import Sample, plain_bits
 from wdcp.codec.families.expressions import Expression, Value, apply, evaluate, to_term
 from wdcp.codec.hints import Hints
 from wdcp.codec.predictors import formula
@@ -40,6 +40,10 @@ class Observed:
     @property
     def is_unchanged(self) -> bool:
         return all(map(np.array_equal, self.sample.old, self.sample.new))
+
+    @cached_property
+    def plain_bits(self) -> float:
+        return plain_bits(self.sample, range(len(self.dtypes)))
 
     @cached_property
     def numbers(self) -> list[list[Floats]]:

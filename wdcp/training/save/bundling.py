@@ -1,7 +1,8 @@
 """Deciding which tensors are encoded together."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Set
+from functools import lru_cache
 
 from wdcp.codec.hints import Hints, as_number
 from wdcp.codec.snapshot import Arrays
@@ -15,9 +16,9 @@ def bundle(
     flat: Flattener,
     buffers: Mapping[Piece, Buffer],
     moving: Collection[Piece],
-    unchanged: Collection[Piece],
+    unchanged: Set[Piece],
 ) -> dict[Pieces, Arrays]:
-    """Bundle each weight with its optimizer state and derived tensors. Other tensors go alone.
+    """Bundle each weight with its optimizer state and derived tensors. Most others go alone.
 
     `moving` are the pieces that have been seen to change, and `unchanged` those that were not
     copied because they are trusted to be as they were.
@@ -37,10 +38,12 @@ def bundle(
     for pieces, hints in hinted.items():
         count = len(pieces) if pieces[0] in checked else 0
         pieces = (*pieces, *derived.get(pieces[0], ()))[:MAX_BUNDLE_PIECES]
-        words = [buffers[piece].words for piece in pieces]
-        is_unchanged = all(piece in unchanged for piece in pieces)
+        words, is_unchanged = [buffers[piece].words for piece in pieces], unchanged >= {*pieces}
         bundles[pieces] = Arrays(words, hints, is_unchanged, pieces[0] in trained, count)
     bundled = {piece for pieces in bundles for piece in pieces}
+    for pieces in _counters(flat, bundled):
+        bundles[pieces] = Arrays([buffers[piece].words for piece in pieces])
+        bundled.update(pieces)
     return bundles | {
         (piece,): Arrays(
             [buffer.words],
@@ -51,6 +54,16 @@ def bundle(
         for piece, buffer in buffers.items()
         if piece not in bundled
     }
+
+
+def _counters(flat: Flattener, taken: Set[Piece]) -> list[Pieces]:
+    """Group the step counters. Each weight has one, and a bundle for each would be slow."""
+    names = (spec.counter for spec in flat.optimizer_specs if spec.counter in flat.sources)
+    pieces = dict.fromkeys(flat.sources[name].piece for name in names)
+    scalars = tuple(piece for piece in pieces if not piece.shape and piece not in taken)
+    return [
+        scalars[at : at + MAX_BUNDLE_PIECES] for at in range(0, len(scalars), MAX_BUNDLE_PIECES)
+    ]
 
 
 def _checked_for_divergence(flat: Flattener) -> set[Piece]:
@@ -79,12 +92,17 @@ def _with_their_state(flat: Flattener, buffers: Mapping[Piece, Buffer]) -> dict[
             alike = (piece.shape, piece.box) == (weight.shape, weight.box)
             if alike and piece not in taken and len(members) < MAX_BUNDLE_PIECES:
                 members.setdefault(piece, key)
-        hints = spec.hints._replace(keys=tuple(members.values())[1:])
+        step = spec.hints.step
         if spec.counter in sources and (counter := sources[spec.counter].piece).elements == 1:
-            hints = hints._replace(step=as_number(buffers[counter].native.item()))
-        hinted[tuple(members)] = hints
+            step = buffers[counter].native.item()
+        hinted[tuple(members)] = _completed(spec.hints, tuple(members.values())[1:], step)
         taken.update(members)
     return hinted
+
+
+@lru_cache(maxsize=64)
+def _completed(hints: Hints, keys: tuple[str, ...], step: float | None) -> Hints:
+    return hints._replace(keys=keys, step=as_number(step))
 
 
 def _match_derived(

@@ -16,6 +16,9 @@ def why_not_predicted(part: PartEncoder, specs: Sequence[OptimizerSpec]) -> str 
     """Return the reason that covers the most bytes, or None if most changes were predicted."""
     if not part.parent_name:
         return "The last save was a base."
+    planned = (part.snapshot.bundles[pieces].words for pieces in part.predictions.recipes)
+    if 2 * sum(array.nbytes for words in planned for array in words) > part.state_bytes:
+        return None
     by_name = {name: spec for spec in specs for name in spec.names}
     reasons: Counter[str | None] = Counter()
     for pieces, written in part.written.items():
