@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from wdcp.codec.packing import Packer
 from wdcp.codec.predictors import predictor_of
 from wdcp.codec.predictors.base import Predictor
-from wdcp.codec.streams import entropy
 from wdcp.errors import DamagedError
 from wdcp.format.dtypes import Words, words_per_element
 from wdcp.format.part import RAW, Pieces, Recipe, Term
@@ -52,14 +51,14 @@ def estimate(recipe: Recipe, old: Sequence[Words], new: Sequence[Words]) -> floa
     bits = 0.0
     for term in recipe:
         packer, streams, count, _ = _predict(term, old, new)
-        bits += entropy(packer.streams[:streams], count)
+        bits += packer.entropy(0, streams, count)
     return bits / 8
 
 
 def stream_costs(term: Term, old: Sequence[Words], new: Sequence[Words]) -> NDArray[np.float64]:
     """Estimate the bytes of each of a term's streams."""
     packer, streams, count, _ = _predict(term, old, new)
-    return np.array([entropy(packer.streams[at : at + 1], count) / 8 for at in range(streams)])
+    return np.array([packer.entropy(at, at + 1, count) / 8 for at in range(streams)])
 
 
 def decode(recipe: Recipe, data: BytesLike, state: Sequence[Words]) -> None:

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias, TypeVar, cast
 
 import numba
 import numpy as np
+from llvmlite import ir
 from numba.extending import intrinsic
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -25,16 +26,28 @@ u64: Any = np.uint64
 
 def kernel(function: Function) -> Function:
     """Compile a function on first use, to run without the GIL. Cache it on disk if possible."""
-    options = {"nogil": True, "error_model": "numpy"}
     try:
-        return cast(Function, numba.njit(cache=True, **options)(function))
+        return _compiled(function, nogil=True, cache=True)
     except RuntimeError:
-        return cast(Function, numba.njit(**options)(function))
+        return _compiled(function, nogil=True)
+
+
+def subroutine(function: Function) -> Function:
+    """Compile a part of a kernel. It cannot allocate, and calling it from Python would crash.
+
+    Leaving out reference counting and the entry point for Python saves most of its compile time.
+    """
+    return _compiled(function, no_cpython_wrapper=True, _nrt=False)
 
 
 def scalar(function: Function) -> Function:
-    """Compile a helper that is inlined into the kernels' loops, without reference counting."""
-    return cast(Function, numba.njit(error_model="numpy", forceinline=True, _nrt=False)(function))
+    """Compile a `subroutine` that is always inlined, so that loops which call it are vectorised."""
+    return _compiled(function, no_cpython_wrapper=True, _nrt=False, forceinline=True)
+
+
+def _compiled(function: Function, **options: bool) -> Function:
+    decorator = numba.njit(error_model="numpy", no_cfunc_wrapper=True, **options)
+    return cast(Function, decorator(function))
 
 
 def _bitcast(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -75,6 +88,38 @@ def trailing_zeros(_: Any, word: Any) -> Any:
         return builder.cttz(arguments[0], context.get_constant(numba.boolean, False))
 
     return numba.int64(numba.uint64), generate
+
+
+@intrinsic
+def shift_left(_: Any, word: Any, by: Any) -> Any:
+    """Shift within 32 bits. With `<<` and a variable count, a loop may get 64-bit lanes."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.shl(*arguments)
+
+    return numba.uint32(numba.uint32, numba.uint32), generate
+
+
+@intrinsic
+def shift_right(_: Any, word: Any, by: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.lshr(*arguments)
+
+    return numba.uint32(numba.uint32, numba.uint32), generate
+
+
+@intrinsic
+def nonzero_mask(_: Any, words: Any, start: Any) -> Any:
+    """Return a bit for each of 64 words from `start` on, which is set if the word is not zero."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        array = context.make_array(words)(context, builder, arguments[0])
+        vector = ir.VectorType(ir.IntType(32), 64)
+        address = builder.bitcast(builder.gep(array.data, [arguments[1]]), vector.as_pointer())
+        nonzero = builder.icmp_unsigned("!=", builder.load(address, align=4), vector(None))
+        return builder.bitcast(nonzero, ir.IntType(64))
+
+    return numba.uint64(words, numba.int64), generate
 
 
 @scalar

@@ -4,27 +4,62 @@ Each of a word's `low` lowest bytes goes to its own plane. The rest of the word,
 usually tiny, so heads are packed as codes of `width` bits. A head that is too large for a code
 escapes to a list of varints. If nearly all words are zero there are no codes, and that list gives
 the positions of the others. The aim is to give zstd few bytes, since its cost is per byte.
+
+The kernels use plain loops and the caller's buffers, because each NumPy function or assignment to
+a slice adds tenths of a second to the first save, which compiles them.
 """
 
 import numpy as np
 
-from wdcp.codec.jit import Array, Word, kernel, scalar, trailing_zeros, u32, u64
+from wdcp.codec.jit import (
+    Array,
+    Word,
+    kernel,
+    nonzero_mask,
+    scalar,
+    shift_left,
+    shift_right,
+    subroutine,
+    trailing_zeros,
+    u32,
+    u64,
+)
 
+# A stream's slots are its four planes, and then these two.
 CODES, ESCAPES = 4, 5
 SLOTS = 6
-# Codes are scanned eight bytes at a time, so rows are padded by up to this many words.
+# A stream's form is `low << 4 | width`.
+FORMS = {0, 4 << 4} | {low << 4 | width for low in range(4) for width in (1, 2, 4)}
+# Words are scanned 64 at a time, so rows are padded by up to this many.
 PADDING = 64
 _SAMPLE = 512
-_BLOCK = 16
 _LOG2 = np.log2(np.arange(4096).clip(1))
 
 
-@kernel
-def _code_bytes(count: int, width: int) -> int:
+@subroutine
+def _clear(array: Array) -> None:
+    for i in range(array.size):
+        array[i] = 0
+
+
+def code_bytes(count: int, width: int) -> int:
     return (count * width + 63) // 64 * 8
 
 
-@kernel
+_code_bytes = scalar(code_bytes)
+
+
+@subroutine
+def _take_sample(words: Array, sample: Array) -> int:
+    """Copy evenly spaced words, and return how many."""
+    size = 0
+    for i in range(0, words.size, words.size // _SAMPLE | 1):
+        sample[size] = words[i]
+        size += 1
+    return size
+
+
+@subroutine
 def _choose_form(sample: Array) -> tuple[int, int]:
     """Choose the fewest planes, and then the narrowest codes, with which few words escape."""
     nonzero = 0
@@ -32,21 +67,21 @@ def _choose_form(sample: Array) -> tuple[int, int]:
         nonzero += sample[i] != 0
     if nonzero * 64 <= sample.size:
         return 0, 0
-    for low in range(4):
-        for width in (1, 2, 4):
-            smallest_escape = u32(((1 << width) - 1) << (8 * low))
-            escapes = 0
-            for i in range(sample.size):
-                escapes += sample[i] >= smallest_escape
-            if escapes * 12 <= sample.size:
-                return low, width
+    low, width = 0, 1
+    while low < 4:
+        smallest_escape, escapes = u32(((1 << width) - 1) << (8 * low)), 0
+        for i in range(sample.size):
+            escapes += sample[i] >= smallest_escape
+        if escapes * 12 <= sample.size:
+            return low, width
+        low, width = (low, 2 * width) if width < 4 else (low + 1, 1)
     return 4, 0
 
 
-@kernel
-def _looks_like_noise(sample: Array, shift: int) -> bool:
+@subroutine
+def _looks_like_noise(sample: Array, shift: int, seen: Array) -> bool:
     """Whether equal bytes are so rare in this plane that zstd would save almost nothing."""
-    seen = np.zeros(256, np.int32)
+    _clear(seen)
     pairs = 0
     for i in range(sample.size):
         byte = (sample[i] >> shift) & 255
@@ -55,228 +90,221 @@ def _looks_like_noise(sample: Array, shift: int) -> bool:
     return bool(pairs * 200 <= sample.size * sample.size)
 
 
-@kernel
-def _used_bits(words: Array) -> int:
-    used = u32(0)
-    for i in range(words.size):
-        used = u32(used | words[i])
-    return int(used)
-
-
-@kernel
-def _take_plane(words: Array, shift: int, plane: Array) -> None:
-    by = u32(shift & 31)
-    for i in range(words.size):
-        plane[i] = u32(words[i] >> by)
-
-
-@kernel
-def _put_plane(words: Array, shift: int, plane: Array) -> None:
-    by = u32(shift & 31)
-    for i in range(words.size):
-        words[i] |= u32(u32(plane[i]) << by)
-
-
-@kernel
-def _take_codes(words: Array, shift: int, width: int, place: int, codes: Array) -> None:
-    """Pack four sections of words into the lanes at once, which is twice as fast as one by one."""
-    by, most, size = u32(shift & 31), u32((1 << width) - 1), codes.size
-    step, to = u32(width & 7), u32(place & 31)
-    a, b, c, d = words, words[size:], words[2 * size :], words[3 * size :]
-    for i in range(size):
-        lane = min(u32(d[i] >> by), most)
-        lane = u32(u32(lane << step) | min(u32(c[i] >> by), most))
-        lane = u32(u32(lane << step) | min(u32(b[i] >> by), most))
-        lane = u32(u32(lane << step) | min(u32(a[i] >> by), most))
-        codes[i] |= u32(lane << to)
-
-
-@kernel
-def _take_planes(words: Array, first: Array, second: Array, third: Array) -> None:
+@subroutine
+def _take_planes(words: Array, low: int, planes: Array) -> Word:
+    """Fill at least `low` planes, and return the bits that are set in any word."""
+    first, second, third, used = planes[0], planes[1], planes[2], u32(0)
+    # A float's mantissa fills three planes, which are faster to extract in one pass.
     for i in range(words.size):
         word = words[i]
         first[i], second[i], third[i] = word, u32(word >> 8), u32(word >> 16)
+        used = u32(used | word)
+    if low == 4:
+        for i in range(words.size):
+            planes[3, i] = u32(words[i] >> 24)
+    return used
 
 
-@kernel
-def _put_planes(words: Array, first: Array, second: Array, third: Array) -> None:
-    for i in range(words.size):
-        words[i] |= u32(u32(first[i]) | u32(u32(second[i]) << 8) | u32(u32(third[i]) << 16))
+@scalar
+def _code(word: Word, shift: Word, limit: Word) -> Word:
+    head = shift_right(word, shift)
+    return head if head < limit else limit
 
 
-@kernel
-def _put_codes(words: Array, shift: int, limit: int, place: int, codes: Array) -> None:
-    by, most, to = u32(shift & 31), u32(limit), u32(place & 31)
-    for i in range(codes.size):
-        words[i] = u32(u32(u32(codes[i] >> to) & most) << by)
+@subroutine
+def _take_codes(row: Array, low: int, width: int, codes: Array) -> None:
+    """Cut the row into sections as long as `codes`, each of which gets `width` bits of a lane."""
+    by, limit, step = u32(8 * low & 31), u32((1 << width) - 1), u32(width)
+    _clear(codes)
+    # Packing four sections at once is twice as fast as one by one.
+    for section in range(0, 32 // width, 4):
+        size, to = codes.size, u32(section * width)
+        a = row[section * size :]
+        b, c, d = a[size:], a[2 * size :], a[3 * size :]
+        for i in range(size):
+            lane = u32(shift_left(_code(d[i], by, limit), step) | _code(c[i], by, limit))
+            lane = u32(shift_left(lane, step) | _code(b[i], by, limit))
+            lane = u32(shift_left(lane, step) | _code(a[i], by, limit))
+            codes[i] |= shift_left(lane, to)
 
 
-@kernel
+@subroutine
 def _find_escapes(codes: Array, width: int, found: Array) -> int:
     """List the positions of the words whose code is all ones, in the order of their bits."""
-    groups = codes.view(np.uint64)
     lowest_bits = u64(0xFFFFFFFFFFFFFFFF) // u64((1 << width) - 1)
-    first, second, log_width = u64(min(width - 1, 1)), u64(width // 4 * 2), width // 2
+    first, second, log_width = u64(width > 1), u64(width // 4 * 2), width // 2
     count = 0
-    for i in range(groups.size):
-        full = groups[i] & (groups[i] >> first)
+    for pair in range(codes.size // 2):
+        full = u64(codes[2 * pair]) | u64(codes[2 * pair + 1]) << u64(32)
+        full &= full >> first
         full &= (full >> second) & lowest_bits
         while full:
             bit = trailing_zeros(full)
-            found[count] = ((bit & 31) >> log_width) * codes.size + 2 * i + (bit >> 5)
+            found[u64(count)] = ((bit & 31) >> log_width) * codes.size + 2 * pair + (bit >> 5)
             count += 1
             full &= full - u64(1)
     return count
 
 
 @scalar
-def _write_varint(out: Array, at: int, number: Word) -> int:
+def _write_varint(out: Array, at: int, number: int) -> int:
     while number >= 128:
-        out[at] = number & 127 | 128
+        out[u64(at)] = number & 127 | 128
         number, at = number >> 7, at + 1
-    out[at] = number
+    out[u64(at)] = number
     return at + 1
 
 
 @scalar
 def _read_varint(data: Array, at: int) -> tuple[int, int]:
     """Return a varint and the position after it. The position is negative if it is malformed."""
-    number = 0
-    for shift in range(0, 35, 7):
-        if not 0 <= at < data.size:
-            break
-        number, at = number | (data[at] & 127) << shift, at + 1
-        if data[at - 1] < 128:
+    number, shift = 0, 0
+    while u64(at) < u64(data.size) and shift < 35:
+        byte = data[u64(at)]
+        number, at, shift = number | (byte & 127) << shift, at + 1, shift + 7
+        if byte < 128:
             return number, at
     return 0, -1
 
 
-@kernel
+@subroutine
+def _take_escapes(row: Array, low: int, width: int, positions: Array, out: Array) -> int:
+    """For each of these words, write by how much its head exceeds the largest code."""
+    end, limit = np.int64(0), (1 << width) - 1
+    for i in range(positions.size):
+        end = _write_varint(out, end, (np.int64(row[positions[i]]) >> 8 * low) - limit)
+    return int(end)
+
+
+@subroutine
+def _put_escapes(row: Array, low: int, positions: Array, data: Array) -> bool:
+    at = np.int64(0)
+    for i in range(positions.size):
+        excess, at = _read_varint(data, at)
+        row[positions[i]] += excess << 8 * low
+    return bool(at == data.size)
+
+
+@subroutine
 def _take_sparse(row: Array, count: int, out: Array) -> int:
     """For each word that is not zero, write how many zeros came before it, and then the word."""
-    end, after, pairs = 0, 0, row.view(np.uint64)
-    for start in range(0, count, _BLOCK):
-        used = u64(0)
-        for i in range(_BLOCK // 2):
-            used |= pairs[u64((start >> 1) + i)]
-        for at in range(start, start + _BLOCK if used else start):
-            if row[u64(at)]:
-                end = _write_varint(out, _write_varint(out, end, at - after), np.int64(row[at]))
-                after = at + 1
-    return end
+    end, after = np.int64(0), 0
+    for start in range(0, count, 64):
+        nonzero = nonzero_mask(row, start)
+        while nonzero:
+            at = start + trailing_zeros(nonzero)
+            end = _write_varint(out, _write_varint(out, end, at - after), np.int64(row[at]))
+            after = at + 1
+            nonzero &= nonzero - u64(1)
+    return int(end)
 
 
-@kernel
+@subroutine
 def _put_sparse(words: Array, data: Array) -> bool:
-    at, position = 0, -1
+    at, position = np.int64(0), -1
     while at < data.size:
         gap, at = _read_varint(data, at)
         word, at = _read_varint(data, at)
         position += gap + 1
         if at < 0 or position >= words.size:
             return False
-        words[position] = word
+        words[position] |= word
     return True
-
-
-@kernel
-def _take_heads(row: Array, low: int, width: int, codes: Array, out: Array, spare: Array) -> int:
-    codes[:] = 0
-    for section in range(0, 32 // width, 4):
-        _take_codes(row[section * codes.size :], 8 * low, width, section * width, codes)
-    end = 0
-    for i in range(_find_escapes(codes, width, spare)):
-        end = _write_varint(out, end, (np.int64(row[spare[i]]) >> 8 * low) - (1 << width) + 1)
-    return end
-
-
-@kernel
-def _put_heads(row: Array, low: int, width: int, codes: Array, data: Array, spare: Array) -> bool:
-    limit, at = (1 << width) - 1, 0
-    for section in range(32 // width):
-        _put_codes(row[section * codes.size :], 8 * low, limit, section * width, codes)
-    for i in range(_find_escapes(codes, width, spare)):
-        excess, at = _read_varint(data, at)
-        row[spare[i]] = (excess + limit) << 8 * low
-    return bool(at == data.size)
 
 
 @kernel
 def split(
-    streams: Array, count: int, slots: Array, sizes: Array, forms: Array, spare: Array
+    streams: Array,
+    count: int,
+    forms: Array,
+    sizes: Array,
+    planes: Array,
+    codes: Array,
+    escapes: Array,
+    spare: Array,
+    seen: Array,
 ) -> None:
-    """Split `count` words of each stream into slots. A negative size means incompressible."""
+    """Split `count` words of each stream into slots, and set the sizes of those that it fills.
+
+    A negative size means that the slot is incompressible.
+    """
     for stream in range(len(streams)):
-        row, out, size = streams[stream], slots[stream], sizes[stream]
-        words, escapes = row[:count], out[ESCAPES:].reshape(-1)
-        size[:], forms[stream] = 0, 0
-        used = _used_bits(words)
-        if used == 0:
-            continue
-        row[count : count + PADDING] = 0
-        sample = words[:: (count // _SAMPLE) | 1].copy()
+        row, size = streams[stream], sizes[stream]
+        _clear(row[count : count + PADDING])
+        sample = spare[: _take_sample(row[:count], spare)]
         low, width = _choose_form(sample)
         forms[stream] = low << 4 | width
-        if not forms[stream]:
-            size[ESCAPES] = _take_sparse(row, count, escapes)
-        elif used >> 8 * low:
-            size[CODES] = _code_bytes(count, width)
-            codes = out[CODES, : size[CODES]].view(np.uint32)
-            size[ESCAPES] = _take_heads(row, low, width, codes, escapes, spare)
-        # A float's mantissa fills three planes, which are faster to extract in one pass.
-        together = 3 if low >= 3 and used & 255 else 0
-        if together:
-            _take_planes(words, out[0], out[1], out[2])
+        used = _take_planes(row[:count], low, planes[stream]) if low else u32(0xFF)
         for plane in range(low):
             if (used >> 8 * plane) & 255:
-                if plane >= together:
-                    _take_plane(words, 8 * plane, out[plane])
-                size[plane] = -count if _looks_like_noise(sample, 8 * plane) else count
+                size[plane] = -count if _looks_like_noise(sample, 8 * plane, seen) else count
+        if not forms[stream]:
+            size[ESCAPES] = _take_sparse(row, count, escapes[stream])
+        elif used >> 8 * low:
+            size[CODES] = _code_bytes(count, width)
+            lanes = codes[stream][: size[CODES] // 4]
+            _take_codes(row, low, width, lanes)
+            positions = spare[: _find_escapes(lanes, width, spare)]
+            size[ESCAPES] = _take_escapes(row, low, width, positions, escapes[stream])
+
+
+@subroutine
+def _put_codes_and_planes(
+    words: Array, low: int, width: int, codes: Array, planes: tuple[Array, ...]
+) -> None:
+    by, limit = u32(8 * low & 31), u32((1 << width) - 1)
+    for start in range(0, words.size, codes.size):
+        section, to = words[start : start + codes.size], u32(start // codes.size * width & 31)
+        a, b, c = planes[0][start:], planes[1][start:], planes[2][start:]
+        for i in range(section.size):
+            word = shift_left(u32(shift_right(codes[i], to) & limit), by)
+            if low:
+                word = u32(word | a[i] | shift_left(b[i], u32(8)) | shift_left(c[i], u32(16)))
+            section[i] = word
+    if low == 4:
+        fourth = planes[3]
+        for i in range(words.size):
+            words[i] |= u32(u32(fourth[i]) << 24)
 
 
 @kernel
 def join(
-    streams: Array, count: int, slots: Array, sizes: Array, forms: Array, spare: Array
+    row: Array,
+    count: int,
+    form: int,
+    planes: tuple[Array, ...],
+    codes: Array,
+    escapes: Array,
+    spare: Array,
 ) -> bool:
-    """Undo `split`. If the slots are malformed, return False without reading out of bounds."""
-    for stream in range(len(streams)):
-        row, source, size = streams[stream], slots[stream], sizes[stream]
-        words, escapes = row[:count], source[ESCAPES:].reshape(-1)[: size[ESCAPES]]
-        low, width = forms[stream] >> 4, forms[stream] & 15
-        if not ((low < 4 and width in (1, 2, 4)) or (low in (0, 4) and width == 0)):
-            return False
-        for plane in range(4):
-            if size[plane] and (plane >= low or size[plane] != count):
-                return False
-        if size[CODES] == 0:
-            words[:] = 0
-            if not _put_sparse(words, escapes):
-                return False
-        elif size[CODES] != _code_bytes(count, width) or not _put_heads(
-            row, low, width, source[CODES, : size[CODES]].view(np.uint32), escapes, spare
-        ):
-            return False
-        together = 3 if size[0] and size[1] and size[2] else 0
-        if together:
-            _put_planes(words, source[0], source[1], source[2])
-        for plane in range(together, 4):
-            if size[plane]:
-                _put_plane(words, 8 * plane, source[plane])
-    return True
+    """Undo `split` for one stream, given slots of the right sizes and zeros for missing planes.
+
+    Return False if the escapes are malformed.
+    """
+    words, low, width = row[:count], form >> 4, form & 15
+    if codes.size:
+        _put_codes_and_planes(words, low, width, codes, planes)
+        return _put_escapes(row, low, spare[: _find_escapes(codes, width, spare)], escapes)
+    if low:
+        # With a width of zero, the lanes may hold anything.
+        _put_codes_and_planes(words, low, np.int64(0), spare, planes)
+    else:
+        _clear(words)
+    return _put_sparse(words, escapes)
 
 
 @kernel
-def entropy(streams: Array, count: int) -> float:
+def entropy(streams: Array, count: int, seen: Array) -> float:
     """Estimate the bits that a sample of streams needs, from the entropy of each byte plane."""
-    seen = np.zeros(256, np.int32)
-    total, count = 0.0, min(count, _LOG2.size - 1)
+    total, count = 0.0, count if count < _LOG2.size else _LOG2.size - 1
     for stream in range(len(streams)):
-        words = streams[stream, :count]
-        used = _used_bits(words)
+        words, used = streams[stream], 0
+        for i in range(count):
+            used |= words[i]
         for shift in range(0, 32, 8):
             if not (used >> shift) & 255:
                 continue
-            seen[:] = 0
+            _clear(seen)
             for i in range(count):
                 seen[(words[i] >> shift) & 255] += 1
             total += count * _LOG2[count]

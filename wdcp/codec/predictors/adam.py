@@ -89,15 +89,7 @@ def _next_p(p0: Word, m1: Word, v1: Word, k: Constants) -> Word:
     return guess(f32(f32(real(p0) * k.shrink) + f32(f32(k.step_size * real(m1)) / denominator)))
 
 
-# LLVM vectorises a loop only if it writes whole words to a few arrays. The weights are decoded in a
-# separate loop, because waiting for the moments would leave the CPU's divider idle.
-@kernel
-def _decode_weights(p: Array, m1: Array, v1: Array, c: Array, words: Array) -> None:
-    k = _named(c)
-    for i in range(p.size):
-        p[i] = corrected(_next_p(p[i], m1[i], v1[i], k), words[i])
-
-
+# LLVM vectorises a loop only if it writes whole words to a few arrays.
 @kernel
 def _encode(
     p0: Array, m0: Array, v0: Array, p1: Array, m1: Array, v1: Array, c: Array, streams: Array
@@ -115,13 +107,12 @@ def _encode(
 
 @kernel
 def _decode(ps: Array, ms: Array, vs: Array, c: Array, streams: Array) -> None:
-    k, in_m, in_v = _named(c), streams[0], streams[1]
+    k, in_m, in_v, in_p = _named(c), streams[0], streams[1], streams[2]
     for i in range(ps.size):
-        m = real(ms[i])
-        new_m = moment_from_word(in_m[i], guess(_idle_m(real(ps[i]), m, k)), 4)
+        p, m = ps[i], real(ms[i])
+        new_m = moment_from_word(in_m[i], guess(_idle_m(real(p), m, k)), 4)
         new_v = corrected(_next_v(vs[i], _implied_gradient(m, real(new_m), k), k), in_v[i])
-        ms[i], vs[i] = new_m, new_v
-    _decode_weights(ps, ms, vs, c, streams[2])
+        ps[i], ms[i], vs[i] = corrected(_next_p(p, new_m, new_v, k), in_p[i]), new_m, new_v
 
 
 @kernel
@@ -148,14 +139,14 @@ def _encode_short(
 
 @kernel
 def _decode_short(ps: Array, ms: Array, vs: Array, c: Array, streams: Array) -> None:
-    k, in_g, in_m, in_v = _named(c), streams[0], streams[1], streams[2]
+    k, in_g, in_m, in_v, in_p = _named(c), streams[0], streams[1], streams[2], streams[3]
     headroom = as_byte(k.headroom)
     for i in range(ps.size):
-        v = vs[i]
-        g = with_decay(gradient_from_word(in_g[i], _ceiling(v, headroom)), k.scale, k.l2, ps[i])
+        p, v = ps[i], vs[i]
+        g = with_decay(gradient_from_word(in_g[i], _ceiling(v, headroom)), k.scale, k.l2, p)
         new_m = corrected(guess(_next_m(real(ms[i]), g, k)), in_m[i])
-        ms[i], vs[i] = new_m, corrected(_next_v(v, g, k), in_v[i])
-    _decode_weights(ps, ms, vs, c, streams[3])
+        new_v = corrected(_next_v(v, g, k), in_v[i])
+        ps[i], ms[i], vs[i] = corrected(_next_p(p, new_m, new_v, k), in_p[i]), new_m, new_v
 
 
 @scalar
