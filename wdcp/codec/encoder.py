@@ -33,6 +33,8 @@ from wdcp.format.records import Hasher, digest_of, seal
 # A base that points into an old part keeps all of that part on disk, so it does so only if it
 # uses at least this fraction of it.
 _MIN_REUSED_FRACTION = 0.05
+# For chunks that are smaller than this on average, joining them costs less than a write for each.
+_MIN_BLOCK_BYTES = 64 << 10
 
 
 @dataclass(frozen=True)
@@ -133,11 +135,12 @@ class PartEncoder:
             for pieces, arrays in bundles.items()
             if not (arrays.unchanged and parent.part and pieces in parent.chunks)
         ]
-        for batch in self._workers.map(self._encode_changed, batches(to_read, CHUNK_ELEMENTS)):
-            yield self._append(batch)
+        tasks = batches(to_read, CHUNK_ELEMENTS, self._workers.threads)
+        for batch in self._workers.map(self._encode_changed, tasks):
+            yield from self._append(batch)
         if parent.part is None:
             for batch in self._workers.map(self._encode_all, self._not_worth_pointing_at()):
-                yield self._append(batch)
+                yield from self._append(batch)
         self.chunks = {pieces: self._records(pieces) for pieces in bundles}
         tail = self._tail()
         self.size += len(tail)
@@ -225,14 +228,17 @@ class PartEncoder:
         ]
         return (spans[first : first + 4] for first in range(0, len(spans), 4))
 
-    def _append(self, batch: list[_Encoded]) -> bytes:
+    def _append(self, batch: list[_Encoded]) -> list[bytes]:
         for pieces, number, recipe, digest, data in batch:
             ref = ChunkRef(pieces, self.name, recipe, self.size, len(data), digest)
             self.written[pieces][number] = ref
             self.size += len(data)
-        block = b"".join([one.data for one in batch])
-        self._hasher.update(block)
-        return block
+        blocks = [one.data for one in batch]
+        if len(blocks) * _MIN_BLOCK_BYTES >= sum(map(len, blocks)):
+            blocks = [b"".join(blocks)]
+        for block in blocks:
+            self._hasher.update(block)
+        return blocks
 
     def _tail(self) -> bytes:
         """Return the index and the summary, which end the part."""

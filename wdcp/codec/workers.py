@@ -1,20 +1,22 @@
 """The codec's thread pool, and the division of bundles into tasks for it."""
 
-import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
 from typing import NamedTuple, Self, TypeVar
 
+from wdcp.codec.cores import default_threads
 from wdcp.codec.ieee import ieee_mode
-from wdcp.errors import UsageError
 from wdcp.format.part import Pieces, chunk_count
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 _BATCH_BYTES = 6 << 20
-_MAX_THREADS = 8
+# A smaller batch is not worth waking another thread for.
+_MIN_BATCH_BYTES = 1 << 20
+# The most tasks that may wait for a thread or for their result to be taken.
+_MAX_WAITING = 8
 
 
 class Span(NamedTuple):
@@ -24,10 +26,17 @@ class Span(NamedTuple):
     chunks: range
 
 
-def batches(bundles: Iterable[Pieces], chunk_elements: int) -> Iterator[list[Span]]:
-    """Split large bundles and group small ones, so that each task is a few megabytes of state."""
+def batches(
+    bundles: Iterable[Pieces], chunk_elements: int, threads: int = 1
+) -> Iterator[list[Span]]:
+    """Split large bundles and group small ones, so that each task is a few megabytes of state.
+
+    The tasks are smaller if some of the `threads` would otherwise have none.
+    """
+    bundles = list(bundles)
+    total = sum(piece.nbytes for pieces in bundles for piece in pieces)
+    room = batch_bytes = min(max(-(-total // threads), _MIN_BATCH_BYTES), _BATCH_BYTES)
     batch: list[Span] = []
-    room = _BATCH_BYTES
     for pieces in bundles:
         count, first = chunk_count(pieces, chunk_elements), 0
         chunk_bytes = sum(piece.nbytes for piece in pieces) // max(count, 1)
@@ -37,26 +46,17 @@ def batches(bundles: Iterable[Pieces], chunk_elements: int) -> Iterator[list[Spa
             room, first = room - (stop - first) * chunk_bytes, stop
             if room <= 0:
                 yield batch
-                batch, room = [], _BATCH_BYTES
+                batch, room = [], batch_bytes
     if batch:
         yield batch
-
-
-def default_threads() -> int:
-    if setting := os.environ.get("WDCP_THREADS"):
-        if not setting.isdecimal() or int(setting) < 1:
-            raise UsageError(f"WDCP_THREADS must be a whole number from 1 up, not {setting!r}.")
-        return int(setting)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, _MAX_THREADS)
 
 
 class Workers:
     """A thread pool in the default floating-point mode. Every kernel must be run through it."""
 
     def __init__(self, threads: int | None = None) -> None:
-        self._threads = threads or default_threads()
-        self._pool = futures.ThreadPoolExecutor(self._threads, thread_name_prefix="wdcp-codec")
+        self.threads = threads or default_threads()
+        self._pool = futures.ThreadPoolExecutor(self.threads, thread_name_prefix="wdcp-codec")
 
     def run(self, task: Callable[[T], R], item: T) -> R:
         return self._pool.submit(_in_ieee_mode, task, item).result()
@@ -67,7 +67,7 @@ class Workers:
         try:
             for item in items:
                 pending.append(self._pool.submit(_in_ieee_mode, task, item))
-                if len(pending) > 2 * self._threads:
+                if len(pending) > self.threads + min(self.threads, _MAX_WAITING):
                     yield pending.popleft().result()
             while pending:
                 yield pending.popleft().result()
