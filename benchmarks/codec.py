@@ -1,18 +1,29 @@
-"""The codec alone, on real training: `python -m benchmarks.codec [RECIPE ...]`.
+"""The codec alone, on real training: `python -m benchmarks.codec [--against PATH] [RECIPE ...]`.
 
-Rates are GB of state a second, hashing included. Every delta is decoded and checked.
+Rates are GB of state a second, with hashing and the search for a predictor. Each is the median over
+the steps. Every delta is decoded and checked.
+
+With `--against`, this checkout and the one at PATH each run their own copy of this benchmark. They
+take turns, one training step each, so that other load on the machine slows both alike.
 """
 
+import argparse
+import json
+import os
 import statistics
+import subprocess
 import sys
 import time
 from collections import defaultdict
+from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 
 from benchmarks.workloads import RECIPES, Training
 from wdcp.codec import chunks
 from wdcp.codec.chunks import CHUNK_ELEMENTS
 from wdcp.codec.encoder import Parent, PartEncoder
+from wdcp.codec.search import Search
 from wdcp.codec.snapshot import Snapshot
 from wdcp.codec.workers import Span, Workers, batches
 from wdcp.format.dtypes import Words
@@ -22,10 +33,27 @@ from wdcp.training.save.flatten import Flattener
 from wdcp.training.save.snapshots import SnapshotPool
 
 THREADS = (1, 2)
+# This runs in each checkout, so it uses only names that every version of the benchmark has.
+_MEASURE_IN_TURNS = """
+import json, sys
+from benchmarks.codec import Training, measure
+
+def step_in_turn(run, step=Training.step):
+    print({}, flush=True)
+    input()
+    return step(run)
+
+Training.step = step_in_turn
+input()
+print(json.dumps(measure(sys.argv[1], warm_up=40, steps=int(sys.argv[2]))))
+"""
 
 
-def encoder_for(step: int, snapshot: Snapshot, parent: Parent, workers: Workers) -> PartEncoder:
-    return PartEncoder(part_name(SaveId(0, "0" * 16, step), 0, 0), snapshot, parent, workers)
+def encoder_for(
+    step: int, snapshot: Snapshot, parent: Parent, workers: Workers, search: Search | None = None
+) -> PartEncoder:
+    name = part_name(SaveId(0, "0" * 16, step), 0, 0)
+    return PartEncoder(name, snapshot, parent, workers, search)
 
 
 def time_encoding(part: PartEncoder) -> float:
@@ -68,6 +96,8 @@ def measure(recipe: str, warm_up: int = 40, steps: int = 8) -> dict[str, float]:
     old = snapshots.take(Flattener(run.state))[0]
     part = encoder_for(0, old, Parent(), pools[1])
     time_encoding(part)
+    # Each series of deltas has its own search, which lasts from save to save as in a real run.
+    search, searches = Search(), {threads: Search() for threads in THREADS}
     seconds, ratios = defaultdict(list), []
     for step in range(1, steps + 1):
         run.step()
@@ -75,9 +105,9 @@ def measure(recipe: str, warm_up: int = 40, steps: int = 8) -> dict[str, float]:
         new, parent, _ = snapshots.take(Flattener(run.state))
         for threads, workers in pools.items():
             seconds[f"encode x{threads}"].append(
-                time_encoding(encoder_for(step, new, parent, workers))
+                time_encoding(encoder_for(step, new, parent, workers, searches[threads]))
             )
-        part = encoder_for(step, new, parent, pools[1])
+        part = encoder_for(step, new, parent, pools[1], search)
         data = b"".join(part)
         for threads, workers in pools.items():
             seconds[f"decode x{threads}"].append(time_decoding(part, data, old, workers))
@@ -87,7 +117,63 @@ def measure(recipe: str, warm_up: int = 40, steps: int = 8) -> dict[str, float]:
     return {"ratio": statistics.median(ratios), **rates}
 
 
+def compare(recipe: str, steps: int, other: Path) -> list[dict[str, float]]:
+    """Return the figures of this checkout and of the other."""
+    with ExitStack() as stack:
+        sides = [
+            stack.enter_context(_start(checkout.resolve(), recipe, steps))
+            for checkout in (Path(__file__).parents[1], other)
+        ]
+        while True:
+            replies = [_give_turn(side) for side in sides]
+            if all(replies):
+                return replies
+
+
+def _start(checkout: Path, recipe: str, steps: int) -> subprocess.Popen[str]:
+    return subprocess.Popen(
+        [sys.executable, "-c", _MEASURE_IN_TURNS, recipe, str(steps)],
+        cwd=checkout,
+        env=os.environ | {"PYTHONPATH": str(checkout)},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+
+
+def _give_turn(side: subprocess.Popen[str]) -> dict[str, float]:
+    """Let a checkout run until its next step. Return its figures, which are empty until the end."""
+    assert side.stdout is not None
+    print(file=side.stdin, flush=True)
+    if not (reply := side.stdout.readline()):
+        raise SystemExit("One checkout's benchmark ended early. Its error is above.")
+    return dict(json.loads(reply))
+
+
+def _show(title: str, figures: dict[str, float]) -> None:
+    columns = "  ".join(f"{what} {value:6.3f}" for what, value in figures.items())
+    print(f"{title:22}{columns}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("recipes", nargs="*", default=list(RECIPES), metavar="RECIPE")
+    parser.add_argument("--steps", type=int, default=8, help="how many deltas to measure")
+    parser.add_argument("--against", type=Path, metavar="PATH", help="a checkout to compare with")
+    options = parser.parse_args()
+    if unknown := set(options.recipes) - set(RECIPES):
+        parser.error(f"there is no recipe {min(unknown)!r}; choose from {', '.join(RECIPES)}")
+    if options.against and not (options.against / "benchmarks/codec.py").is_file():
+        parser.error(f"{options.against} is not a checkout of wdcp")
+    for recipe in options.recipes:
+        if options.against:
+            ours, theirs = compare(recipe, options.steps, options.against)
+            _show(recipe, ours)
+            _show("  other checkout", theirs)
+            _show("  this over other", {what: ours[what] / theirs[what] for what in ours})
+        else:
+            _show(recipe, measure(recipe, steps=options.steps))
+
+
 if __name__ == "__main__":
-    for name in sys.argv[1:] or RECIPES:
-        figures = "  ".join(f"{what} {value:5.2f}" for what, value in measure(name).items())
-        print(f"{name:22}{figures}", flush=True)
+    main()
