@@ -20,6 +20,7 @@ Word: TypeAlias = Any
 
 f32: Any = np.float32
 i32: Any = np.int32
+i64: Any = np.int64
 u32: Any = np.uint32
 u64: Any = np.uint64
 

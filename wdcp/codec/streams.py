@@ -14,6 +14,7 @@ import numpy as np
 from wdcp.codec.jit import (
     Array,
     Word,
+    i64,
     kernel,
     nonzero_mask,
     scalar,
@@ -170,15 +171,15 @@ def _read_varint(data: Array, at: int) -> tuple[int, int]:
 @subroutine
 def _take_escapes(row: Array, low: int, width: int, positions: Array, out: Array) -> int:
     """For each of these words, write by how much its head exceeds the largest code."""
-    end, limit = np.int64(0), (1 << width) - 1
+    end, limit = i64(0), (1 << width) - 1
     for i in range(positions.size):
-        end = _write_varint(out, end, (np.int64(row[positions[i]]) >> 8 * low) - limit)
+        end = _write_varint(out, end, (i64(row[positions[i]]) >> 8 * low) - limit)
     return int(end)
 
 
 @subroutine
 def _put_escapes(row: Array, low: int, positions: Array, data: Array) -> bool:
-    at = np.int64(0)
+    at = i64(0)
     for i in range(positions.size):
         excess, at = _read_varint(data, at)
         row[positions[i]] += excess << 8 * low
@@ -188,12 +189,12 @@ def _put_escapes(row: Array, low: int, positions: Array, data: Array) -> bool:
 @subroutine
 def _take_sparse(row: Array, count: int, out: Array) -> int:
     """For each word that is not zero, write how many zeros came before it, and then the word."""
-    end, after = np.int64(0), 0
+    end, after = i64(0), 0
     for start in range(0, count, 64):
         nonzero = nonzero_mask(row, start)
         while nonzero:
             at = start + trailing_zeros(nonzero)
-            end = _write_varint(out, _write_varint(out, end, at - after), np.int64(row[at]))
+            end = _write_varint(out, _write_varint(out, end, at - after), i64(row[at]))
             after = at + 1
             nonzero &= nonzero - u64(1)
     return int(end)
@@ -201,7 +202,7 @@ def _take_sparse(row: Array, count: int, out: Array) -> int:
 
 @subroutine
 def _put_sparse(words: Array, data: Array) -> bool:
-    at, position = np.int64(0), -1
+    at, position = i64(0), -1
     while at < data.size:
         gap, at = _read_varint(data, at)
         word, at = _read_varint(data, at)
@@ -287,7 +288,7 @@ def join(
         return _put_escapes(row, low, spare[: _find_escapes(codes, width, spare)], escapes)
     if low:
         # With a width of zero, the lanes may hold anything.
-        _put_codes_and_planes(words, low, np.int64(0), spare, planes)
+        _put_codes_and_planes(words, low, i64(0), spare, planes)
     else:
         _clear(words)
     return _put_sparse(words, escapes)
