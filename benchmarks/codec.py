@@ -23,7 +23,7 @@ from benchmarks.workloads import RECIPES, Training
 from wdcp.codec import chunks
 from wdcp.codec.chunks import CHUNK_ELEMENTS
 from wdcp.codec.encoder import Parent, PartEncoder
-from wdcp.codec.search import Search
+from wdcp.codec.planning import Planner
 from wdcp.codec.snapshot import Snapshot
 from wdcp.codec.workers import Span, Workers, batches
 from wdcp.format.dtypes import Words
@@ -50,10 +50,10 @@ print(json.dumps(measure(sys.argv[1], warm_up=40, steps=int(sys.argv[2]))))
 
 
 def encoder_for(
-    step: int, snapshot: Snapshot, parent: Parent, workers: Workers, search: Search | None = None
+    step: int, snapshot: Snapshot, parent: Parent, workers: Workers, planner: Planner | None = None
 ) -> PartEncoder:
     name = part_name(SaveId(0, "0" * 16, step), 0, 0)
-    return PartEncoder(name, snapshot, parent, workers, search)
+    return PartEncoder(name, snapshot, parent, workers, planner)
 
 
 def time_encoding(part: PartEncoder) -> float:
@@ -96,8 +96,8 @@ def measure(recipe: str, warm_up: int = 40, steps: int = 8) -> dict[str, float]:
     old = snapshots.take(Flattener(run.state))[0]
     part = encoder_for(0, old, Parent(), pools[1])
     time_encoding(part)
-    # Each series of deltas has its own search, which lasts from save to save as in a real run.
-    search, searches = Search(), {threads: Search() for threads in THREADS}
+    # Each series of deltas has its own planner, which lasts from save to save as in a real run.
+    planner, planners = Planner(), {threads: Planner() for threads in THREADS}
     seconds, ratios = defaultdict(list), []
     for step in range(1, steps + 1):
         run.step()
@@ -105,9 +105,9 @@ def measure(recipe: str, warm_up: int = 40, steps: int = 8) -> dict[str, float]:
         new, parent, _ = snapshots.take(Flattener(run.state))
         for threads, workers in pools.items():
             seconds[f"encode x{threads}"].append(
-                time_encoding(encoder_for(step, new, parent, workers, searches[threads]))
+                time_encoding(encoder_for(step, new, parent, workers, planners[threads]))
             )
-        part = encoder_for(step, new, parent, pools[1], search)
+        part = encoder_for(step, new, parent, pools[1], planner)
         data = b"".join(part)
         for threads, workers in pools.items():
             seconds[f"decode x{threads}"].append(time_decoding(part, data, old, workers))
