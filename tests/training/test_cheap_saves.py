@@ -169,7 +169,7 @@ def test_stats_count_what_the_run_holds(folder):
         (Recipe(), {"leave_out": "model"}, "weights that AdamW steps are not in the state"),
         (Recipe(), {"leave_out": "optimizer"}, "holds no optimizer"),
         (Recipe(torch.optim.RMSprop), {}, None),
-        (Recipe(torch.optim.Rprop), {}, "Rprop is of another family"),
+        (Recipe(torch.optim.Adadelta), {}, "Adadelta is of another family"),
         (Recipe(torch.optim.Adafactor), {}, "does not have the shape of its weights"),
         (Recipe(partial(torch.optim.SGD, momentum=0.9)), {"every": 2}, "SGD does not count"),
         (Recipe(partial(torch.optim.SGD, momentum=0.9), dtype=torch.float64), {}, "on float64"),

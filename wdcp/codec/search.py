@@ -13,6 +13,7 @@ from wdcp.format.part import Term
 
 # A description must be this much smaller to replace another. Less than that may be chance.
 _CLEAR_GAIN = 0.995
+_NEGLIGIBLE_BITS = 0.12
 
 
 class Description(NamedTuple):
@@ -35,11 +36,14 @@ class Trial(NamedTuple):
     bits: float
     # The bits that go on correcting predictions, and not on the gradient.
     misses: float
+    # Those of the misses that are in the weight.
+    weight_misses: float
 
     @property
     def is_exact(self) -> bool:
         # A gradient that is implied by its moment is never quite right, and so neither is `v`.
-        return self.misses < (0.12 if self.draft.shortness else 0.2 + 0.05 * self.bits)
+        allowed = _NEGLIGIBLE_BITS if self.draft.shortness else 0.2 + 0.05 * self.bits
+        return self.misses < allowed and self.weight_misses < _NEGLIGIBLE_BITS
 
     @property
     def is_close(self) -> bool:
@@ -105,4 +109,5 @@ def measure(observed: Observed, description: Description, draft: Draft, term: Te
     left_out = [at for at in range(len(sample.new)) if at not in term.members]
     rest = plain_bits(sample, left_out)
     misses = costs[draft.corrections].sum() + rest
-    return Trial(observed, description, draft, term, float(costs.sum() + rest), float(misses))
+    # Every family codes the weight last.
+    return Trial(observed, description, draft, term, costs.sum() + rest, misses, costs[-1])
