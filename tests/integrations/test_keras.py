@@ -152,7 +152,7 @@ def test_without_the_names_for_epochs_and_optimizers_a_resume_is_still_exact(job
 
     (warning,) = resumed["warnings"]
     assert "numbers the remaining epochs anew" in warning
-    assert "not predicted" in warning
+    assert "_momentums" not in warning
     assert (resumed["batches"][0], steps(folder)[-1]) == ([0, 3], 7)
     assert resumed["final"] == again["final"] == unbroken(eager=True)["final"]
 
@@ -168,7 +168,13 @@ def test_an_unreachable_server_stops_the_job_before_it_trains(job):
 
 @pytest.mark.parametrize(
     ("settings", "least"),
-    [({"optimizer": "AdamW"}, 2.9), ({"optimizer": "SGD", "momentum": 0.9}, 2.0)],
+    [
+        ({"optimizer": "Adam"}, 2.9),
+        ({"optimizer": "AdamW"}, 2.9),
+        ({"optimizer": "SGD", "momentum": 0.9}, 2.0),
+        ({"optimizer": "Lion"}, 2.2),
+        ({"optimizer": "RMSprop"}, 2.0),
+    ],
 )
 def test_steps_are_predicted(job, folder, settings, least):
     done = job("predict", url=folder, **settings)

@@ -7,13 +7,21 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
+from wdcp.training.adapters.numpy.updates import ArrayOptimizer
 from wdcp.training.adapters.wrappers import unwrap
 from wdcp.training.checkpointer import Checkpointer
 from wdcp.training.data.random_state import RandomState
 from wdcp.training.data.workers import protected_context
 from wdcp.training.options import numeric_metrics
 
-__all__ = ["RandomState", "numeric_metrics", "protected_context", "split_options", "unwrap"]
+__all__ = [
+    "ArrayOptimizer",
+    "RandomState",
+    "numeric_metrics",
+    "protected_context",
+    "split_options",
+    "unwrap",
+]
 
 _LOOP_OPTIONS = inspect.signature(Checkpointer.start_loop).parameters.keys() - {"self", "total"}
 

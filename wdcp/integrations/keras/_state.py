@@ -14,6 +14,7 @@ import numpy as np
 from wdcp import MismatchError
 from wdcp.integrations._patching import missing
 from wdcp.integrations.keras import _updates
+from wdcp.integrations.toolkit import ArrayOptimizer
 
 # The attributes that are saved for Keras's own callbacks, which have no `state_dict`.
 _ATTRIBUTES = {
@@ -92,10 +93,15 @@ class _Variables(_Entry):
             variable.assign(array)
 
 
-class _Optimizer(_Variables, _updates.DescribedOptimizer):
-    def __init__(self, optimizer: Any, arrays: WeakValueDictionary[int, Any]) -> None:
+class _Optimizer(_Variables, ArrayOptimizer):
+    def __init__(self, optimizer: Any, model: Any, arrays: WeakValueDictionary[int, Any]) -> None:
         super().__init__(lambda: optimizer.variables, arrays)
-        self._optimizer = optimizer
+        self._optimizer, self._model = optimizer, model
+
+    def trained(self) -> Iterator[tuple[Any, dict[str, Any], dict[str, Any]]]:
+        for weight, variables, settings in _updates.trained(self._optimizer, self._model.weights):
+            state = {key: self._arrays.get(id(one)) for key, one in variables.items()}
+            yield self._arrays.get(id(weight)), state, settings
 
 
 class _GlobalSeed(_Entry):
@@ -139,10 +145,7 @@ class State:
 
     def __init__(self, model: Any, callbacks: Sequence[Any]) -> None:
         for_seed = missing(keras, *(f"src.random.seed_generator.{name}" for name in _SEED_NAMES))
-        self.losses = {
-            "unseeded keras.random calls give other numbers after a resume": for_seed,
-            "steps are not predicted, so deltas are larger": _updates.missing_names(),
-        }
+        self.losses = {"unseeded keras.random calls give other numbers after a resume": for_seed}
         # Each variable's array in the save that is being made.
         arrays: WeakValueDictionary[int, Any] = WeakValueDictionary()
         self.progress, self._callbacks = Progress(), callbacks
@@ -151,7 +154,7 @@ class State:
         }
         self._entries: dict[str, _Entry] = {
             "model": _Variables(lambda: model.weights, arrays),
-            **{name: _Optimizer(one, arrays) for name, one in self._optimizers.items()},
+            **{name: _Optimizer(one, model, arrays) for name, one in self._optimizers.items()},
             "seeds": _Variables(lambda: _seeds(model), arrays),
             "global_seed": _Entry() if for_seed else _GlobalSeed(),
             "metrics": _Variables(lambda: model.metrics_variables, arrays),

@@ -1,41 +1,54 @@
-"""Describes Keras's optimizers to the codec's predictors, using private names of both."""
+"""Which variables of a Keras optimizer belong to which weight, and what its settings are."""
 
-from collections.abc import Callable, Iterator
-from functools import cache
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
-import numpy as np
 
-from wdcp.codec.hints import Hints
-from wdcp.integrations._patching import missing
-from wdcp.training.adapters.base import OptimizerSpec
-from wdcp.training.adapters.numpy.updates import ArrayOptimizer
+# Any optimizer may have these variables for a weight, but its update does not use them.
+_NOT_STATE = "average", "gradient_accumulator"
+_SETTINGS = "beta_1", "beta_2", "momentum", "rho", "epsilon", "weight_decay"
 
 
-class DescribedOptimizer(ArrayOptimizer):
-    """An entry for `_optimizer`. `_arrays` maps each variable's id to its array in this save."""
+def trained(
+    optimizer: Any, weights: Sequence[Any]
+) -> Iterator[tuple[Any, dict[str, Any], dict[str, Any]]]:
+    """Yield each weight that the optimizer may step, with its variables and the settings."""
+    for one in _innermost(optimizer):
+        if not one.built:
+            continue
+        settings = {name: getattr(one, name) for name in _SETTINGS if hasattr(one, name)}
+        settings["name"], settings["step"] = type(one).__name__, _number(one.iterations)
+        settings["learning_rate"] = _number(one.learning_rate)
+        for weight, state in zip(weights, _state_by_weight(one.variables, weights), strict=True):
+            if state or weight.trainable:
+                yield weight, state, settings
 
-    _optimizer: Any
-    _arrays: Any
 
-    def specs(self, name_of: Callable[[Any], str | None]) -> Iterator[OptimizerSpec]:
-        for one in _innermost(self._optimizer):
-            if not one.built or missing_names():
-                continue
-            slots, hints = _slots(one), Hints.of(one, {})
-            for at, weight in enumerate(one._trainable_variables):
-                names = {
-                    key: name_of(self._arrays.get(id(slot[at]))) for key, slot in slots.items()
-                }
-                yield OptimizerSpec(
-                    kind=type(one).__name__,
-                    weight=name_of(self._arrays.get(id(weight))),
-                    state={key: name for key, name in names.items() if name},
-                    counter=None,
-                    active=True,
-                    hints=hints,
-                )
+def _state_by_weight(variables: Sequence[Any], weights: Sequence[Any]) -> list[dict[str, Any]]:
+    """Match variables to weights by name, which Keras makes of the weight's path and a key.
+
+    Weights with the same path are matched in order. A wrong match only makes deltas larger.
+    """
+    places: dict[str, list[int]] = defaultdict(list)
+    for at, weight in enumerate(weights):
+        places[weight.path.replace("/", "_")].append(at)
+    states: list[dict[str, Any]] = [{} for _ in weights]
+    seen: Counter[str] = Counter()
+    for variable in variables:
+        path = variable.name
+        while path and path not in places:
+            path = path.rpartition("_")[0]
+        key = variable.name[len(path) + 1 :]
+        if path and key not in _NOT_STATE and seen[variable.name] < len(places[path]):
+            states[places[path][seen[variable.name]]][key] = variable
+            seen[variable.name] += 1
+    return states
+
+
+def _number(value: Any) -> Any:
+    return keras.ops.convert_to_numpy(value).item()
 
 
 def _innermost(optimizer: Any) -> Iterator[Any]:
@@ -56,25 +69,6 @@ def is_accumulating(optimizer: Any) -> bool:
         for one in _innermost(optimizer)
         if one.gradient_accumulation_steps
     )
-
-
-@cache
-def missing_names() -> list[str]:
-    """Return the private names that prediction needs and Keras's optimizers lack."""
-    adam, sgd = keras.optimizers.Adam(name="probe"), keras.optimizers.SGD(name="probe")
-    for probe in (adam, sgd):  # Some names exist only once an optimizer is built.
-        probe.build([keras.Variable(np.zeros(1, "float32"), name="probe")])
-    names = "_learning_rate", "_momentums", "_trainable_variables", "_use_weight_decay"
-    return missing(adam, *names, "_velocities") + missing(sgd, "momentums")
-
-
-def _slots(optimizer: Any) -> dict[str, Any]:
-    """Return a list of variables for each moment."""
-    if isinstance(optimizer, keras.optimizers.Adam):
-        return {"exp_avg": optimizer._momentums, "exp_avg_sq": optimizer._velocities}
-    if isinstance(optimizer, keras.optimizers.SGD) and optimizer.momentum:
-        return {"momentum_buffer": optimizer.momentums}
-    return {}
 
 
 def _batches(optimizer: Any) -> int:
