@@ -61,6 +61,69 @@ def prediction_works_when_ranks_share_the_state(folder):
         assert ratio >= least
 
 
+class Subclassed(torch.optim.AdamW):
+    pass
+
+
+@scenario
+def ddp_shares_the_state_of_any_optimizer(folder):
+    sizes = []
+    for kind in (torch.optim.AdamW, Subclassed):
+        torch.manual_seed(dist.get_rank())
+        model = DistributedDataParallel(torch.nn.Linear(384, 384))
+        optimizer, url = kind(model.parameters()), folder / kind.__name__
+        state = {"model": model, "optimizer": optimizer}
+        with wdcp.Checkpointer(url, state) as checkpoints:
+            checkpoints.save(0)  # The optimizer has no state yet.
+            for step in range(1, 4):
+                model(torch.randn(8, 384)).square().mean().backward()
+                optimizer.step()
+                checkpoints.save(step)
+        sizes.append(plan.stored_bytes(catalog(url), catalog(url).timeline[-1]))
+        assert_same(wdcp.load(url, rank=dist.get_rank()), copied(state))
+
+    assert sizes[1] < 1.02 * sizes[0]
+
+
+@scenario
+def optimizer_state_that_differs_by_rank_is_kept_by_each(folder):
+    def build():
+        model = DistributedDataParallel(torch.nn.Linear(384, 384))
+        return {"model": model, "optimizer": Subclassed(model.parameters())}
+
+    rank, state, saved = dist.get_rank(), build(), {}
+    model, optimizer = state.values()
+    with wdcp.Checkpointer(folder, state) as checkpoints:
+        for step in range(1, 7):
+            model(torch.randn(8, 384)).square().mean().backward()
+            optimizer.step()
+            own = optimizer.state[model.module.weight]
+            own["noise"] = torch.rand(384, 384) + rank
+            # This is equal at first, then differs in one element, and is equal again at step 5.
+            own["error"] = torch.full((384, 384), float(step))
+            own["error"][0, 0] += rank * (step in (3, 4, 6))
+            own[f"only on rank {rank}"] = torch.ones(384, 384)
+            checkpoints.save(step)
+            saved[step] = copied(state)
+    with wdcp.Checkpointer(folder, live := build()) as checkpoints:
+        checkpoints.resume()
+
+    assert_same(copied(live), saved[6])
+    for step, expected in saved.items():
+        assert_same(wdcp.load(folder, step, rank=rank), expected)
+
+
+@scenario
+def a_rank_without_the_optimizer_joins_the_comparison(folder):
+    model = DistributedDataParallel(torch.nn.Linear(4, 4))
+    state = {"model": model} | ({"own": Subclassed(model.parameters())} if dist.get_rank() else {})
+    with wdcp.Checkpointer(folder, state, timeout=20) as checkpoints:
+        for step in range(2):
+            checkpoints.save(step)
+
+    assert_same(wdcp.load(folder, rank=dist.get_rank()), copied(state))
+
+
 @scenario
 def overlap_and_trust_work_on_shards(folder):
     for kind in ("ddp", "fsdp"):

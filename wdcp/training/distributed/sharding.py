@@ -2,14 +2,29 @@
 
 import math
 import zlib
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from wdcp.errors import UnstorableError
 from wdcp.format.part import Box, Piece
 from wdcp.training.adapters.base import Shard, Source, unstorable
+from wdcp.training.distributed.coordinator import Exchange
 
 # Smaller slices would cost more in index records than they save in time.
 _MIN_SLICE_ELEMENTS = 1 << 16
+
+
+class PresumedShard(Shard):
+    """A shard whose replicas may differ. It is divided only at saves that find them all equal."""
+
+
+def count_holders(exchange: Exchange, fingerprints: list[bytes] | None) -> list[int] | None:
+    """Return how many ranks have each of these fingerprints, or None if every rank gives None."""
+    by_rank = exchange.gather(fingerprints, list[bytes] | None)
+    counts = Counter(one for own in by_rank for one in own or ())
+    is_needed = any(own is not None for own in by_rank)
+    answers = [[counts[one] for one in own or ()] if is_needed else None for own in by_rank]
+    return exchange.scatter(answers, list[int] | None)
 
 
 def is_shared(source: Source, shard: Shard, members: set[int]) -> bool:

@@ -12,10 +12,11 @@ import numpy as np
 from wdcp.errors import UnstorableError, UsageError
 from wdcp.format import limits, tree
 from wdcp.format.part import Piece
+from wdcp.format.records import Hasher
 from wdcp.format.tree import INSTANCE, OBJECT, PICKLE, Node, Path
 from wdcp.training import instances
 from wdcp.training.adapters import active_adapters
-from wdcp.training.adapters.base import LayoutAdapter, Source, is_instance, unstorable
+from wdcp.training.adapters.base import LayoutAdapter, Shard, Source, is_instance, unstorable
 from wdcp.training.data.random_state import global_states
 from wdcp.training.distributed import sharding
 from wdcp.training.instances import Instance
@@ -82,6 +83,8 @@ class Flattener:
         self._by_id: dict[int, str] = {}
         self._tensor_nodes: list[Node] = []
         self._replicated: list[tuple[str, LayoutAdapter, Any]] = []
+        self._presumed: dict[str, tuple[LayoutAdapter, Shard]] = {}
+        self._members = members
 
         values = tree.flatten(dict(state), (), self._flatten_outermost)
         # Read the random states last, because a `state_dict` may draw numbers.
@@ -96,11 +99,34 @@ class Flattener:
         for adapter in self._adapters.values():
             if adapter.layout:
                 self._note_broadcast_buffers(adapter.layout)
-                self._keep_own_slices(adapter.layout, members)
+                self._find_shards(adapter.layout)
 
     def replica_digests(self) -> dict[str, bytes]:
         """Hash each replicated tensor. This reads all of it, though a save copies only a slice."""
         return {name: layout.digest(local) for name, layout, local in self._replicated}
+
+    def fingerprints(self) -> list[bytes] | None:
+        """Hash the name, type and bits of each tensor that other ranks are presumed to hold too.
+
+        Return None if there is none, unless the optimizers have yet to create their state.
+        """
+        specs = self.optimizer_specs
+        is_too_early = self._replicated and specs and not any(spec.state for spec in specs)
+        if not (self._presumed or is_too_early):
+            return None
+        found = []
+        for name, (layout, shard) in self._presumed.items():
+            stored = sharding.stored_name(name, shard, self._members)
+            what = repr((stored, self.sources[name].piece.dtype, shard.box))
+            found.append(Hasher(what.encode() + layout.digest(shard.local)).digest())
+        return found
+
+    def share_equal(self, holders: Sequence[int]) -> None:
+        """Divide the tensors whose fingerprint all replicas have. Each rank keeps the rest."""
+        counted = zip(self._presumed.items(), holders, strict=True)
+        self._keep_own_slices(
+            {name: shard for (name, (_, shard)), count in counted if count == shard.replicas}
+        )
 
     def flatten(self, value: Any, path: Path) -> Node:
         """Return the node for a value within the state."""
@@ -217,24 +243,36 @@ class Flattener:
         ]:
             self.tree += tree.LEADING, ["list", *([tree.TENSOR, name] for name in names)]
 
-    def _keep_own_slices(self, layout: LayoutAdapter, members: Sequence[int]) -> None:
-        """Replace each tensor that other ranks hold too with the slice that this rank stores."""
+    def _find_shards(self, layout: LayoutAdapter) -> None:
+        """Divide the tensors that other ranks are known to hold too, and note the presumed ones."""
         tensors = {name: source.value for name, source in self.sources.items()}
         found = layout.shards([*self.objects.values()], tensors)
-        if not (shards := {name: shard for value, shard in found if (name := self.name_of(value))}):
-            return
-        # A weight and its moments share a key, so that they are sliced alike and can be bundled.
-        keys = {name: spec.names[0] for spec in self.optimizer_specs for name in spec.names}
-        everyone, renamed = set(members), {}
+        shards = {name: shard for value, shard in found if (name := self.name_of(value))}
+        everyone, known = set(self._members), {}
         for name, shard in shards.items():
             source = self.sources[name]
             if not sharding.is_shared(source, shard, everyone):
                 self.sources[name] = source._replace(value=shard.local)
-                continue
-            stored = renamed[name] = sharding.stored_name(name, shard, members)
-            if shard.replicas > 1 and all(shard.box.shape):
-                where = f" at {list(shard.box.offset)}" if any(shard.box.offset) else ""
-                self._replicated.append((stored + where, layout, shard.local))
+            elif isinstance(shard, sharding.PresumedShard):
+                self._presumed[name] = layout, shard
+            else:
+                known[name] = shard
+                if shard.replicas > 1 and all(shard.box.shape):
+                    stored = sharding.stored_name(name, shard, self._members)
+                    where = f" at {list(shard.box.offset)}" if any(shard.box.offset) else ""
+                    self._replicated.append((stored + where, layout, shard.local))
+        self._keep_own_slices(known)
+
+    def _keep_own_slices(self, shards: Mapping[str, Shard]) -> None:
+        """Replace each of these tensors with the slice that this rank stores."""
+        if not shards:
+            return
+        # A weight and its moments share a key, so that they are sliced alike and can be bundled.
+        keys = {name: spec.names[0] for spec in self.optimizer_specs for name in spec.names}
+        renamed = {}
+        for name, shard in shards.items():
+            source = self.sources[name]
+            stored = renamed[name] = sharding.stored_name(name, shard, self._members)
             if own := sharding.own_slice(source, shard, stored, keys.get(name, name)):
                 self.sources[name] = own
             else:

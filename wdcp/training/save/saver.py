@@ -18,6 +18,7 @@ from wdcp.training.adapters import active_adapters
 from wdcp.training.adapters.base import OptimizerSpec
 from wdcp.training.advice.advisor import Advisor
 from wdcp.training.distributed.coordinator import Exchange
+from wdcp.training.distributed.sharding import count_holders
 from wdcp.training.loop.preemption import Preemption
 from wdcp.training.parameters import Parameters, Setup, Start
 from wdcp.training.save.diagnostics import why_not_predicted
@@ -68,11 +69,14 @@ class AsyncSaver:
         self._unraised: StorageError | None = None
         self._deferred: DeferredCopy | None = None
         self._remove_hooks: list[Callable[[], None]] = []
+        # Whether any rank may have presumed replicas. All ranks learn together that none has.
+        self._compares_replicas = True
 
     def restart_from(self, parent: Parent, start: Start) -> None:
         """Make the next save follow the checkpoint that was just resumed from."""
         self._pool.set_parent(parent)
         self.durable_step, self._script_start = parent.step, start
+        self._compares_replicas = True
 
     def save(
         self,
@@ -102,6 +106,12 @@ class AsyncSaver:
             flat = Flattener(state, allow_pickle=self._allow_pickle, members=members)
             if (setup := Parameters(state).setup(self._script_start)) != Setup():
                 flat.tree += PARAMETERS, setup.as_node()
+            try:
+                self._share_equal_replicas(flat, exchange)
+            except WdcpError as failure:
+                # Another rank's failure is reported as if the background thread had met it.
+                exchange.abort(failure)
+                return self._start(step, partial(_raise, failure))
             advisor.check_save(state, flat, step)
             if advisor.settings:
                 flat.tree += SETTINGS, flat.flatten(advisor.settings, ())
@@ -176,6 +186,13 @@ class AsyncSaver:
                 return True
             seconds = _POLL_SECONDS
         return False
+
+    def _share_equal_replicas(self, flat: Flattener, exchange: Exchange) -> None:
+        """Compare the presumed replicas before the copy, which takes only this rank's slices."""
+        if self._compares_replicas:
+            holders = count_holders(exchange, flat.fingerprints())
+            self._compares_replicas = holders is not None
+            flat.share_equal(holders or [])
 
     def _is_past_deadline(self) -> bool:
         """Return whether an outage that has failed one save has lasted a timeout since a signal.
@@ -262,3 +279,7 @@ class AsyncSaver:
             self._deferred.wait()
             self._stats.record_deferred_wait(self._stats.clock() - started)
             self._deferred = None
+
+
+def _raise(error: Exception) -> None:
+    raise error

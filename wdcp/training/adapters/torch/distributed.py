@@ -19,6 +19,7 @@ from wdcp.training.adapters.torch import modules
 from wdcp.training.adapters.torch.tensors import as_bytes, is_dtensor
 from wdcp.training.adapters.wrappers import unwrap
 from wdcp.training.distributed.coordinator import Coordinator
+from wdcp.training.distributed.sharding import PresumedShard
 
 # These shard their state without saying so in their `state_dict`, so it cannot be reassembled.
 _UNSUPPORTED_PACKAGES = {"deepspeed": "DeepSpeed", "fairscale": "FairScale"}
@@ -73,11 +74,12 @@ def shards(objects: Sequence[Any], tensors: Mapping[str, Any]) -> list[tuple[Any
     if not is_running():
         return []
     found = [(each, _shard_of(each, (name,))) for name, each in tensors.items() if is_dtensor(each)]
-    groups = _replicated_by_ddp(objects)
+    groups, presumed = _replicated_by_ddp(objects)
     ranks = {group: frozenset(dist.get_process_group_ranks(group)) for group in {*groups.values()}}
     for tensor, group in groups.items():
         whole = Box((0,) * tensor.ndim, tuple(tensor.shape))
-        shard = Shard(tensor.detach(), whole, ranks[group], group.size(), group.rank())
+        kind = PresumedShard if tensor in presumed else Shard
+        shard = kind(tensor.detach(), whole, ranks[group], group.size(), group.rank())
         found.append((tensor, shard))
     return found
 
@@ -95,23 +97,33 @@ def digest(local: Tensor) -> bytes:
     return Hasher(as_bytes(local).numpy().data).digest()
 
 
-def _replicated_by_ddp(objects: Sequence[Any]) -> dict[Tensor, Any]:
-    """Return the weights that DDP keeps equal, and their moments, each with its process group."""
+def _replicated_by_ddp(objects: Sequence[Any]) -> tuple[dict[Tensor, Any], set[Tensor]]:
+    """Return DDP's weights and their optimizer state, each with its process group.
+
+    Also return the state that is only presumed to be equal on all ranks. DDP makes the gradients
+    equal, but only torch's own optimizers are known to do the same with them on every rank.
+    """
     groups: dict[Tensor, Any] = {
         weight: wrapper.process_group
         for wrapper in _ddp_wrappers(objects)
         for name, weight in wrapper.module.named_parameters()
         if name not in wrapper.parameters_to_ignore and not is_dtensor(weight)
     }
-    for optimizer in map(unwrap, objects):
-        # Only torch's own optimizers are known to keep the same state on every rank.
+    presumed: set[Tensor] = set()
+    for optimizer in map(unwrap, objects) if groups else ():
+        if not isinstance(optimizer, torch.optim.Optimizer):
+            continue
         is_builtin = type(optimizer).__module__.startswith("torch.optim")
-        if is_builtin and isinstance(optimizer, torch.optim.Optimizer):
-            for weight, state in optimizer.state.items():
-                for key, value in state.items() if weight in groups else ():
-                    if key != "step" and isinstance(value, Tensor) and value.shape == weight.shape:
-                        groups[value] = groups[weight]
-    return groups
+        for weight, state in optimizer.state.items():
+            for key, value in state.items() if weight in groups and isinstance(state, dict) else ():
+                # Each rank keeps the counter, which it reads to predict the step.
+                if key == "step" or not isinstance(value, Tensor) or value in groups:
+                    continue
+                if not is_builtin:
+                    presumed.add(value)
+                if not is_builtin or value.shape == weight.shape:
+                    groups[value] = groups[weight]
+    return groups, presumed
 
 
 def _ddp_wrappers(objects: Sequence[Any]) -> Iterator[Any]:
