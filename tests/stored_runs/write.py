@@ -7,6 +7,8 @@ import hashlib
 import json
 import sys
 from collections import Counter, deque
+from functools import partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -18,11 +20,13 @@ from tests.helpers import raw_bytes, saved_form
 
 HERE = Path(__file__).parent
 SIZE = 600
-# Between them, these use every operation that a formula has.
+# Between them, these use every operation that a formula has, and every grid.
 FORMULAS = {
     "cuda-short": OPTIMIZERS["cuda-fused-double"],
     "amsgrad-bfloat16": OPTIMIZERS["amsgrad"],
     "rmsprop-short": OPTIMIZERS["rmsprop"],
+    "amsgrad": OPTIMIZERS["amsgrad"],
+    "rmsprop-bfloat16": OPTIMIZERS["rmsprop"],
     "lion": OPTIMIZERS["lion"],
 }
 
@@ -46,10 +50,13 @@ def write(folder, tolerance=0.0):
     torch.manual_seed(0)
     weights = {name: torch.randn(SIZE) for name in ("adam", "adam-short", "sgd", "sgd-short")}
     weights |= {name: torch.randn(SIZE).bfloat16() for name in ("bfloat16", "sgd-bfloat16")}
+    others = {"amsgrad": partial(torch.optim.Adam, amsgrad=True), "rmsprop": torch.optim.RMSprop}
+    for name, dtype in product(others, (torch.float32, torch.bfloat16)):
+        weights[f"{name}-{dtype.itemsize}"] = torch.randn(SIZE).to(dtype)
     optimizers = {
         name: torch.optim.SGD([weight], lr=0.01, momentum=0.9, weight_decay=0.01, nesterov=True)
         if "sgd" in name
-        else torch.optim.Adam([weight], weight_decay=0.01)
+        else others.get(name.partition("-")[0], torch.optim.Adam)([weight], weight_decay=0.01)
         for name, weight in weights.items()
     }
     for name, kind in FORMULAS.items():

@@ -16,10 +16,10 @@ import numpy as np
 from wdcp.codec import chunks
 from wdcp.codec.choice import Sample
 from wdcp.codec.chunks import CHUNK_ELEMENTS
-from wdcp.codec.hints import Hints
 from wdcp.codec.jit import Array, f32, kernel, word_bytes
 from wdcp.codec.predictors import grid
 from wdcp.codec.predictors.base import Floats
+from wdcp.codec.roles import Roles, find_roles
 from wdcp.codec.snapshot import Arrays, Snapshot
 from wdcp.codec.workers import Span, Workers, batches
 from wdcp.format.dtypes import Words
@@ -29,6 +29,7 @@ from wdcp.format.part import Pieces, Term
 # For a smaller tensor, a grid's constants would take more bytes than they save.
 _MIN_ELEMENTS = 32
 _SAMPLE = 512
+_SAMPLE_FOR_ROLES = 2048
 _LANES = 256
 _SMALLEST_NORMAL = 2.0**-126
 # The bounds are checked in float32, and must hold in exact arithmetic too.
@@ -46,18 +47,12 @@ class _Bundle:
     pieces: Pieces
     old: list[Words]
     new: Arrays
-
-    @property
-    def adam(self) -> Hints | None:
-        alike = len({piece.dtype for piece in self.pieces[:3]}) == 1
-        hints = self.new.hints
-        return hints if alike and hints and hints.keys[:2] == ("exp_avg", "exp_avg_sq") else None
+    roles: Roles
 
     @property
     def measured(self) -> list[int]:
-        """The members with a bound relative to their own change: the weight and SGD's momentum."""
-        has_momentum = self.new.hints and self.new.hints.keys == ("momentum_buffer",)
-        return [0, 1] if has_momentum and self.pieces[1].dtype in grid.GRID else [0]
+        """The members with a bound relative to their own change: the weight and a momentum."""
+        return [0, self.roles.momentum] if self.roles.momentum else [0]
 
     def cut(self, numbers: range) -> tuple[list[Words], list[Words]]:
         where = numbers.start * CHUNK_ELEMENTS, numbers.stop * CHUNK_ELEMENTS
@@ -70,7 +65,7 @@ def quantise(
 ) -> Snapshot:
     """Change the snapshot's words in place, and return it with the grids that they now lie on."""
     bundles = {
-        pieces: _Bundle(pieces, old.words, new)
+        pieces: _Bundle(pieces, old.words, new, _roles(pieces, old, new))
         for pieces, old in previous.items()
         if _is_training(old, new := snapshot.bundles[pieces])
         and pieces[0].dtype in grid.GRID
@@ -102,6 +97,22 @@ def _is_training(old: Arrays, new: Arrays) -> bool:
     if before and after:
         return new.trained or before.step != after.step
     return new.trained
+
+
+def _roles(pieces: Pieces, old: Arrays, new: Arrays) -> Roles:
+    """Return the roles of a weight's state, leaving out those that no grid fits."""
+    if not (new.hints and new.hints.keys):
+        return Roles()
+    dtypes = [piece.dtype for piece in pieces]
+    with np.errstate(all="ignore"):
+        sample = Sample.take(old.words, new.words, _SAMPLE_FOR_ROLES)
+        roles = find_roles(sample, dtypes, new.hints.keys)
+    alike = all(dtypes[at] == dtypes[0] for at in (roles.first, roles.second, roles.maximum))
+    if roles.first and alike:
+        return roles
+    # Only Adam's grid has a first moment, and only it can be followed by a maximum.
+    second = 0 if roles.maximum else roles.second
+    return Roles(second=second, momentum=roles.momentum or roles.first)
 
 
 def _measure(
@@ -142,35 +153,65 @@ def _grids(bundle: _Bundle, moves: Sequence[float], tolerance: float) -> list[_G
     # A bound must not overflow the grid's unit, or be a denormal, which rounding could widen.
     bounds = [min(tolerance * move * _MARGIN, 1e38) for move in moves]
     bounds = [bound if bound >= _SMALLEST_NORMAL else 0.0 for bound in bounds]
-    if adam := bundle.adam:
-        return [_adam_grid(bundle, adam, bounds[0], tolerance)]
-    grids = []
-    for member, bound in enumerate(bounds):
-        term = grid.GRID[bundle.pieces[member].dtype].term([2 * bound], [member])
-        grids.append(_Grid(term, partial(grid.snap, c=_constants(term), bound=f32(bound))))
+    grids = [_even_grid(bundle, *pair) for pair in zip(bundle.measured, bounds, strict=True)]
+    if bundle.roles.first:
+        grids[0] = _adam_grid(bundle, bounds[0], tolerance)
+    elif bundle.roles.second:
+        grids.append(_ratio_grid(bundle, tolerance))
+    if bundle.roles.maximum:
+        members = bundle.roles.maximum, bundle.roles.second
+        term = grid.MAXIMUM[bundle.pieces[0].dtype].term((), members)
+        bound = f32(_factor(tolerance) * _MARGIN)
+        grids.append(_Grid(term, partial(grid.snap_maximum, bound=bound)))
     return grids
 
 
-def _adam_grid(bundle: _Bundle, adam: Hints, p_bound: float, tolerance: float) -> _Grid:
+def _even_grid(bundle: _Bundle, member: int, bound: float) -> _Grid:
+    term = grid.GRID[bundle.pieces[member].dtype].term([2 * bound], [member])
+    return _Grid(term, partial(grid.snap, c=_constants(term), bound=f32(bound)))
+
+
+def _ratio_grid(bundle: _Bundle, tolerance: float) -> _Grid:
+    member, bound = bundle.roles.second, f32(_factor(tolerance) * _MARGIN)
+    dtype = bundle.pieces[member].dtype
+    sample = Sample.take([bundle.old[member]], [bundle.new.words[member]], _SAMPLE)
+    term = grid.RATIO_GRID[dtype].term(_shift_and_unit(sample, dtype, tolerance), [member])
+    return _Grid(term, partial(grid.snap_ratio, c=_constants(term), bound=bound))
+
+
+def _factor(tolerance: float) -> float:
+    """Return the factor by which a second moment may be off."""
+    return 1 + min(2 * tolerance, 1)
+
+
+def _shift_and_unit(sample: Sample, dtype: str, tolerance: float) -> tuple[int, int]:
+    """Place the grid for a second moment, which is the sample's last member."""
+    shifts = np.sort(sample.new[-1].astype(np.int64) - sample.old[-1])
+    # Floats whose bits are `s` of a power of two apart differ by at most 1 + s times.
+    unit = int(2 * (_factor(tolerance) - 1) * 0.999 * 2 ** grid.MANTISSA_BITS[dtype])
+    return shifts[shifts.size // 2], max(unit, 1)
+
+
+def _adam_grid(bundle: _Bundle, p_bound: float, tolerance: float) -> _Grid:
     # Training is most sensitive to errors in the first moment, and least to those in the second.
-    m_bound, v_share = tolerance / 2, min(2 * tolerance, 1)
-    dtype, v_bound = bundle.pieces[0].dtype, 1 + v_share
+    m_bound, v_bound = tolerance / 2, _factor(tolerance)
     bounds = np.array([p_bound, m_bound * _MARGIN, v_bound * _MARGIN], np.float32)
-    sample = Sample.take(bundle.old[:3], bundle.new.words[:3], _SAMPLE)
-    shifts = np.sort(sample.new[2].astype(np.int64) - sample.old[2])
+    dtype, hints = bundle.pieces[0].dtype, bundle.new.hints
+    assert hints is not None
+    members = 0, bundle.roles.first, bundle.roles.second
+    old_words, new_words = ([side[at] for at in members] for side in (bundle.old, bundle.new.words))
+    sample = Sample.take(old_words, new_words, _SAMPLE)
 
     def grid_with(constants: grid.Constants) -> _Grid:
-        term = grid.ADAM_GRID[dtype].term(constants)
+        term = grid.ADAM_GRID[dtype].term(constants, members)
         return _Grid(term, partial(grid.snap_adam, c=_constants(term), bounds=bounds))
 
     with np.errstate(all="ignore"):
-        eps = max(adam.eps or 1e-8, 1e-30)
+        eps = max(hints.eps or 1e-8, 1e-30)
         p0, m0, v0, p1, m1, v1 = (as_numbers(words, dtype) for words in sample.old + sample.new)
         root = np.sqrt(v1) + eps
         constants = grid.Constants(
-            v_shift=shifts[shifts.size // 2],
-            # Floats whose bits are `s` of a power of two apart differ by at most 1 + s times.
-            v_unit=max(int(2 * v_share * 0.999 * 2 ** grid.MANTISSA_BITS[dtype]), 1),
+            *_shift_and_unit(sample, dtype, tolerance),
             m_keep=_fit([m0 / root], m1 / root)[0],
             m_unit=2 * m_bound * _MARGIN / math.sqrt(v_bound),
             p_unit=2 * p_bound,
@@ -180,7 +221,7 @@ def _adam_grid(bundle: _Bundle, adam: Hints, p_bound: float, tolerance: float) -
         grid_with(constants).snap(*sample.old, *sample.new)
         m1, v1 = (as_numbers(words, dtype) for words in sample.new[1:])
         # Without decay, a weight that gets no gradient must be restored unchanged.
-        decaying = p0 * bool(adam.weight_decay)
+        decaying = p0 * bool((p0 != p1).all() if hints.weight_decay is None else hints.weight_decay)
         normed = m0 / (np.sqrt(v0) + eps), m1 / (np.sqrt(v1) + eps)
         decay, old, new = _fit([decaying, *normed], p1 - p0)
     return grid_with(constants._replace(decay=decay, old_pull=old, new_pull=new))

@@ -19,14 +19,27 @@ def assert_near_move(restored, saved, before, tolerance):
     return assert_within(restored, saved, tolerance * moves.square().mean().sqrt())
 
 
-def assert_near_moments(restored, saved, tolerance):
-    v, true_v = restored["exp_avg_sq"].double(), saved["exp_avg_sq"].double()
-    assert_same(restored["step"], saved["step"])
-    assert not ((v <= 0) & (true_v > 0)).any()
-    v_bound = torch.where(v > true_v, true_v, v) * min(2 * tolerance, 1)
-    return assert_within(
-        restored["exp_avg"], saved["exp_avg"], tolerance / 2 * true_v.sqrt()
-    ) + assert_within(restored["exp_avg_sq"], saved["exp_avg_sq"], v_bound)
+def assert_near_factor(restored, saved, tolerance):
+    assert not ((restored <= 0) & (saved > 0)).any()
+    smaller = torch.where(restored > saved, saved, restored).double()
+    return assert_within(restored, saved, smaller * min(2 * tolerance, 1))
+
+
+def assert_near_state(restored, saved, before, tolerance, roles):
+    """`roles` has the keys of the moments, by role. The rest must be exact. Count by role."""
+    role_of, inexact = {key: role for role, key in roles.items()}, {}
+    for key, value in saved.items():
+        match role := role_of.get(key):
+            case "first":
+                bound = tolerance / 2 * saved[roles["second"]].double().sqrt()
+                inexact[role] = assert_within(restored[key], value, bound)
+            case "second" | "maximum":
+                inexact[role] = assert_near_factor(restored[key], value, tolerance)
+            case "momentum":
+                inexact[role] = assert_near_move(restored[key], value, before[key], tolerance)
+            case None:
+                assert_same(restored[key], value)
+    return inexact
 
 
 def assert_near(restored, saved, before, tolerance):
@@ -37,12 +50,9 @@ def assert_near(restored, saved, before, tolerance):
     )
     for at, own in saved["optimizer"]["state"].items():
         theirs, old = (side["optimizer"]["state"][at] for side in (restored, before))
-        if "exp_avg_sq" in own:
-            inexact += assert_near_moments(theirs, own, tolerance)
-        elif "momentum_buffer" in own:
-            momenta = (side["momentum_buffer"] for side in (theirs, own, old))
-            inexact += assert_near_move(*momenta, tolerance)
-        else:
-            assert_same(theirs, own)
+        second = "square_avg" if "square_avg" in own else "exp_avg_sq"
+        roles = {"first": "exp_avg", "second": second, "maximum": "max_exp_avg_sq"}
+        roles["momentum"] = "momentum_buffer"
+        inexact += sum(assert_near_state(theirs, own, old, tolerance, roles).values())
     assert_same(restored["optimizer"]["param_groups"], saved["optimizer"]["param_groups"])
     return inexact

@@ -131,7 +131,7 @@ def test_only_trained_weights_and_their_moments_are_approximate(folder):
             del side["model"][name]
         for at in (2, 3, 4, 5):
             own = side["optimizer"]["state"][at]
-            del own["exp_avg"], own["exp_avg_sq"]
+            del own["exp_avg"], own["exp_avg_sq"], own["max_exp_avg_sq"]
     assert_same(restored, saved)
     assert_same(torch.get_rng_state(), random)
 

@@ -17,6 +17,7 @@ from wdcp.codec.chunks import CHUNK_ELEMENTS
 DEPTH = 6
 OPTIMIZERS = {
     "adamw": partial(torch.optim.AdamW, lr=0.01),
+    "amsgrad": partial(torch.optim.AdamW, lr=0.01, amsgrad=True),
     "sgd": partial(torch.optim.SGD, lr=0.01, momentum=0.9),
     "rmsprop": torch.optim.RMSprop,
 }

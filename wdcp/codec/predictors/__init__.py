@@ -19,6 +19,8 @@ PREDICTORS = {
         derived.ROUNDED,
         *grid.GRID.values(),
         *grid.ADAM_GRID.values(),
+        *grid.RATIO_GRID.values(),
+        *grid.MAXIMUM.values(),
     )
 }
 

@@ -122,19 +122,96 @@ def _decode(state: Array, c: Array, streams: Array) -> None:
 
 # The second moment's grid is evenly spaced in its bits, which approximate its logarithm.
 @scalar
-def _v_centre(v0: Word, k: Constants, size: int) -> Word:
-    """Shift the old value by `v_shift`, except for zeros and denormals, which rarely move."""
-    return u32(u32(v0) + (u32(_to_int(k.v_shift)) if u32(v0) >> u32(8 * size - 9) else u32(0)))
+def _v_centre(v0: Word, shift: Float, size: int) -> Word:
+    """Shift the old value, except for zeros and denormals, which rarely move."""
+    return u32(u32(v0) + (u32(_to_int(shift)) if u32(v0) >> u32(8 * size - 9) else u32(0)))
 
 
 @scalar
-def _v_code(v1: Word, centre: Word, k: Constants) -> Word:
-    return _to_int(f32(f32(i32(u32(u32(v1) - centre))) * f32(f32(1) / k.v_unit)))
+def _v_code(v1: Word, centre: Word, unit: Float) -> Word:
+    return _to_int(f32(f32(i32(u32(u32(v1) - centre))) * f32(f32(1) / unit)))
 
 
 @scalar
-def _v_point(code: Word, centre: Word, k: Constants, size: int) -> Word:
-    return u32(u32(centre + u32(u32(code) * u32(_to_int(k.v_unit)))) & u32((1 << 8 * size) - 1))
+def _v_point(code: Word, centre: Word, unit: Float, size: int) -> Word:
+    return u32(u32(centre + u32(u32(code) * u32(_to_int(unit)))) & u32((1 << 8 * size) - 1))
+
+
+@scalar
+def _v_near(point: Word, v1: Word, bound: Float, size: int) -> Word:
+    """Return `point` if `v1` is positive and within a factor of `bound` of it, and else `v1`."""
+    factor = f32(value(point, size) / value(v1, size))
+    near = (factor < bound) & (f32(factor * bound) > 1) & (value(v1, size) > 0)
+    return u32(point) if near else u32(v1)
+
+
+@scalar
+def _v_snapped(v0: Word, v1: Word, shift: Float, unit: Float, bound: Float, size: int) -> Word:
+    centre = _v_centre(v0, shift, size)
+    return _v_near(_v_point(_v_code(v1, centre, unit), centre, unit, size), v1, bound, size)
+
+
+@scalar
+def _v_coded(v0: Word, v1: Word, shift: Float, unit: Float, size: int) -> tuple[Word, Word]:
+    centre = _v_centre(v0, shift, size)
+    code = _v_code(v1, centre, unit)
+    return residual(u32(code), u32(0)), residual(u32(v1), _v_point(code, centre, unit, size))
+
+
+@scalar
+def _v_decoded(v0: Word, code: Word, fix: Word, shift: Float, unit: Float, size: int) -> Word:
+    return corrected(_v_point(corrected(u32(0), code), _v_centre(v0, shift, size), unit, size), fix)
+
+
+@kernel
+def snap_ratio(old: Array, new: Array, c: Array, bound: Float) -> None:
+    shift, unit, size = c[0], c[1], word_bytes(old)
+    for i in range(old.size):
+        new[i] = _v_snapped(old[i], new[i], shift, unit, bound, size)
+
+
+@kernel
+def _encode_ratio(old: Array, new: Array, c: Array, streams: Array) -> None:
+    shift, unit, size, codes, fixes = c[0], c[1], word_bytes(old), streams[0], streams[1]
+    for i in range(old.size):
+        codes[i], fixes[i] = _v_coded(old[i], new[i], shift, unit, size)
+
+
+@kernel
+def _decode_ratio(state: Array, c: Array, streams: Array) -> None:
+    shift, unit, size, codes, fixes = c[0], c[1], word_bytes(state), streams[0], streams[1]
+    for i in range(state.size):
+        state[i] = _v_decoded(state[i], codes[i], fixes[i], shift, unit, size)
+
+
+# AMSGrad's maximum needs no grid of its own, because it follows the second moment. Floats that are
+# not negative have the same order as their bits.
+@kernel
+def snap_maximum(old: Array, _: Array, new: Array, v1: Array, bound: Float) -> None:
+    """Snap the maximum after `v` has been snapped, so that it stays at least as large."""
+    size = word_bytes(old)
+    for i in range(old.size):
+        snapped = _v_near(max(old[i], v1[i]), new[i], bound, size)
+        new[i] = snapped if snapped >= v1[i] else _v_near(v1[i], new[i], bound, size)
+
+
+@kernel
+def _encode_maximum(old: Array, _: Array, new: Array, v1: Array, c: Array, streams: Array) -> None:
+    fixes = streams[0]
+    for i in range(old.size):
+        fixes[i] = residual(u32(new[i]), u32(max(old[i], v1[i])))
+
+
+@kernel
+def _decode_maximum(state: Array, v1: Array, c: Array, streams: Array) -> None:
+    fixes = streams[0]
+    for i in range(state.size):
+        state[i] = corrected(u32(max(state[i], v1[i])), fixes[i])
+
+
+@scalar
+def _has_variance(m: Word, v: Word, size: int) -> bool:
+    return bool(f32(value(m, size) * value(m, size)) <= value(v, size))
 
 
 @scalar
@@ -165,13 +242,13 @@ def snap_adam(
     """Snap Adam's state. `bounds` is a distance for `p`, roots of `v` for `m`, a `v` factor."""
     k, size, p_bound, m_bound, v_bound = _named(c), word_bytes(p0), bounds[0], bounds[1], bounds[2]
     for i in range(p0.size):
-        v, centre = u32(v1[i]), _v_centre(v0[i], k, size)
-        point = _v_point(_v_code(v, centre, k), centre, k, size)
-        factor = f32(value(point, size) / value(v, size))
-        near = (factor < v_bound) & (f32(factor * v_bound) > 1) & (value(v, size) > 0)
-        new_v, bound = point if near else v, f32(m_bound * np.sqrt(value(v, size)))
-        m1[i] = _snapped(m1[i], _m_centre(m0[i], k, size), _m_unit(new_v, k, size), bound, size)
-        v1[i] = new_v
+        m, v = u32(m1[i]), u32(v1[i])
+        new_v = _v_snapped(v0[i], v, k.v_shift, k.v_unit, v_bound, size)
+        bound = f32(m_bound * np.sqrt(value(v, size)))
+        new_m = _snapped(m, _m_centre(m0[i], k, size), _m_unit(new_v, k, size), bound, size)
+        # Centred RMSprop has the same two moments, and takes the root of `v - m * m`.
+        harmful = _has_variance(m, v, size) > _has_variance(new_m, new_v, size)
+        m1[i], v1[i] = (m, v) if harmful else (new_m, new_v)
     for i in range(p0.size):
         old, new = _normed(m0[i], v0[i], k, size), _normed(m1[i], v1[i], k, size)
         unit = _unit_at(p0[i], k.p_unit, size)
@@ -185,10 +262,7 @@ def _encode_adam(
     k, size = _named(c), word_bytes(p0)
     codes, fixes = streams[0], streams[1]
     for i in range(p0.size):
-        v, centre = u32(v1[i]), _v_centre(v0[i], k, size)
-        code = _v_code(v, centre, k)
-        codes[i] = residual(u32(code), u32(0))
-        fixes[i] = residual(v, _v_point(code, centre, k, size))
+        codes[i], fixes[i] = _v_coded(v0[i], v1[i], k.v_shift, k.v_unit, size)
     codes, fixes = streams[2], streams[3]
     for i in range(p0.size):
         codes[i], fixes[i] = _coded(m1[i], _m_centre(m0[i], k, size), _m_unit(v1[i], k, size), size)
@@ -205,8 +279,7 @@ def _decode_adam(ps: Array, ms: Array, vs: Array, c: Array, streams: Array) -> N
     # Decoding the weight needs the old moments, so the new ones are kept in the code streams.
     new_v, fixes = streams[0], streams[1]
     for i in range(ps.size):
-        point = _v_point(corrected(u32(0), new_v[i]), _v_centre(vs[i], k, size), k, size)
-        new_v[i] = corrected(point, fixes[i])
+        new_v[i] = _v_decoded(vs[i], new_v[i], fixes[i], k.v_shift, k.v_unit, size)
     new_m, fixes = streams[2], streams[3]
     for i in range(ps.size):
         unit = _m_unit(new_v[i], k, size)
@@ -228,4 +301,12 @@ GRID = {
 ADAM_GRID = {
     dtype: Predictor(f"adam-{grid.name}", _encode_adam, _decode_adam, (dtype,) * 3, 6, _CONSTANTS)
     for dtype, grid in GRID.items()
+}
+RATIO_GRID = {
+    dtype: Predictor(f"ratio-{grid.name}", _encode_ratio, _decode_ratio, (dtype,), 2, 2)
+    for dtype, grid in GRID.items()
+}
+MAXIMUM = {
+    dtype: Predictor(name, _encode_maximum, _decode_maximum, (dtype,) * 2, 1, reads=1)
+    for dtype, name in (("float32", "maximum"), ("bfloat16", "maximum-bfloat16"))
 }
