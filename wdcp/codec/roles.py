@@ -82,7 +82,7 @@ def _may_be_moment(one: _Member, weight: _Member) -> bool:
 
 
 def _is_signed(one: _Member) -> bool:
-    return 20 * np.count_nonzero(one.new < 0) > np.count_nonzero(one.new)
+    return bool(20 * np.count_nonzero(one.new < 0) > np.count_nonzero(one.new))
 
 
 def _second_moment(unsigned: list[_Member]) -> tuple[_Member | None, _Member | None]:
