@@ -63,13 +63,14 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
 def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
     """Yield a callback for the work just done and the total. The bar shows only on a terminal."""
     console = Console(stderr=True)
+    console.quiet = not console.is_terminal  # In rich 13, a disabled bar prints an empty line.
     columns = (label, progress.BarColumn(), progress.TaskProgressColumn())
     with progress.Progress(
         *columns,
         progress.TimeRemainingColumn(),
         console=console,
         transient=True,
-        disable=not console.is_terminal,
+        disable=console.quiet,
     ) as bar:
         task = bar.add_task(label, total=None)
         yield lambda done, total: bar.update(task, advance=done, total=total)
