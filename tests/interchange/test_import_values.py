@@ -240,10 +240,14 @@ def test_the_environment_may_force_weights_only_loads(flags, zipped, tmp_path, m
     monkeypatch.setenv("TORCH_FORCE_WEIGHTS_ONLY_LOAD", "1")
     options = {"_use_new_zipfile_serialization": zipped}
     state = {"weight": torch.ones(2), "array": np.arange(3), "best": np.float64(1), "epoch": 2}
-    imported(state, tmp_path / "run", *flags, **options)
-    assert_same(wdcp.load(tmp_path / "run"), state)
+    if torch.__version__ >= "2.6":
+        imported(state, tmp_path / "run", *flags, **options)
+        assert_same(wdcp.load(tmp_path / "run"), state)
+        refusal = "while TORCH_FORCE_WEIGHTS_ONLY_LOAD is set"
+    else:
+        refusal = "Upgrade torch, or unset that variable"
 
-    with pytest.raises(wdcp.UsageError, match="while TORCH_FORCE_WEIGHTS_ONLY_LOAD is set"):
+    with pytest.raises(wdcp.UsageError, match=refusal):
         imported({"trap": Touch(tmp_path / "ran")}, tmp_path / "other", *flags, **options)
     assert not (tmp_path / "ran").exists()
 

@@ -105,12 +105,12 @@ def _restore_keys(value: Any) -> None:
 
 
 def write(state: dict[str, Any], folder: Path) -> None:
+    """Write a DCP folder. Call it only without a process group, or DCP waits for other ranks."""
     try:
         with warnings.catch_warnings():
-            warnings.filterwarnings(
-                "ignore", "torch.distributed is"
-            )  # A warning that there is only one process.
-            dcp.save(state, storage_writer=dcp.FileSystemWriter(folder), no_dist=True)
+            # DCP warns that there is only one process.
+            warnings.filterwarnings("ignore", "torch.distributed is")
+            dcp.save(state, storage_writer=dcp.FileSystemWriter(folder))
     except dcp.CheckpointException as failure:
         cause, _ = failure.failures[0]
         for error in (cause, cause.__context__):

@@ -20,6 +20,8 @@ def load(source: Path | io.BytesIO, name: object, *, allow_pickle: bool = False)
     adapter("torch")  # Says what to install, if torch is missing.
     try:
         return _load(source, allow_pickle)
+    except UsageError:
+        raise
     except Exception as error:  # A broken file raises almost anything.
         cause = getattr(error, "strerror", None) or str(error).partition("\n")[0][:100]
         hint = "Check that it is a checkpoint, and was copied in full."
@@ -70,7 +72,10 @@ def _load_weights_only(source: Path | io.BytesIO, mapped: bool) -> Any:
     import torch
 
     if torch.torch_version.TorchVersion(torch.__version__) < "2.6":
-        raise pickle.UnpicklingError("Before torch 2.6, even a weights-only load can run code.")
+        raise UsageError(
+            f"{_FORCE_WEIGHTS_ONLY} is set, but before torch 2.6 even a weights-only load can "
+            "run code. Upgrade torch, or unset that variable."
+        )
     allowed: list[Any] = [np.ndarray, np.dtype]
     allowed += {type(np.dtype(code)) for code in "?bBhHiIlLqQefdFD"}
     builders: list[Any] = [np.zeros(1).__reduce__()[0], np.float64().__reduce__()[0]]
