@@ -119,6 +119,14 @@ def test_a_mistake_gets_one_line_and_changes_nothing(copy, tmp_path, arguments, 
     assert files(tmp_path) == before
 
 
+@pytest.mark.parametrize(("arguments", "missing"), [(["list"], "URL"), (["pin", "run"], "STEP")])
+def test_a_missing_argument_is_named(copy, tmp_path, arguments, missing):
+    result = cli(*arguments, cwd=tmp_path)
+
+    assert result.returncode == 2
+    assert f"Missing argument '{missing}'" in result.stderr
+
+
 @pytest.mark.slow
 def test_verify_tells_intact_from_damaged_from_unknown(copy, tmp_path):
     assert cli("verify", copy).returncode == 0
