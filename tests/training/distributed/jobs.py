@@ -5,10 +5,15 @@ import copy
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor
 
 from benchmarks.workloads import Training
+
+try:
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import DTensor
+except ImportError:  # Before torch 2.6, only the private modules have both.
+    from torch.distributed._composable.fsdp import fully_shard
+    from torch.distributed._tensor import DTensor
 
 
 def parallel(kind, recipe="fp32-clip", width=32, seed=0):

@@ -144,7 +144,12 @@ def _shard_of(tensor: Any, path: Path) -> Shard:
 @lru_cache(maxsize=4096)
 def _layout(mesh: Any, placements: Any, shape: Any) -> tuple[Box, frozenset[int], int, int] | None:
     """Return a `Shard`'s fields from `box` on, or None if this rank holds no single block."""
-    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+    try:
+        from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+    except ImportError:  # In torch 2.4, the package is still private.
+        from torch.distributed._tensor._utils import (  # type: ignore[no-redef]
+            compute_local_shape_and_global_offset,
+        )
 
     if (where := mesh.get_coordinate()) is None:
         return None

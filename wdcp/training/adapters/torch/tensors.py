@@ -106,7 +106,10 @@ def build(tag: str, children: list[Any]) -> Any:
 
 
 def is_dtensor(value: object) -> bool:
-    return type(value) not in _PLAIN and is_instance(value, "torch.distributed.tensor", "DTensor")
+    return type(value) not in _PLAIN and (
+        is_instance(value, "torch.distributed.tensor", "DTensor")
+        or is_instance(value, "torch.distributed._tensor", "DTensor")  # Its module in torch 2.4.
+    )
 
 
 def local(tensor: Tensor) -> Tensor:
