@@ -147,7 +147,7 @@ def _layout(mesh: Any, placements: Any, shape: Any) -> tuple[Box, frozenset[int]
     try:
         from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
     except ImportError:  # In torch 2.4, the package is still private.
-        from torch.distributed._tensor._utils import (  # type: ignore[no-redef]
+        from torch.distributed._tensor._utils import (  # type: ignore[import-not-found, no-redef]
             compute_local_shape_and_global_offset,
         )
 
