@@ -36,7 +36,7 @@ def dying_once(config):
         report(metrics)
         rank = ray.train.get_context().get_world_rank()
         with open(f"{folder}/reported{rank}", "a") as log:
-            print(metrics["step"], file=log)
+            log.write(f"{metrics['step']} ")  # Ray 2.51 replaces `print`, and garbles this.
         if metrics["step"] == 20 and rank == 1 and not os.path.exists(f"{folder}/died"):
             open(f"{folder}/died", "w").close()
             os.kill(os.getpid(), signal.SIGKILL)
