@@ -2,11 +2,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
-PYTEST := $(BIN)/pytest -n 2 --dist worksteal
+PARALLEL := -n 2 --dist worksteal
+PYTEST := $(BIN)/pytest $(PARALLEL)
 STUBS := wdcp/repository/grpc/stubs
 CONDA := $(shell command -v micromamba || command -v mamba || command -v conda)
+CONDA_CREATE := "$(CONDA)" create --quiet --yes --override-channels --channel conda-forge
+TEST_TOOLS := pytest pytest-timeout pytest-xdist hypothesis huggingface-hub psutil pyyaml safetensors
+OLDEST := .tools/oldest
 
-.PHONY: demo check test test-extra test-all lint bench stubs check-stubs test-programs
+.PHONY: demo check test test-extra test-all test-oldest gpu-check lint bench stubs check-stubs \
+	test-programs
 # Two installs into one environment must not overlap.
 .NOTPARALLEL:
 
@@ -23,6 +28,15 @@ test-extra: .venv/has-frameworks test-programs
 	$(PYTEST) -m extra $(ARGS)
 
 test-all: test test-extra
+
+# Two versions of Numba that shared a cache would overwrite each other's kernels.
+test-oldest: $(OLDEST)/ready test-programs
+	NUMBA_CACHE_DIR="$(abspath $(OLDEST))/numba" \
+		$(OLDEST)/bin/pytest $(PARALLEL) @.ci/oldest-tests.txt $(ARGS)
+
+# This installs nothing, because a machine with a GPU may have no network.
+gpu-check:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check $(ARGS)
 
 demo: .venv/has-wdcp
 	$(BIN)/wdcp demo
@@ -46,8 +60,7 @@ bench: .venv/has-test-tools
 	touch $@
 
 .venv/has-test-tools: .venv/has-wdcp
-	$(INSTALL) -e ".[server]" pytest pytest-timeout pytest-xdist hypothesis \
-		huggingface-hub psutil pyyaml safetensors
+	$(INSTALL) -e ".[server]" $(TEST_TOOLS)
 	touch $@
 
 .venv/has-linters: .venv/has-test-tools
@@ -59,10 +72,19 @@ bench: .venv/has-test-tools
 		peft tensorflow-cpu torchdata trl bitsandbytes torchao omegaconf h5py attrs pydantic
 	touch $@
 
+$(OLDEST)/ready: pyproject.toml constraints.txt .ci/oldest.py
+	$(if $(CONDA),,$(error An old torch for the CPU needs micromamba or mamba or conda))
+	mkdir -p $(dir $(OLDEST))
+	$(PYTHON) .ci/oldest.py conda > $(OLDEST)-conda.txt
+	$(PYTHON) .ci/oldest.py pip torch server s3 > $(OLDEST)-pip.txt
+	$(CONDA_CREATE) --prefix "$(abspath $(OLDEST))" --file $(OLDEST)-conda.txt
+	$(OLDEST)/bin/pip install --quiet --constraint $(OLDEST)-pip.txt \
+		-e ".[torch,server,s3]" $(TEST_TOOLS)
+	touch $@
+
 # A program, its folder under .tools, and its package on conda-forge.
 from_conda = test -x .tools/$(2)/bin/$(1) || test -z "$(CONDA)" || \
-	"$(CONDA)" create --quiet --yes --prefix "$(CURDIR)/.tools/$(2)" \
-		--override-channels --channel conda-forge $(3) || \
+	$(CONDA_CREATE) --prefix "$(CURDIR)/.tools/$(2)" $(3) || \
 	echo "Could not install $(1)."
 
 # Without conda there are none, and the tests that need one say that they were skipped.
