@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 from wdcp.codec.choice import plain_bits
 from wdcp.codec.chunks import stream_costs
 from wdcp.codec.families import FAMILIES, Family
-from wdcp.codec.families.draft import Draft, Observed
+from wdcp.codec.families.draft import GRADIENT_BITS, Draft, Observed
 from wdcp.codec.predictors import formula
 from wdcp.format.part import Term
 
@@ -76,19 +76,17 @@ def improve(best: Trial, *, rounding: bool) -> Trial:
     """Change one pick at a time, until a round of them makes the sample no smaller."""
     while True:
         start = best
-        for name in (
-            best.draft.roundings | best.draft.behaviours if rounding else best.draft.behaviours
-        ):
-            if rounding and best.is_exact:
-                return best
-            best = vary(best, name)
+        for name in best.draft.all_picks if rounding else best.draft.behaviours:
+            # Even an exact description may be storing more bits of the gradients than they have.
+            if name == GRADIENT_BITS or not best.is_exact:
+                best = vary(best, name)
         if best is start:
             return best
 
 
 def vary(start: Trial, name: str) -> Trial:
     """Try each alternative of one pick."""
-    best, count = start, (start.draft.behaviours | start.draft.roundings).get(name, 0)
+    best, count = start, start.draft.all_picks.get(name, 0)
     for option in range(count):
         if option != start.description.picks.get(name, 0):
             trial = try_out(start.observed, start.description.with_pick(name, option))

@@ -76,6 +76,10 @@ class Draft:
         # If a scheduler runs after the optimizer, the step used the earlier save's settings.
         self.hints = self.pick("settings", observed.before, observed.after)
 
+    @property
+    def all_picks(self) -> dict[str, int]:
+        return self.roundings | self.behaviours
+
     def pick(self, name: str, *options: T) -> T:
         """Choose between behaviours, such as Nesterov's momentum and the ordinary kind."""
         self.behaviours[name] = len(options)

@@ -80,7 +80,7 @@ def first_moment(
     average: Average,
     *,
     l2: float = 0.0,
-    ceiling: Expression | None = None,
+    ceiling: Value | None = None,
     lerp_first: bool = False,
 ) -> tuple[Expression, Expression]:
     """Code the average of the gradients. Return the gradient, with L2 decay, and the new average.
@@ -105,8 +105,10 @@ def first_moment(
     draft.shortness = Shortness(scale, mantissa_bits)
     # This is exactly 0 for a weight that got no gradient.
     estimate = (new - idle) * (1 / (rate * scale))
-    limit: Value = ceiling or draft.rounding("ceiling", old * (16 / rate), draft.ceiling(estimate))
-    gradient = draft.short(estimate, limit, mantissa_bits) * scale
+    if ceiling is None:
+        ceilings: tuple[Value, ...] = old * (16 / rate), draft.ceiling(estimate)
+        ceiling = draft.rounding("ceiling", *ceilings)
+    gradient = draft.short(estimate, ceiling, mantissa_bits) * scale
     if l2:
         gradient = with_l2(draft, gradient, l2)
     return gradient, draft.fix(member, update(old, gradient))
