@@ -20,7 +20,7 @@ from wdcp.errors import DamagedError
 from wdcp.format.part import Piece, Term
 
 SETTING = st.none() | st.sampled_from([0.0, 1.0, 0.9, 1e-3, -2.0, 1e300, 1e-320])
-HINTS = st.builds(Hints, st.just(0), st.just(()), *[SETTING] * 7)
+HINTS = st.builds(Hints, st.just(0), st.just(()), *[SETTING] * 8)
 KEEP = [(Op.OLD, 0, 0, 0), (Op.FIX, 0, 0, 0)]
 
 

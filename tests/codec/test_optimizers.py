@@ -1,5 +1,6 @@
 """Optimizers are predicted by what they do, whatever their class, keys or order of operations."""
 
+import itertools
 from types import SimpleNamespace
 
 import pytest
@@ -56,11 +57,24 @@ def delta_ratios(folder, run, steps_before_each_save, warm_up=10):
 
 
 @pytest.fixture
-def plans(monkeypatch):
-    """A list that grows by one for each plan that is made."""
-    made, make_plan = [], planning._make_plan
-    monkeypatch.setattr(planning, "_make_plan", lambda *given: made.append(1) or make_plan(*given))
+def searches(monkeypatch):
+    """A list that grows by one for each search."""
+    made, search = [], planning.search
+    monkeypatch.setattr(planning, "search", lambda *given: made.append(1) or search(*given))
     return made
+
+
+def layers(make, count=6, shape=(67, 131), stepped=lambda at: True):
+    """Return a run whose weights get short gradients, in the steps for which `stepped` holds."""
+    weights = torch.nn.ParameterList(0.03 * torch.randn(shape) for _ in range(count))
+    optimizer = make(weights)
+
+    def step():
+        for at, weight in enumerate(weights):
+            weight.grad = (0.01 * torch.randn(shape)).bfloat16().float() if stepped(at) else None
+        optimizer.step()
+
+    return SimpleNamespace(step=step, state={"weights": weights, "optimizer": optimizer})
 
 
 @pytest.mark.parametrize(("name", "recipe", "least"), CASES)
@@ -116,10 +130,10 @@ def test_a_change_from_autocast_to_full_gradients_and_back_is_followed(folder):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["cuda-fused", "adadelta"])
-def test_searches_are_rare(folder, plans, name):
+def test_searches_are_rare(folder, searches, name):
     delta_ratios(folder, small(name), [1] * 30)
 
-    assert 2 <= len(plans) <= 5
+    assert 2 <= len(searches) <= 8
 
 
 @pytest.mark.slow
@@ -137,3 +151,43 @@ def test_settings_of_any_type_are_harmless(folder, settings):
     run.optimizer.param_groups[0].update(settings)
 
     assert min(delta_ratios(folder, run, [1, 1])) > 3.4
+
+
+def test_idle_weights_do_not_hide_those_that_were_stepped(folder):
+    steps = itertools.count()
+    run = layers(OPTIMIZERS["sgd"], count=2, stepped=lambda at: (next(steps) // 2 + at) % 2)
+
+    assert min(delta_ratios(folder, run, [1] * 4)) > 8
+
+
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.Adamax])
+def test_experts_that_are_stepped_by_chance_are_not_searched_each_time(folder, searches, kind):
+    run = layers(kind, count=12, shape=(64, 64), stepped=lambda _: torch.rand(()) < 0.7)
+
+    ratios = delta_ratios(folder, run, [1] * 12)
+    assert len(searches) <= 6
+    assert kind is torch.optim.Adamax or min(ratios) > 7
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.int64, torch.float16, torch.float32])
+def test_other_state_does_not_hide_the_moments(folder, dtype):
+    run = layers(OPTIMIZERS["own-adamw"], count=1)
+    run.step()
+    optimizer, (weight,) = run.state["optimizer"], run.state["weights"]
+    constants = {f"constant{at}": torch.ones_like(weight, dtype=dtype) for at in range(4)}
+    optimizer.state[weight] = constants | optimizer.state[weight]
+    optimizer.state[weight]["noise"] = noise = torch.zeros_like(weight, dtype=dtype)
+    optimizer.register_step_post_hook(lambda *_: noise.copy_(9 * torch.randn(weight.shape)))
+
+    with wdcp.Checkpointer(folder, run.state) as checkpoints:
+        for _ in checkpoints.steps(3):
+            run.step()
+    assert checkpoints.stats.why_not_predicted is None
+    assert_same(wdcp.load(folder), saved_form(run.state))
+
+
+def test_momentum_is_found_beside_betas_that_are_for_other_weights(folder):
+    run = small("muon")
+    run.optimizer.param_groups[0]["betas"] = (0.9, 0.99)
+
+    assert min(delta_ratios(folder, run, [1, 1])) > 2.7

@@ -54,9 +54,9 @@ def _difference(members: tuple[int, ...]) -> Recipe:
     return tuple(plain.DIFFERENCE.term((), [member]) for member in members)
 
 
-def plain_bits(sample: Sample, members: Sequence[int]) -> float:
-    """Estimate the bits that an element of these members takes without a prediction."""
-    return 8 * sample.cost(_difference(tuple(members))) / sample.new[0].size
+def plain_bits(sample: Sample, member: int) -> float:
+    """Estimate the bits that an element of a member takes without a prediction."""
+    return 8 * sample.cost(_difference((member,))) / sample.new[0].size
 
 
 def written_by(term: Term) -> tuple[int, ...]:

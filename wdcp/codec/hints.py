@@ -7,10 +7,11 @@ from typing import Any, NamedTuple, Self
 # The names that optimizers give to each setting.
 _NAMES = {
     "lr": ("lr", "learning_rate"),
-    "beta1": ("beta1", "beta_1", "b1", "momentum", "beta"),
+    "beta1": ("beta1", "beta_1", "b1", "beta"),
     "beta2": ("beta2", "beta_2", "b2", "rho", "alpha"),
     "eps": ("eps", "epsilon"),
     "weight_decay": ("weight_decay", "wd"),
+    "momentum": ("momentum",),
     "dampening": ("dampening",),
     "step": ("step",),
 }
@@ -28,6 +29,7 @@ class Hints(NamedTuple):
     beta2: float | None = None
     eps: float | None = None
     weight_decay: float | None = None
+    momentum: float | None = None
     dampening: float | None = None
     step: float | None = None
 

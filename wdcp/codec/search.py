@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping
 from itertools import permutations
 from typing import NamedTuple, Self
 
-from wdcp.codec.choice import plain_bits
 from wdcp.codec.chunks import stream_costs
 from wdcp.codec.families import FAMILIES, Family
 from wdcp.codec.families.draft import GRADIENT_BITS, Draft, Observed
@@ -27,48 +26,56 @@ class Description(NamedTuple):
 
 
 class Trial(NamedTuple):
-    """A description, with its term for this step and the bits that it takes for each element."""
+    """A description, with its term for this step and what that costs on a sample."""
 
     observed: Observed
     description: Description
     draft: Draft
     term: Term
+    # The bits that an element takes in the term.
     bits: float
-    # The bits that go on correcting predictions, and not on the gradient.
+    # Those of the bits that correct predictions, and those of them that correct the weight.
     misses: float
-    # Those of the misses that are in the weight.
     weight_misses: float
+
+    @property
+    def left_out(self) -> list[int]:
+        return [at for at in self.observed.moved_state if at not in self.term.members]
+
+    @property
+    def total_bits(self) -> float:
+        return self.bits + sum(self.observed.plain_bits[at] for at in self.left_out)
 
     @property
     def is_exact(self) -> bool:
         # A gradient that is implied by its moment is never quite right, and so neither is `v`.
-        allowed = _NEGLIGIBLE_BITS if self.draft.shortness else 0.2 + 0.05 * self.bits
+        allowed = _NEGLIGIBLE_BITS if self.draft.shortness else 0.4 + 0.05 * self.bits
         return self.misses < allowed and self.weight_misses < _NEGLIGIBLE_BITS
 
     @property
     def is_close(self) -> bool:
         # Few misses are not enough: a family may have stored most of the change as a gradient.
-        return self.misses < 0.3 * self.bits and self.bits < 0.87 * self.observed.plain_bits
+        plain = sum(self.observed.plain_bits[at] for at in self.term.members)
+        return self.misses < 0.3 * self.bits and self.bits < 0.87 * plain
 
 
 def search(observed: Observed, start: Trial | None) -> Trial:
-    """Improve on a description, or on the best of every family if it is far from the truth."""
+    """Improve on a description, or on the best of every family if it leaves much unexplained."""
     trials = [improve(start, rounding=False)] if start else []
-    if not (trials and trials[0].is_close):
-        for description in _descriptions(observed.dtypes):
-            trials.append(improve(try_out(observed, description), rounding=False))
-            if trials[-1].is_exact:
+    if not (trials and trials[0].is_close and not trials[0].left_out):
+        for description in _descriptions(observed):
+            trials.append(trial := improve(try_out(observed, description), rounding=False))
+            if trial.is_close and trial.is_exact:
                 break
-    least = min(trial.bits for trial in trials)
-    best = next(trial for trial in trials if _CLEAR_GAIN * trial.bits <= least)
+    least = min(trial.total_bits for trial in trials)
+    best = next(trial for trial in trials if _CLEAR_GAIN * trial.total_bits <= least)
     return improve(best, rounding=True)
 
 
-def _descriptions(dtypes: tuple[str, ...]) -> Iterator[Description]:
+def _descriptions(observed: Observed) -> Iterator[Description]:
     """Yield each family with each assignment of the optimizer's state to its members."""
-    state = [at for at in range(1, len(dtypes)) if dtypes[at] in formula.SIZES]
     for family in FAMILIES:
-        for roles in permutations(state[: formula.MAX_MEMBERS], family.state):
+        for roles in permutations(observed.moved_state[: formula.MAX_MEMBERS], family.state):
             yield Description(family, (0, *roles), {})
 
 
@@ -101,11 +108,9 @@ def try_out(observed: Observed, description: Description) -> Trial:
 
 
 def measure(observed: Observed, description: Description, draft: Draft, term: Term) -> Trial:
-    """Estimate a term's cost, with that of the members that it leaves out."""
+    """Estimate a term's cost on a sample."""
     sample = observed.sample
     costs = stream_costs(term, sample.old, sample.new) * (8 / sample.new[0].size)
-    left_out = [at for at in range(len(sample.new)) if at not in term.members]
-    rest = plain_bits(sample, left_out)
-    misses = costs[draft.corrections].sum() + rest
+    misses = costs[draft.corrections].sum()
     # Every family codes the weight last.
-    return Trial(observed, description, draft, term, costs.sum() + rest, misses, costs[-1])
+    return Trial(observed, description, draft, term, costs.sum(), misses, costs[-1])

@@ -18,15 +18,16 @@ class Family(NamedTuple):
     state: int
 
 
+# The first that is exact wins, so those that predict more of the state come first.
 FAMILIES = (
     Family(adam.amsgrad, 3),
+    Family(rmsprop.centered_with_momentum, 3),
     Family(adam.adam, 2),
+    Family(rmsprop.centered, 2),
+    Family(rmsprop.with_momentum, 2),
     Family(sgd.sgd, 1),
     Family(lion.lion, 1),
     Family(muon.muon, 1),
-    Family(rmsprop.centered_with_momentum, 3),
-    Family(rmsprop.centered, 2),
-    Family(rmsprop.with_momentum, 2),
     Family(rmsprop.rmsprop, 1),
     Family(muon.short_update, 0),
 )

@@ -97,9 +97,14 @@ def _from_hints(
         size = 1 / (bias1 / floats(lr)) if inverted else floats(lr) / bias1
         return _Sizes(decay, -np.float64(size), eps, np.float64(np.sqrt(bias2)))
 
+    def as_in_paper() -> _Sizes:
+        """Put both bias corrections into the step size, which changes the meaning of `eps`."""
+        usual = sizes(np.float64)
+        return usual._replace(of_m=usual.of_m * usual.root_bias, root_bias=1.0)
+
     # CUDA's fused and capturable kernels work these out in float32.
     on_device = partial(sizes, np.float32)
-    return [partial(sizes, np.float64), on_device, partial(on_device, inverted=True)]
+    return [partial(sizes, np.float64), on_device, partial(on_device, inverted=True), as_in_paper]
 
 
 def _fit_sizes(draft: Draft, v: Expression, *directions: Expression) -> _Sizes:

@@ -37,20 +37,26 @@ class Observed:
     before: Hints
     after: Hints
 
-    @property
-    def is_unchanged(self) -> bool:
-        return all(map(np.array_equal, self.sample.old, self.sample.new))
+    @cached_property
+    def moved_state(self) -> list[int]:
+        """The members of the optimizer's state that changed, and that a formula can take."""
+        old, new = self.sample.old, self.sample.new
+        usable = (at for at in range(1, len(new)) if self.dtypes[at] in formula.SIZES)
+        return [at for at in usable if not np.array_equal(old[at], new[at])]
 
     @cached_property
-    def plain_bits(self) -> float:
-        return plain_bits(self.sample, range(len(self.dtypes)))
-
-    @cached_property
-    def numbers(self) -> list[list[Floats]]:
+    def numbers(self) -> list[dict[int, Floats]]:
+        """The old and the new values of each member that a formula can take."""
+        usable = {at: dtype for at, dtype in enumerate(self.dtypes) if dtype in formula.SIZES}
         return [
-            [as_numbers(words, dtype) for words, dtype in zip(side, self.dtypes, strict=True)]
+            {at: as_numbers(side[at], dtype) for at, dtype in usable.items()}
             for side in (self.sample.old, self.sample.new)
         ]
+
+    @cached_property
+    def plain_bits(self) -> list[float]:
+        """The bits that an element of each member takes without a prediction."""
+        return [plain_bits(self.sample, member) for member in range(len(self.dtypes))]
 
 
 class Draft:

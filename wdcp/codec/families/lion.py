@@ -11,9 +11,9 @@ _M = 1
 
 def lion(draft: Draft) -> Term:
     hints = draft.hints
-    beta2 = pick_decay(draft, _M, hints.beta2 or hints.beta1)
+    beta2 = pick_decay(draft, _M, hints.beta2, hints.momentum, hints.beta1)
     gradient, _ = first_moment(draft, _M, Average.of(beta2))
-    beta1 = draft.setting("beta1", hints.beta1, *USUAL_DECAYS)
+    beta1 = draft.setting("beta1", hints.beta1, hints.momentum, *USUAL_DECAYS)
     direction = sign(draft.stored(draft.old[_M] * beta1, _M) + gradient * (1 - beta1))
     if hints.lr is not None and draft.pick("hinted step size", True, False):
         decay, size = decay_hints(draft)[0], -hints.lr

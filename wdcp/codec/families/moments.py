@@ -24,7 +24,7 @@ class Average(NamedTuple):
         return cls(np.float64(decay), 1 - np.float64(decay))
 
 
-def pick_decay(draft: Draft, member: int, hint: float | None) -> float:
+def pick_decay(draft: Draft, member: int, *hints: float | None) -> float:
     """Choose the decay of a momentum, where no second moment allows it to be fitted."""
 
     def gives_full_gradients(decay: float) -> bool:
@@ -32,8 +32,8 @@ def pick_decay(draft: Draft, member: int, hint: float | None) -> float:
         return not draft.scale(added, draft.size(member))
 
     # Any decay suits full gradients, but only the true one shows that gradients are short.
-    usual = sorted(USUAL_DECAYS, key=gives_full_gradients) if hint is None else USUAL_DECAYS
-    return draft.setting("momentum", hint, *usual)
+    usual = sorted(USUAL_DECAYS, key=gives_full_gradients) if not any(hints) else USUAL_DECAYS
+    return draft.setting("momentum", *hints, *usual)
 
 
 class _Form(NamedTuple):

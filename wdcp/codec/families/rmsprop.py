@@ -42,7 +42,7 @@ def rmsprop(draft: Draft, *, momentum: int = 0, mean: int = 0) -> Term:
     denominator_of = _denominator(draft, mean)
 
     # The quotient is added to the momentum if there is one, and otherwise to the weight.
-    kept = draft.setting("momentum", draft.hints.beta1, *USUAL_DECAYS) if momentum else 1 - decay
+    kept = draft.setting("momentum", draft.hints.momentum, *USUAL_DECAYS) if momentum else 1 - decay
     added = draft.new[momentum] - draft.old[momentum] * kept
     denominator = denominator_of(draft.new[_V], draft.new[mean])
     if mean:

@@ -31,7 +31,7 @@ def sgd(draft: Draft) -> Term:
 
 def momentum(draft: Draft) -> Average:
     """Choose the rule for the momentum, which is a sum of the gradients or their average."""
-    average = Average.of(pick_decay(draft, _M, draft.hints.beta1))
+    average = Average.of(pick_decay(draft, _M, draft.hints.momentum, draft.hints.beta1))
     as_sum = average._replace(rate=Average.of(draft.hints.dampening or 0.0).rate)
     return draft.pick("sum or average", as_sum, average)
 

@@ -15,6 +15,7 @@ import numpy as np
 
 from wdcp.codec.jit import (
     Array,
+    Float,
     bits,
     corrected,
     f32,
@@ -24,7 +25,7 @@ from wdcp.codec.jit import (
     kernel,
     real,
     residual,
-    scalar,
+    subroutine,
     u32,
     widened,
 )
@@ -49,7 +50,9 @@ _DTYPES = {size: dtype for dtype, size in SIZES.items()}
 _MAX_INSTRUCTIONS = 128
 _MAX_STREAMS = 6
 _HEADER = struct.Struct(f"<{MAX_MEMBERS}BI")
-_BLOCK = 256
+_BLOCK = 2048
+# The floats in a cache line.
+_LINE = 16
 
 
 class Op(IntEnum):
@@ -116,9 +119,8 @@ def predictor(packed: bytes) -> Predictor:
         raise DamagedError("a formula has an impossible number of members or streams")
 
     def run(old: Sequence[Array], new: Sequence[Array], out: Array, encoding: bool) -> None:
-        registers = np.zeros((count, _BLOCK), np.float32)
-        sides = _as_halves(old), _as_halves(new)
-        _run(code, constants, tuple(sizes), *sides, old[0].size, registers, out, encoding)
+        sides, total = (_as_halves(old), _as_halves(new)), old[0].size
+        _run(code, constants, tuple(sizes), *sides, total, _registers(count, total), out, encoding)
 
     def encode(*arguments: Any) -> None:
         run(arguments[: len(dtypes)], arguments[len(dtypes) : -2], arguments[-1], True)
@@ -129,13 +131,20 @@ def predictor(packed: bytes) -> Predictor:
     return Predictor(NAME, encode, decode, dtypes, streams, len(packed) // 4)
 
 
+def _registers(count: int, total: int) -> Array:
+    """Return rows that start on cache lines, and do not all compete for the same cache sets."""
+    size = count * (-(-min(total, _BLOCK) // _LINE) + 1) * _LINE
+    memory = np.zeros(size + _LINE, np.float32)
+    return memory[-(memory.ctypes.data // 4) % _LINE :][:size].reshape(count, -1)
+
+
 def _as_halves(members: Sequence[Array]) -> tuple[Array, ...]:
     """Give any members the same Numba type, so that the kernel is compiled only once."""
     halves = [words.view(np.uint16) for words in members]
     return (*halves, *halves[:1] * (MAX_MEMBERS - len(halves)))
 
 
-@scalar
+@subroutine
 def _load(halves: Array, size: int, start: int, count: int, out: Array) -> None:
     if size == 4:
         words = halves[2 * start : 2 * (start + count)].view(np.uint32)
@@ -147,7 +156,7 @@ def _load(halves: Array, size: int, start: int, count: int, out: Array) -> None:
             out[i] = widened(halves[i])
 
 
-@scalar
+@subroutine
 def _store(values: Array, size: int, start: int, count: int, halves: Array) -> None:
     if size == 4:
         words = halves[2 * start : 2 * (start + count)].view(np.uint32)
@@ -159,112 +168,87 @@ def _store(values: Array, size: int, start: int, count: int, halves: Array) -> N
             halves[i] = bits(values[i]) >> 16
 
 
-@scalar
+@subroutine
 def _compute(op: int, a: Array, b: Array, c: Array, k: Array, out: Array) -> None:
     if op == Op.ADD:
-        for i in range(_BLOCK):
+        for i in range(out.size):
             out[i] = a[i] + b[i]
     elif op == Op.SUBTRACT:
-        for i in range(_BLOCK):
+        for i in range(out.size):
             out[i] = a[i] - b[i]
     elif op == Op.MULTIPLY:
-        for i in range(_BLOCK):
+        for i in range(out.size):
             out[i] = a[i] * b[i]
     elif op == Op.DIVIDE:
-        for i in range(_BLOCK):
+        for i in range(out.size):
             out[i] = a[i] / b[i]
     elif op == Op.FMA:
-        for i in range(_BLOCK):
+        for i in range(out.size):
             out[i] = fma(a[i], b[i], c[i])
     elif op == Op.ROOT:
-        for i in range(_BLOCK):
+        for i in range(out.size):
             out[i] = np.sqrt(a[i])
     elif op == Op.MAX:
-        for i in range(_BLOCK):
+        for i in range(out.size):
             out[i] = a[i] if a[i] > b[i] else b[i]
     elif op == Op.SIGN:
-        for i in range(_BLOCK):
+        for i in range(out.size):
             out[i] = f32(a[i] > 0) - f32(a[i] < 0)
     elif op == Op.BFLOAT16:
-        for i in range(_BLOCK):
+        for i in range(out.size):
             out[i] = widened(guess_bfloat16(a[i]))
     else:
         first, second = k[0], k[1]
-        for i in range(_BLOCK):
+        for i in range(out.size):
             out[i] = first * np.float64(a[i]) + second * np.float64(b[i]) * np.float64(c[i])
 
 
-@scalar
+# The next two have a loop for each case, because one that tests the size is several times slower.
+@subroutine
 def _encode_member(op: int, size: int, predicted: Array, new: Array, words: Array) -> None:
-    by = u32(32 - 8 * size & 31)
-    for i in range(words.size):
-        words[i] = guess(predicted[i]) if size == 4 else guess_bfloat16(predicted[i])
-    if op == Op.FIX:
+    if op == Op.FIX and size == 4:
         for i in range(words.size):
-            words[i] = residual(u32(bits(new[i]) >> by), words[i])
+            words[i] = residual(bits(new[i]), guess(predicted[i]))
+    elif op == Op.FIX:
+        for i in range(words.size):
+            words[i] = residual(u32(bits(new[i]) >> 16), guess_bfloat16(predicted[i]))
+    elif size == 4:
+        for i in range(words.size):
+            words[i] = moment_to_word(bits(new[i]), guess(predicted[i]), 4)
     else:
         for i in range(words.size):
-            words[i] = moment_to_word(u32(bits(new[i]) >> by), words[i], size)
+            words[i] = moment_to_word(u32(bits(new[i]) >> 16), guess_bfloat16(predicted[i]), 2)
 
 
-@scalar
+@subroutine
 def _decode_member(op: int, size: int, predicted: Array, words: Array, out: Array) -> None:
-    by = u32(32 - 8 * size & 31)
-    for i in range(words.size):
-        out[i] = real(guess(predicted[i]) if size == 4 else guess_bfloat16(predicted[i]))
-    if op == Op.FIX:
+    if op == Op.FIX and size == 4:
         for i in range(words.size):
-            out[i] = real(u32(corrected(bits(out[i]), words[i]) << by))
+            out[i] = real(corrected(guess(predicted[i]), words[i]))
+    elif op == Op.FIX:
+        for i in range(words.size):
+            out[i] = widened(corrected(guess_bfloat16(predicted[i]), words[i]))
+    elif size == 4:
+        for i in range(words.size):
+            out[i] = real(moment_from_word(words[i], guess(predicted[i]), 4))
     else:
         for i in range(words.size):
-            out[i] = real(u32(moment_from_word(words[i], bits(out[i]), size) << by))
+            out[i] = widened(moment_from_word(words[i], guess_bfloat16(predicted[i]), 2))
 
 
-@scalar
-def _run_block(
-    code: Array,
-    constants: Array,
-    sizes: Any,
-    old: Any,
-    new: Any,
-    start: int,
-    count: int,
-    registers: Array,
-    streams: Array,
-    encoding: bool,
+@subroutine
+def _code_short(
+    estimate: Array, ceiling: Array, mantissa_bits: Float, words: Array, out: Array, encoding: bool
 ) -> None:
-    stream = 0
-    for at in range(len(code)):
-        if code[at, 0] >= ENCODER_ONLY and not encoding:
-            continue
-        op, c = code[at, 0] % ENCODER_ONLY, code[at, 3]
-        a, b, out = registers[code[at, 1]], registers[code[at, 2]], registers[at]
-        if op == Op.CONSTANT:
-            for i in range(0 if start else _BLOCK):  # No other instruction overwrites it.
-                out[i] = constants[at, 0]
-        elif op <= Op.NEW:
-            _load((old if op == Op.OLD else new)[c], sizes[c], start, count, out)
-        elif op < Op.SHORT:
-            _compute(op, a, b, registers[c], constants[at], out)
-        else:
-            words, stream = streams[stream][start : start + count], stream + 1
-            if op == Op.SHORT:
-                mantissa_bits = f32(c)
-                for i in range(count if encoding else 0):
-                    short = shortened(real(guess(a[i])), mantissa_bits) if a[i] else u32(0)
-                    words[i] = gradient_to_word(short, u32(guess(b[i]) >> 23))
-                for i in range(count):
-                    out[i] = real(gradient_from_word(words[i], u32(guess(b[i]) >> 23)))
-            elif encoding:
-                _load(new[c], sizes[c], start, count, out)
-                _encode_member(op, sizes[c], a, out, words)
-            else:
-                _decode_member(op, sizes[c], a, words, out)
-                _store(out, sizes[c], start, count, new[c])
+    for i in range(words.size if encoding else 0):
+        short = shortened(real(guess(estimate[i])), mantissa_bits) if estimate[i] else u32(0)
+        words[i] = gradient_to_word(short, u32(guess(ceiling[i]) >> 23))
+    for i in range(words.size):
+        out[i] = real(gradient_from_word(words[i], u32(guess(ceiling[i]) >> 23)))
 
 
-@kernel
-def _run(
+@subroutine
+def _run_blocks(
     code: Array,
     constants: Array,
     sizes: Any,
@@ -276,5 +260,32 @@ def _run(
     encoding: bool,
 ) -> None:
     for start in range(0, total, _BLOCK):
-        count = min(total - start, _BLOCK)
-        _run_block(code, constants, sizes, old, new, start, count, registers, streams, encoding)
+        count, stream = min(total - start, _BLOCK), 0
+        for at in range(len(code)):
+            if code[at, 0] >= ENCODER_ONLY and not encoding:
+                continue
+            op, c = code[at, 0] % ENCODER_ONLY, code[at, 3]
+            a, b, out = registers[code[at, 1]], registers[code[at, 2]], registers[at]
+            if op == Op.CONSTANT:
+                for i in range(0 if start else out.size):  # No other instruction overwrites it.
+                    out[i] = constants[at, 0]
+            elif op <= Op.NEW:
+                _load((old if op == Op.OLD else new)[c], sizes[c], start, count, out)
+            elif op < Op.SHORT:
+                _compute(op, a, b, registers[c], constants[at], out)
+            else:
+                words, stream = streams[stream][start : start + count], stream + 1
+                if op == Op.SHORT:
+                    _code_short(a, b, f32(c), words, out, encoding)
+                elif encoding:
+                    _load(new[c], sizes[c], start, count, out)
+                    _encode_member(op, sizes[c], a, out, words)
+                else:
+                    _decode_member(op, sizes[c], a, words, out)
+                    _store(out, sizes[c], start, count, new[c])
+
+
+@kernel
+def _run(*arguments: Any) -> None:
+    """Only a subroutine can slice arrays without counting references, which would be slow here."""
+    _run_blocks(*arguments)

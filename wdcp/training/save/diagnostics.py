@@ -10,6 +10,7 @@ from wdcp.format.part import Pieces
 from wdcp.training.adapters.base import OptimizerSpec
 
 _PLAIN = WHOLE.name, DIFFERENCE.name
+_FEW_ELEMENTS = 64
 
 
 def why_not_predicted(part: PartEncoder, specs: Sequence[OptimizerSpec]) -> str | None:
@@ -40,13 +41,18 @@ def _reason(part: PartEncoder, pieces: Pieces, spec: OptimizerSpec) -> str:
         return f"The weights that {spec.kind} steps are not in the state."
     if not hints or (spec.state and not hints.keys):
         return f"{spec.kind} keeps state that does not have the shape of its weights."
-    if unknown := sorted({piece.dtype for piece in pieces} - SIZES.keys()):
-        return f"There is no predictor for {spec.kind} on {unknown[0]}, only {' and '.join(SIZES)}."
+    if not spec.state:
+        return f"{spec.kind} keeps no momentum, or any other state that shows what it did."
+    for piece in pieces[:2]:
+        if piece.dtype not in SIZES:
+            return f"There is no predictor for {spec.kind} on {piece.dtype}."
     if not (old and old.hints):
         return f"The save before the last did not hold the state of {spec.kind}."
     if not hints.may_follow(old.hints):
         return "The last two saves were not exactly one optimizer step apart."
-    if pieces[0].dtype == "bfloat16" and hints.step is not None:
+    if pieces not in part.predictions.unexplained or pieces[0].elements < _FEW_ELEMENTS:
+        return "The tensors are so small, or changed so little, that a prediction saves nothing."
+    if any(piece.dtype == "bfloat16" for piece in pieces) and hints.step is not None:
         return f"No predictor fits {spec.kind} in bfloat16, where rounding hides much of a step."
     if hints.step is None:
         return (

@@ -59,7 +59,7 @@ def plan_load(module: nn.Module, saved: Any, path: Path, plan: LoadPlan) -> None
     taken = bitsandbytes.plan_load(live, saved, path, plan)
     live, saved = _without(live, taken), _without(saved, taken)
     weights = {plain_key(key, module) for key, _ in module.named_parameters(remove_duplicate=False)}
-    saved |= {name: _beside(live.get(name), saved[name]) for name in saved.keys() - weights}
+    saved |= {name: plan.placed(saved[name], live.get(name)) for name in saved.keys() - weights}
     load = partial(_load, module, saved, versions)
     if _plainly_fits(module, live, saved):
         _compare(live, saved, path, plan)
@@ -70,13 +70,6 @@ def plan_load(module: nn.Module, saved: Any, path: Path, plan: LoadPlan) -> None
 
 def _without(state: Mapping[str, Any], names: set[str]) -> dict[str, Any]:
     return {name: value for name, value in state.items() if name not in names}
-
-
-def _beside(live: Any, saved: Any) -> Any:
-    """Move a saved buffer to the live one's device, because a hook may keep it as it is."""
-    if type(live) is type(saved) is Tensor and not live.is_meta:
-        return saved.to(live.device)
-    return saved
 
 
 def _plainly_fits(module: nn.Module, live: dict[str, Any], saved: dict[str, Any]) -> bool:
