@@ -50,6 +50,8 @@ lint: .venv/has-linters
 bench: .venv/has-test-tools
 	$(INSTALL) -r benchmarks/requirements.txt transformers peft
 	$(BIN)/python -m benchmarks.codec
+	$(BIN)/python -m benchmarks.optimizers
+	$(BIN)/python -m benchmarks.overhead
 	$(BIN)/python -m benchmarks.guard
 	$(BIN)/python -m benchmarks.load
 	$(BIN)/python -m benchmarks.compare $(ARGS)

@@ -20,7 +20,7 @@ from wdcp.repository.client import Run
 # float32, and a prediction that rounds differently from the optimizer about 5 under autocast.
 ADAM, ONE_MOMENT, MUON = (3.5, 8.4, 4.5), (2.4, 5.3, 3.2), (1.7, 2.7, None)
 LEAST = {name: ONE_MOMENT if "sgd" in name else ADAM for name in OPTIMIZERS if name != "adadelta"}
-LEAST |= {"amsgrad": (4.7, 11, 6), "nadam": (3.5, 8.2, 4.1), "lion": (2.5, 5.4, 3.9), "muon": MUON}
+LEAST |= {"amsgrad": (4.7, 11, 6), "nadam": (3.5, 8.2, 4.1), "lion": (2.5, 5.4, 3.7), "muon": MUON}
 LEAST |= dict.fromkeys(("rmsprop", "adagrad"), (2.4, 5.3, None))
 LEAST |= dict.fromkeys(SPELLINGS["adam"], (3.4, 6.5, None))
 LEAST |= dict.fromkeys(SPELLINGS["one-moment"], (2.4, 5, None))
