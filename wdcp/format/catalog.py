@@ -1,14 +1,23 @@
 """The catalog: the content of a commit, which lists all of a run's checkpoints and parts."""
 
 from itertools import pairwise
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 from msgspec import Meta, Struct, field, structs
 
 from wdcp.errors import DamagedError
 from wdcp.format import limits
 from wdcp.format.names import PartName, SaveId
-from wdcp.format.records import EMPTY_COMMIT_VERSION, Count, Digest, seal, unseal, version_of
+from wdcp.format.records import (
+    EMPTY_COMMIT_VERSION,
+    FORMAT_VERSION,
+    FORWARDED_COMMIT_VERSION,
+    Count,
+    Digest,
+    seal,
+    unseal,
+    version_of,
+)
 
 Metrics = Annotated[dict[str, float], Meta(max_length=limits.MAX_METRICS)]
 Best = tuple[str, Literal["min", "max"], Count]
@@ -31,7 +40,7 @@ class PartEntry(Struct, frozen=True, array_like=True, gc=False):
 
 
 class Checkpoint(Struct, frozen=True, omit_defaults=True):
-    """One saved step. Its id is the number of the commit that added it."""
+    """One saved step. Its id is that of the commit that added it."""
 
     id: Count
     step: Count
@@ -61,11 +70,18 @@ class Checkpoint(Struct, frozen=True, omit_defaults=True):
         return self.saves_until_expiry is not None
 
 
+class Position(NamedTuple):
+    """Identifies the last change that took a run over. The fields are as in `Catalog`."""
+
+    epoch: Count
+    last_writer: SaveId | None
+
+
 class Catalog(Struct, frozen=True):
     """Everything that a run holds as of one commit. The defaults describe an empty run."""
 
     number: Count = 0
-    # The number of the last commit that fenced out other writers, and the writer that made it.
+    # The id of the last commit that fenced out other writers, and the writer that made it.
     epoch: Count = field(default=0, name="moved")
     last_writer: SaveId | None = field(default=None, name="mover")
     settings: Settings = Settings()
@@ -75,6 +91,12 @@ class Catalog(Struct, frozen=True):
     rollback: SaveId | None = None
     # Training came to its planned end at the newest step.
     finished: bool = False
+    # A commit's id is its number plus this, which grows when one commit adds several checkpoints.
+    lead: Count = 0
+
+    @property
+    def position(self) -> Position:
+        return Position(self.epoch, self.last_writer)
 
     @property
     def timeline(self) -> list[Checkpoint]:
@@ -89,7 +111,7 @@ class Lease(Struct, frozen=True):
 def seal_catalog(catalog: Catalog) -> bytes:
     if catalog.number and not catalog.checkpoints:
         return seal(catalog, EMPTY_COMMIT_VERSION)
-    return seal(catalog)
+    return seal(catalog, FORWARDED_COMMIT_VERSION if catalog.lead else FORMAT_VERSION)
 
 
 def read_catalog(sealed: bytes) -> Catalog:
@@ -98,7 +120,8 @@ def read_catalog(sealed: bytes) -> Catalog:
         if empty.checkpoints or empty.parts:
             raise DamagedError("it is marked as empty, but is not")
         return empty
-    catalog = unseal(sealed, Catalog)
+    is_forwarded = version_of(sealed) == FORWARDED_COMMIT_VERSION
+    catalog = unseal(sealed, Catalog, FORWARDED_COMMIT_VERSION if is_forwarded else FORMAT_VERSION)
     # Each part must be listed after the parts that it depends on, which rules out cycles.
     seen: set[str] = set()
     for name, part in catalog.parts.items():
@@ -119,7 +142,7 @@ def read_catalog(sealed: bytes) -> Catalog:
     # A commit cannot record its own size, so the reader fills it in.
     checkpoints = tuple(
         structs.replace(ckpt, commit_bytes=ckpt.commit_bytes or len(sealed))
-        if ckpt.id == catalog.number
+        if ckpt.id == catalog.number + catalog.lead
         else ckpt
         for ckpt in catalog.checkpoints
     )

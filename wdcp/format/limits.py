@@ -20,3 +20,5 @@ MAX_METRICS = 256
 MAX_REPLAY = 1024
 MAX_TOLERANCE = 2
 MAX_STEP = (1 << 63) - 1
+# Part names have room for 18 digits of it, and a forwarded run must be able to go on.
+MAX_EPOCH = 10**17

@@ -12,6 +12,8 @@ from wdcp.format.limits import MAX_RECORD_BYTES
 FORMAT_VERSION = 1
 # A commit with no checkpoint has its own version, because format 1 defines that as damage.
 EMPTY_COMMIT_VERSION = 0
+# A commit whose ids have run ahead of its number. A writer of format 1 would put ids out of order.
+FORWARDED_COMMIT_VERSION = 2
 DIGEST_BYTES = 16
 _MAGIC = b"wdcp"
 _HEADER_BYTES = len(_MAGIC) + 1
@@ -52,8 +54,7 @@ def unseal(sealed: bytes, kind: type[T], version: int = FORMAT_VERSION) -> T:
     # The version is checked after the digest, so that a flipped bit is reported as damage.
     if (found := version_of(sealed)) != version:
         raise VersionError(
-            f"This run is in format {found}, and this wdcp reads format {FORMAT_VERSION}. "
-            "Upgrade wdcp."
+            f"This run is in format {found}, which this wdcp cannot read. Upgrade wdcp."
         )
     packed = inflate(content[_HEADER_BYTES:], MAX_RECORD_BYTES, zstandard.ZstdDecompressor())
     # This pass allocates nothing, and checks every declared length before the real one does.

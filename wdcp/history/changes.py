@@ -4,8 +4,9 @@ Each function returns the same catalog object if it already includes the change.
 harmless, and is how the repository confirms that a commit took effect.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 import msgspec
@@ -13,8 +14,8 @@ from msgspec import structs
 
 from wdcp.errors import BaseRequiredError, ConflictError, MissingStepError, UsageError
 from wdcp.format import limits
-from wdcp.format.catalog import Catalog, Checkpoint, PartEntry, Settings
-from wdcp.format.names import SaveId, parse_part
+from wdcp.format.catalog import Catalog, Checkpoint, PartEntry, Position, Settings
+from wdcp.format.names import PartName, SaveId, parse_part
 from wdcp.history import plan
 from wdcp.history.retention import is_milestone, retain
 
@@ -73,7 +74,21 @@ class Trim:
     drop_uncommitted: bool = False
 
 
-Change = Save | Rollback | Pin | Finish | Claim
+@dataclass(frozen=True)
+class Forward:
+    """Adds checkpoints that were first committed to a staging folder. They keep their ids."""
+
+    # Where the run must stand, and where it stands afterwards.
+    start: Position
+    end: Position
+    checkpoints: tuple[Checkpoint, ...] = ()
+    # The uploaded parts that the run does not list yet, each after those that it needs.
+    parts: tuple[PartName, ...] = ()
+    settings: dict[str, Any] = field(default_factory=dict)
+    finished: bool = False
+
+
+Change = Save | Rollback | Pin | Finish | Claim | Forward
 
 
 def may_commit(save: SaveId, catalog: Catalog) -> bool:
@@ -126,7 +141,7 @@ def save(
 
     pinned = milestone or bool(replaced and replaced.pinned)
     added = Checkpoint(
-        number,
+        number + catalog.lead,
         change.step,
         time,
         change.parts,
@@ -135,18 +150,63 @@ def save(
         tolerance=change.tolerance,
         non_finite=change.non_finite,
     )
-    others = [
-        structs.replace(ckpt, saves_until_expiry=ckpt.saves_until_expiry - 1)
-        if ckpt.saves_until_expiry
-        else ckpt
-        for ckpt in catalog.checkpoints
-        if ckpt is not replaced
-    ]
+    checkpoints = (*_aged(ckpt for ckpt in catalog.checkpoints if ckpt is not replaced), added)
     parts = catalog.parts | dict(zip(change.parts, entries, strict=True))
     # Saving the last step again, say with its final score, is not training on.
     finished = change.finished or bool(replaced and catalog.finished)
-    catalog = structs.replace(catalog, checkpoints=(*others, added), parts=parts, finished=finished)
+    catalog = structs.replace(catalog, checkpoints=checkpoints, parts=parts, finished=finished)
     return _new_epoch(catalog, number, change.id)
+
+
+def forward(
+    catalog: Catalog, number: int, change: Forward, entries: Sequence[PartEntry]
+) -> Catalog:
+    if catalog.position == change.end:
+        return catalog
+    if catalog.position != change.start:
+        raise conflict()
+    _check_forward(catalog, change)
+    added, kept = list(change.checkpoints), list(catalog.checkpoints)
+    if added and (previous := catalog.timeline[-1:]) and previous[0].step == added[0].step:
+        kept.remove(previous[0])
+        added[0] = structs.replace(added[0], pinned=added[0].pinned or previous[0].pinned)
+    forwarded = structs.replace(
+        catalog,
+        number=number,
+        lead=max(catalog.lead, change.end.epoch - number),
+        epoch=change.end.epoch,
+        last_writer=change.end.last_writer,
+        settings=with_overrides(catalog.settings, change.settings),
+        checkpoints=(*_aged(kept, change.end.epoch - catalog.epoch), *added),
+        parts=catalog.parts | dict(zip(change.parts, entries, strict=True)),
+        finished=change.finished if added else catalog.finished,
+    )
+    # A part that is kept only for its reused chunks cannot be a parent.
+    parents, present = plan.chained_parts(catalog, catalog.checkpoints), set(catalog.parts)
+    for part, entry in zip(change.parts, entries, strict=True):
+        if not present.issuperset(entry.sources) or (entry.parent and entry.parent not in parents):
+            raise BaseRequiredError("A part needs one that the run does not hold.")
+        parents.add(part)
+        present.add(part)
+    if any(plan.replay(forwarded, ckpt) > forwarded.settings.max_replay for ckpt in added):
+        raise BaseRequiredError("A checkpoint would need too many deltas to restore.")
+    return retain(forwarded)
+
+
+def _check_forward(catalog: Catalog, change: Forward) -> None:
+    added, listed = change.checkpoints, [part for ckpt in change.checkpoints for part in ckpt.parts]
+    ids = [catalog.epoch, *(ckpt.id for ckpt in added), change.end.epoch + 1]
+    steps = [*(ckpt.step - 1 for ckpt in catalog.timeline[-1:]), *(ckpt.step for ckpt in added)]
+    if not (
+        all(a < b for order in (ids, steps) for a, b in pairwise(order))
+        and change.end.epoch <= limits.MAX_EPOCH
+        and not any(ckpt.abandoned for ckpt in added)
+        and len({*listed}) == len(listed)
+        and len({*change.parts} - catalog.parts.keys()) == len(change.parts)
+        and {*listed} <= {*change.parts}
+        and (added or not change.parts)
+    ):
+        raise UsageError("Forwarded checkpoints must follow the run's own, each with new parts.")
 
 
 def rollback(catalog: Catalog, number: int, change: Rollback) -> Catalog:
@@ -219,6 +279,13 @@ def trim(catalog: Catalog, number: int, change: Trim, *, has_uncommitted: bool) 
     return trimmed
 
 
+def conflict() -> ConflictError:
+    return ConflictError(
+        "Another writer has saved to this run, begun to, or rolled it back, since this one "
+        "resumed. Call resume() to go on from there, or give each job its own run."
+    )
+
+
 def going_back(step: int, newest: int) -> str:
     return (
         f"Cannot save step {step}, since the run is at step {newest}. Count on from the step "
@@ -233,10 +300,7 @@ def _is_last_writer(save: SaveId, catalog: Catalog) -> bool:
 def _take_over(catalog: Catalog, change: Save | Claim) -> Catalog:
     """Check the fence, apply the writer's settings, and abandon what its resume passed over."""
     if not may_commit(change.id, catalog):
-        raise ConflictError(
-            "Another writer has saved to this run, begun to, or rolled it back, since this one "
-            "resumed. Call resume() to go on from there, or give each job its own run."
-        )
+        raise conflict()
     catalog = structs.replace(catalog, settings=with_overrides(catalog.settings, change.settings))
     if _is_last_writer(change.id, catalog):
         return catalog
@@ -244,7 +308,18 @@ def _take_over(catalog: Catalog, change: Save | Claim) -> Catalog:
 
 
 def _new_epoch(catalog: Catalog, number: int, writer: SaveId | None) -> Catalog:
-    return retain(structs.replace(catalog, number=number, epoch=number, last_writer=writer))
+    epoch = number + catalog.lead
+    return retain(structs.replace(catalog, number=number, epoch=epoch, last_writer=writer))
+
+
+def _aged(checkpoints: Iterable[Checkpoint], saves: int = 1) -> list[Checkpoint]:
+    """Bring the abandoned checkpoints so many saves nearer to their expiry."""
+    return [
+        structs.replace(ckpt, saves_until_expiry=max(ckpt.saves_until_expiry - saves, 0))
+        if ckpt.saves_until_expiry
+        else ckpt
+        for ckpt in checkpoints
+    ]
 
 
 def _abandon_after(catalog: Catalog, checkpoint_id: int) -> Catalog:

@@ -23,7 +23,7 @@ from wdcp.format.names import COMMITS, LEASES, MARKER, PARTS
 from wdcp.format.part import read_summary
 from wdcp.format.records import seal, unseal
 from wdcp.history import changes, garbage
-from wdcp.history.changes import Change, Claim, Finish, Pin, Rollback, Save, Trim
+from wdcp.history.changes import Change, Claim, Finish, Forward, Pin, Rollback, Save, Trim
 from wdcp.repository import discovery, progress
 from wdcp.repository.interface import LEASE_SECONDS, Found, Head, Range
 from wdcp.repository.stores.base import NO_SPACE, Store, explaining_errors
@@ -189,7 +189,7 @@ class StoreBackedRepository:
                 return head
             path, sealed = _commit_path(catalog.number), seal_catalog(catalog)
             with suppress(FileExistsError):
-                if isinstance(change, Save | Finish):  # These free nothing.
+                if isinstance(change, Save | Forward | Finish):  # These free nothing.
                     self._store.create(path, sealed)
                 else:
                     self._create_making_room(path, sealed, head)
@@ -234,6 +234,10 @@ class StoreBackedRepository:
                 if not entries and changes.may_commit(change.id, catalog):
                     entries += _map_files(self._describe, change.parts)
                 return changes.save(catalog, number, change, entries, time.time())
+            case Forward():
+                if not entries and catalog.position == change.start:
+                    entries += _map_files(self._describe, change.parts)
+                return changes.forward(catalog, number, change, entries)
             case Rollback():
                 return changes.rollback(catalog, number, change)
             case Pin():

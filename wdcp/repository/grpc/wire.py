@@ -1,15 +1,18 @@
 """Converts changes, heads and errors to and from gRPC messages, for client and server."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import asdict, fields
 from typing import Any
 
 import grpc
+import msgspec
 
 from wdcp import errors
 from wdcp.format.catalog import read_catalog, seal_catalog
 from wdcp.format.names import SaveId
-from wdcp.history.changes import Change, Claim, Finish, Pin, Rollback, Save, Trim
+from wdcp.format.records import unpack
+from wdcp.history.changes import Change, Claim, Finish, Forward, Pin, Rollback, Save, Trim
 from wdcp.repository.grpc.stubs import checkpoints_pb2 as pb
 from wdcp.repository.interface import Found, Head, RunSummary
 from wdcp.repository.progress import slices
@@ -85,6 +88,8 @@ def change_to_request(run: str, change: Change) -> pb.CommitRequest:
             settings = _settings_to_message(change.settings)
             claim = pb.Claim(id=str(change.id), resumed=change.resumed, settings=settings)
             return pb.CommitRequest(run=run, claim=claim)
+        case Forward():
+            return pb.CommitRequest(run=run, forward=msgspec.msgpack.encode(change))
 
 
 def change_from_request(request: pb.CommitRequest) -> Change:
@@ -111,7 +116,10 @@ def change_from_request(request: pb.CommitRequest) -> Change:
         case "claim":
             settings = _settings_from_message(request.claim.settings)
             return Claim(SaveId.parse(request.claim.id), request.claim.resumed, settings)
-    raise errors.UsageError("A commit needs a save, a rollback, a pin, a claim or a finish.")
+        case "forward":
+            with suppress(errors.DamagedError):
+                return unpack(request.forward, Forward)
+    raise errors.UsageError("A commit needs a well-formed change, such as a save or a rollback.")
 
 
 def sweep_to_request(run: str, dry_run: bool, trim: Trim | None) -> pb.SweepRequest:

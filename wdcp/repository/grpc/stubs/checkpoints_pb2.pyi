@@ -75,20 +75,22 @@ class UploadReply(_message.Message):
     def __init__(self, replicated: bool = ..., folded: bool = ...) -> None: ...
 
 class CommitRequest(_message.Message):
-    __slots__ = ("run", "save", "rollback", "pin", "claim", "finish")
+    __slots__ = ("run", "save", "rollback", "pin", "claim", "finish", "forward")
     RUN_FIELD_NUMBER: _ClassVar[int]
     SAVE_FIELD_NUMBER: _ClassVar[int]
     ROLLBACK_FIELD_NUMBER: _ClassVar[int]
     PIN_FIELD_NUMBER: _ClassVar[int]
     CLAIM_FIELD_NUMBER: _ClassVar[int]
     FINISH_FIELD_NUMBER: _ClassVar[int]
+    FORWARD_FIELD_NUMBER: _ClassVar[int]
     run: str
     save: Save
     rollback: Rollback
     pin: Pin
     claim: Claim
     finish: Finish
-    def __init__(self, run: _Optional[str] = ..., save: _Optional[_Union[Save, _Mapping]] = ..., rollback: _Optional[_Union[Rollback, _Mapping]] = ..., pin: _Optional[_Union[Pin, _Mapping]] = ..., claim: _Optional[_Union[Claim, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ...) -> None: ...
+    forward: bytes
+    def __init__(self, run: _Optional[str] = ..., save: _Optional[_Union[Save, _Mapping]] = ..., rollback: _Optional[_Union[Rollback, _Mapping]] = ..., pin: _Optional[_Union[Pin, _Mapping]] = ..., claim: _Optional[_Union[Claim, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ..., forward: _Optional[bytes] = ...) -> None: ...
 
 class Save(_message.Message):
     __slots__ = ("id", "step", "parts", "resumed", "metrics", "settings", "tolerance", "non_finite", "finished")
