@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 
 from wdcp.codec.encoder import PartEncoder
-from wdcp.training.loop.interval import shortest_interval
+from wdcp.training.loop.interval import shortest_interval, steps_between_trials
 
 # The first saves compile kernels and fault in buffers, so they say nothing about later ones.
 _WARM_UP_SAVES = 3
@@ -45,6 +45,8 @@ class StatsRecorder:
         self.clock = clock
         self._totals = Stats()
         self._saved_bytes = self._saves_started = 0
+        # The steps that saves have covered since the last two consecutive ones.
+        self._steps_apart = 0
         self._stalled = self._waited = self._warm_since = self._step_started = 0.0
         self._warned = False
         self._steps, self._copies, self._stores_consecutive, self._stores_apart = (
@@ -94,7 +96,7 @@ class StatsRecorder:
         """Record a durable save that came `gap` steps after the one before it."""
         totals = self._totals
         if totals.saves >= _WARM_UP_SAVES:
-            (self._stores_consecutive if gap <= 1 else self._stores_apart).append(seconds)
+            self._record_store_time(seconds, gap)
         self._saved_bytes += part.state_bytes
         self._totals = Stats(
             saves=totals.saves + 1,
@@ -111,10 +113,24 @@ class StatsRecorder:
         consecutive, apart = list(self._stores_consecutive), list(self._stores_apart)
         if not (self._steps and self._copies and (consecutive or apart)):
             return 1
+        step, store_apart = fmean(self._steps), fmean(apart or consecutive)
+        patience = steps_between_trials(overhead, step=step, store_apart=store_apart)
+        is_trial = self._steps_apart >= patience
         return shortest_interval(
             overhead,
-            step=fmean(self._steps),
+            step=step,
             copy=fmean(self._copies),
-            store_consecutive=fmean(consecutive or apart),
-            store_apart=fmean(apart or consecutive),
+            store_consecutive=0 if is_trial else fmean(consecutive or apart),
+            store_apart=store_apart,
         )
+
+    def _record_store_time(self, seconds: float, gap: int) -> None:
+        if gap > 1:
+            self._stores_apart.append(seconds)
+            self._steps_apart += gap
+            return
+        if self._steps_apart:
+            # The earlier times are out of date, and one slow save among them would fail each trial.
+            self._stores_consecutive.clear()
+        self._stores_consecutive.append(seconds)
+        self._steps_apart = 0
