@@ -7,12 +7,14 @@ address on loopback. It fails if a command fails, warns, or returns other bits.
 import argparse
 import asyncio
 import os
+import re
 import secrets
 import subprocess
 import sys
 import tempfile
 import threading
 import time
+from collections import Counter
 from contextlib import suppress
 from typing import Self
 
@@ -23,19 +25,29 @@ import wdcp
 from benchmarks.servers import Server
 
 _BLOCK_BYTES = 1 << 16
+_REQUEST = re.compile(rb"(GET|PUT|POST|DELETE|HEAD) (\S+) HTTP/1.1\r\n")
 
 
 class SlowLink:
-    """Forwards `address` to a port on loopback. All connections share `rate` bytes a second.
+    """Forwards `address` to a port on loopback, at `rate` bytes a second in each direction.
 
-    Each connection queues up to `queue_bytes` in each direction. Nothing passes while `down`.
+    All connections share that rate, unless it is `per_connection`. Each connection queues up to
+    `queue_bytes` in each direction. Nothing passes while `down`. `requests` counts HTTP requests
+    by method, with S3's listings as LIST, and `received` counts the bytes that came back.
     """
 
     def __init__(
-        self, target: str, rate: float, round_trip: float = 0.03, queue_bytes: int = 4 << 20
+        self,
+        target: str,
+        rate: float = 20e6,
+        round_trip: float = 0.03,
+        queue_bytes: int = 4 << 20,
+        *,
+        per_connection: bool = False,
     ) -> None:
-        self.down = False
+        self.down, self.requests, self.received = False, Counter[str](), 0
         self._port, self._rate, self._delay = int(target.rpartition(":")[2]), rate, round_trip / 2
+        self._per_connection = per_connection
         self._queue_blocks = queue_bytes // _BLOCK_BYTES
         self._busy_until = {"out": 0.0, "back": 0.0}
         self._ready, self._closed = threading.Event(), False
@@ -69,12 +81,14 @@ class SlowLink:
         self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, way: str
     ) -> None:
         queue = asyncio.Queue[tuple[float, bytes]](self._queue_blocks)
+        busy_until = {way: 0.0} if self._per_connection else self._busy_until
 
         async def receive() -> None:
             with suppress(OSError):
                 while data := await reader.read(_BLOCK_BYTES):
-                    start = max(self._busy_until[way], time.monotonic())
-                    self._busy_until[way] = sent = start + len(data) / self._rate
+                    self._count(data, way)
+                    start = max(busy_until[way], time.monotonic())
+                    busy_until[way] = sent = start + len(data) / self._rate
                     await queue.put((sent + self._delay, data))
             await queue.put((0, b""))
 
@@ -90,6 +104,12 @@ class SlowLink:
         finally:
             receiving.cancel()
             writer.close()
+
+    def _count(self, data: bytes, way: str) -> None:
+        if way == "back":
+            self.received += len(data)
+        elif request := _REQUEST.match(data):
+            self.requests["LIST" if b"list-type" in request[2] else request[1].decode()] += 1
 
 
 def _measure(label: str, direct: str, slow: str, size: int, environment: dict[str, str]) -> None:

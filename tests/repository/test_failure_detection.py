@@ -247,14 +247,14 @@ def http_error(code):
 )
 def test_a_backends_refusal_fails_at_once(reach, memory, monkeypatch, no_retries, error):
     calls = []
-    monkeypatch.setattr(MemoryFileSystem, "_open", failing(error, calls))
+    monkeypatch.setattr(MemoryFileSystem, "pipe_file", failing(error, calls))
     with reach(memory) as url:
         assert_fails_at_once(url, "injected", calls)
 
 
 @pytest.mark.parametrize("error", [http_error(429), http_error(503), OSError("?"), EOFError()])
 def test_a_backends_other_failures_are_outages(memory, monkeypatch, no_retries, error):
-    monkeypatch.setattr(MemoryFileSystem, "_open", failing(error, []))
+    monkeypatch.setattr(MemoryFileSystem, "pipe_file", failing(error, []))
     with Run.open(memory) as run, pytest.raises(wdcp.UnavailableError):
         run.upload(lambda: Upload([part()]))
 

@@ -37,6 +37,8 @@ def open_store(location: str, storage_options: Mapping[str, Any] | None = None) 
         # wdcp does the retrying, because botocore's would advance the trainer's `random` state.
         config = options.get("config_kwargs") or {}
         options["config_kwargs"] = {"retries": {"total_max_attempts": 1}, **config}
+        # Several threads transfer at once, each over several connections.
+        options["config_kwargs"].setdefault("max_pool_connections", 64)
     with hiding_secrets(location):
         try:
             filesystem, prefix = fsspec.url_to_fs(location, **options)

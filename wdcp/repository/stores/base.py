@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Protocol
 
 from wdcp.errors import NotARunError, StorageError, UnavailableError
+from wdcp.repository import progress
 from wdcp.repository.interface import HOW_TO_FREE_SPACE, Range
 
 NO_SPACE = {errno.ENOSPC, errno.EDQUOT}
@@ -36,7 +37,11 @@ class Store(Protocol):
         """Write a small file atomically. If writers race, all but one get `FileExistsError`."""
 
     def stream(self, path: str, blocks: Iterable[bytes]) -> None:
-        """Write a large file atomically and durably, under a name that is not in use."""
+        """Write a large file atomically and durably, under a name that is not in use.
+
+        A file that already has the name is never changed or deleted. This then raises
+        `FileExistsError`, or may succeed if that file has the same bytes.
+        """
 
     def sync(self, folder: str) -> None:
         """Make a folder's entries durable, in case a writer died just before it did that."""
@@ -44,6 +49,11 @@ class Store(Protocol):
 
     def delete(self, path: str) -> None:
         """Delete a file if it exists."""
+
+    def delete_many(self, paths: Sequence[str]) -> None:
+        """Delete those of the files that exist, in any order and in as few requests as possible."""
+        for path in progress.noting(paths):
+            self.delete(path)
 
     def is_being_written(self, path: str) -> bool:
         """Whether a live process is known to be writing this temporary file."""

@@ -7,16 +7,20 @@ import secrets
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import chain
 from typing import Any, Self
 
 from wdcp.errors import WdcpError
-from wdcp.format.names import LEASES, lease_name
+from wdcp.format.names import LEASES, lease_name, unfinished_name
 from wdcp.repository import progress
 from wdcp.repository.interface import Range
 from wdcp.repository.redaction import hiding_secrets, safe_url
+from wdcp.repository.stores import pieces
 from wdcp.repository.stores.base import Store
 
 _FIRST_READ_BYTES = 1 << 20
+# A part's last bytes hold the digests of all the others.
+_TAIL_BYTES = 64 << 10
 # gcsfs reports these statuses only by the start of a message.
 _STATUS_TEXTS = {"Forbidden": 403, "Bad Request": 400}
 _LASTING_STATUSES = {400: errno.EINVAL, 401: errno.EACCES, 403: errno.EACCES, 405: errno.ENOSYS}
@@ -42,6 +46,7 @@ class FsspecStore(Store):
         self._fs, self._prefix = filesystem, prefix.rstrip("/")
         self._probed = False
         self._reads = progress.Pacer(_FIRST_READ_BYTES)
+        self._sender = pieces.Sender()
 
     def entries(self, folder: str) -> Iterator[tuple[str, bool]]:
         with self._requesting(), suppress(FileNotFoundError):
@@ -76,32 +81,62 @@ class FsspecStore(Store):
             self._create(path, data)
 
     def stream(self, path: str, blocks: Iterable[bytes]) -> None:
-        with self._requesting():
-            if self._fs.exists(self._path(path)):
-                raise FileExistsError(errno.EEXIST, "The file exists", path)
-            self._make_parent(path)
-            # A `with` block would publish a truncated file after an exception.
-            file = self._fs.open(self._path(path), "wb")
+        size, tail = 0, b""
+
+        def measured(piece: bytes) -> bytes:
+            nonlocal size, tail
+            size, tail = size + len(piece), (tail + piece[-_TAIL_BYTES:])[-_TAIL_BYTES:]
+            return piece
+
+        sizes = self._piece_sizes()
+        remaining = map(measured, pieces.cut(blocks, self._piece_sizes()))
+        first = next(remaining, b"")
         try:
-            # An exception from `blocks` is not the store's, and must not be converted.
-            for block in blocks:
-                for piece in progress.slices(block):
-                    with self._requesting():
-                        file.write(piece)
-            with self._requesting():
-                file.close()
-        except BaseException:
-            with suppress(Exception):
-                file.discard()
-            with suppress(Exception):
-                file.closed = True
-            with suppress(Exception):
-                self._fs.rm_file(self._path(path))
-            raise
+            if len(first) < next(sizes):
+                with self._requesting():
+                    self._create(path, first)
+            else:
+                self._create_from_pieces(path, chain([first], remaining))
+        except FileExistsError:
+            # A backend repeats a request whose reply was lost, and then finds its own file.
+            if self.size(path) != size or self.read(path, [(size - len(tail), len(tail))]) != tail:
+                raise
 
     def delete(self, path: str) -> None:
         with self._requesting(), suppress(FileNotFoundError):
             self._fs.rm_file(self._path(path))
+
+    def delete_many(self, paths: Sequence[str]) -> None:
+        self._sender.map(self.delete, paths)
+
+    def _piece_sizes(self) -> Iterator[int]:
+        """Yield the sizes of an upload's pieces. A file shorter than the first is one request."""
+        return pieces.growing_sizes()
+
+    def _create_from_pieces(self, path: str, contents: Iterator[bytes]) -> None:
+        """Write a large file, which must appear whole or not at all, and never replace another.
+
+        A store with multipart uploads overrides this, and sends pieces with `self._sender`. An
+        exception from `contents` is not the store's, so take pieces outside `_requesting`.
+        """
+        temporary = self._path(unfinished_name(path, secrets.token_hex(8)))
+        with self._requesting():
+            self._make_parent(path)
+            file = self._fs.open(temporary, "wb")
+        try:
+            for data in chain.from_iterable(map(progress.slices, contents)):
+                with self._requesting():
+                    file.write(data)
+            with self._requesting():
+                file.close()
+                self._refuse_existing(path)
+                self._fs.mv(temporary, self._path(path))
+        except BaseException:
+            with suppress(Exception):
+                file.close()
+            with suppress(Exception):
+                self._fs.rm_file(temporary)
+            raise
 
     @contextmanager
     def _requesting(self) -> Iterator[None]:
@@ -139,13 +174,22 @@ class FsspecStore(Store):
 
     def _create(self, path: str, data: bytes) -> None:
         self._make_parent(path)
-        try:
+        with self._creating(path):
             self._fs.pipe_file(self._path(path), data, mode="create")
+
+    @contextmanager
+    def _creating(self, path: str) -> Iterator[None]:
+        """Recognise a conditional write's lost race, which outside AWS may be a bad argument."""
+        try:
+            yield
         except OSError as error:
-            # Outside AWS, a lost race may be reported as a bad argument.
-            if error.errno == errno.EINVAL and self._fs.exists(self._path(path)):
-                raise FileExistsError(errno.EEXIST, "The file exists", path) from error
+            if error.errno == errno.EINVAL:
+                self._refuse_existing(path)
             raise
+
+    def _refuse_existing(self, path: str) -> None:
+        if self._fs.exists(self._path(path)):
+            raise FileExistsError(errno.EEXIST, "The file exists", path)
 
     def _probe(self) -> None:
         # Test conditional writes on an expired lease, which a sweep removes if we die here.

@@ -1,19 +1,26 @@
-"""A store on S3, which also detects a missing bucket and cleans up multipart uploads."""
+"""A store on S3, with parallel multipart uploads, batched deletion and a check of the bucket."""
 
 import hashlib
 import io
-from collections.abc import Iterable, Iterator
+import itertools
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, BinaryIO
+from urllib.parse import urlsplit
 
 from wdcp.errors import StorageError
 from wdcp.format.names import finished_name, unfinished_name
 from wdcp.repository import progress
+from wdcp.repository.stores import pieces
 from wdcp.repository.stores.fsspec import FsspecStore
+
+_MAX_PIECES, _MAX_DELETIONS = 10_000, 1000
+_SMALL_BODY_BYTES = 1 << 20
+_R2_DOMAIN = ".r2.cloudflarestorage.com"
 
 
 class _ReportingBody(io.RawIOBase):
-    """A request's body that notes progress as it is sent, because one request can carry 50 MB."""
+    """A request's body that notes progress as it is sent, because that can take long."""
 
     def __init__(self, body: BinaryIO) -> None:
         self._body, self._progress = body, progress.current()
@@ -32,21 +39,23 @@ class _ReportingBody(io.RawIOBase):
         return True
 
 
-def _report_sending(params: dict[str, Any], **_: object) -> None:
-    if isinstance(params["body"], io.BytesIO):
-        params["body"] = _ReportingBody(params["body"])
+def _prepare_request(params: dict[str, Any], **_: object) -> None:
+    if not isinstance(body := params["body"], io.BytesIO):
+        return
+    if len(body.getvalue()) > _SMALL_BODY_BYTES:
+        params["body"] = _ReportingBody(body)
+    else:
+        # botocore would ask for permission to send the body, which costs a round trip.
+        params["headers"].pop("Expect", None)
+
+
+def _is_upload(path: str) -> bool:
+    """Whether a path stands for an open multipart upload, as those from `unfinished` do."""
+    name = path.rpartition("/")[2]
+    return name != finished_name(name)
 
 
 class S3Store(FsspecStore):
-    def stream(self, path: str, blocks: Iterable[bytes]) -> None:
-        from fsspec.asyn import sync
-
-        with self._requesting():
-            self._fs.connect()
-            events = sync(self._fs.loop, self._fs.get_s3, self._bucket).meta.events
-            events.register("before-call.s3", _report_sending, unique_id=__name__)
-        super().stream(path, blocks)
-
     def entries(self, folder: str) -> Iterator[tuple[str, bool]]:
         start = len(self._key_prefix(folder))
         with self._requesting():
@@ -62,17 +71,97 @@ class S3Store(FsspecStore):
             return list(self._uploads(folder))
 
     def delete(self, path: str) -> None:
-        folder, _, name = path.rpartition("/")
-        if name == finished_name(name):
+        if not _is_upload(path):
             super().delete(path)
             return
+        folder, _, name = path.rpartition("/")
         with self._requesting(), suppress(FileNotFoundError):
             if upload := self._uploads(folder).get(name):
-                self._fs.call_s3("abort_multipart_upload", Bucket=self._bucket, **upload)
+                self._call("abort_multipart_upload", **upload)
+
+    def delete_many(self, paths: Sequence[str]) -> None:
+        objects = [path for path in paths if not _is_upload(path)]
+        for start in range(0, len(objects), _MAX_DELETIONS):
+            if not self._delete_batch(batch := objects[start : start + _MAX_DELETIONS]):
+                # Single requests work on every store, and raise the error that says what is wrong.
+                super().delete_many(batch)
+        super().delete_many([path for path in paths if _is_upload(path)])
+
+    def _delete_batch(self, paths: Sequence[str]) -> bool:
+        """Delete objects in one request, and return whether that worked for all of them."""
+        objects = [{"Key": self._key(path)} for path in paths]
+        with suppress(OSError), self._requesting():
+            reply = self._call("delete_objects", Delete={"Objects": objects, "Quiet": True})
+            return not reply.get("Errors")
+        return False
+
+    def _create(self, path: str, data: bytes) -> None:
+        self._client()
+        with self._creating(path):
+            self._call("put_object", Key=self._key(path), Body=data, IfNoneMatch="*")
+
+    def _piece_sizes(self) -> Iterator[int]:
+        with self._requesting():
+            host = urlsplit(self._client().meta.endpoint_url).hostname or ""
+        # Cloudflare R2 needs equal pieces, so there they must be large from the start.
+        if host.endswith(_R2_DOMAIN) or self._fs.fixed_upload_size:
+            return itertools.repeat(self._fs.default_block_size)
+        return pieces.growing_sizes(min(self._fs.default_block_size, pieces.FIRST_PIECE_BYTES))
+
+    def _create_from_pieces(self, path: str, contents: Iterator[bytes]) -> None:
+        with self._requesting():
+            begun = self._call("create_multipart_upload", Key=self._key(path))
+        upload = {"Key": self._key(path), "UploadId": begun["UploadId"]}
+        receipt_fields = "ETag", f"Checksum{begun.get('ChecksumAlgorithm')}"
+
+        def send(numbered: tuple[int, bytes]) -> dict[str, Any]:
+            number, data = numbered
+            if number > _MAX_PIECES:
+                raise StorageError(
+                    f"{self.root} takes a file in at most {_MAX_PIECES:,} pieces, and this save "
+                    "needs more. Set a larger `default_block_size` in `storage_options`."
+                )
+            with self._requesting():
+                reply = self._call("upload_part", **upload, PartNumber=number, Body=data)
+            return {"PartNumber": number} | {f: reply[f] for f in receipt_fields if f in reply}
+
+        try:
+            receipts = {"Parts": self._sender.map(send, enumerate(contents, 1))}
+            with self._requesting(), self._creating(path):
+                self._call(
+                    "complete_multipart_upload", **upload, MultipartUpload=receipts, IfNoneMatch="*"
+                )
+        except BaseException:
+            with suppress(Exception):  # If this fails too, garbage collection aborts the upload.
+                self._call("abort_multipart_upload", **upload)
+            raise
+
+    def _client(self) -> Any:
+        """Return botocore's client for the bucket, set up to pass writes to `_prepare_request`."""
+        from fsspec.asyn import sync
+
+        self._fs.connect()
+        client = sync(self._fs.loop, self._fs.get_s3, self._bucket)
+        client.meta.events.register_last("before-call.s3", _prepare_request, unique_id=__name__)
+        return client
+
+    def _call(self, method: str, **arguments: object) -> dict[str, Any]:
+        try:
+            return dict(self._fs.call_s3(method, Bucket=self._bucket, **arguments))
+        except FileNotFoundError as error:
+            if "UploadId" in arguments:
+                raise
+            # s3fs's `ls` would report this as an empty folder, and so as a new run.
+            raise StorageError(
+                f"The bucket {self._bucket!r} does not exist. Create it, or correct the URL."
+            ) from error
 
     @property
     def _bucket(self) -> str:
         return self._prefix.partition("/")[0]
+
+    def _key(self, path: str) -> str:
+        return self._path(path).partition("/")[2]
 
     def _key_prefix(self, folder: str) -> str:
         return f"{self._path(folder)}/".partition("/")[2]
@@ -93,15 +182,8 @@ class S3Store(FsspecStore):
         }
 
     def _pages(self, call: str, folder: str, **arguments: str) -> Iterator[dict[str, Any]]:
-        arguments |= {"Bucket": self._bucket, "Prefix": self._key_prefix(folder)}
         while True:
-            try:
-                page = self._fs.call_s3(call, **arguments)
-            except FileNotFoundError as error:
-                # `ls` would report this as an empty folder, and so as a new run.
-                raise StorageError(
-                    f"The bucket {self._bucket!r} does not exist. Create it, or correct the URL."
-                ) from error
+            page = self._call(call, Prefix=self._key_prefix(folder), **arguments)
             progress.note()
             yield page
             if not page.get("IsTruncated"):
