@@ -150,6 +150,11 @@ class Run:
     def read(self, part: str, ranges: Sequence[Range]) -> bytes:
         return self.retrier.call(lambda _: self._repository.read(part, ranges))
 
+    @property
+    def has_cache(self) -> bool:
+        """Whether the run is behind a server, which may hold its newest state decoded."""
+        return self._server is not None
+
     def read_decoded(self, part: str, digest: bytes, chunks: Sequence[ChunkId]) -> bytes | None:
         """Return chunks from a server's cache, or None. Check their digests: a save may race."""
         if not (server := self._server):
