@@ -139,11 +139,13 @@ def read_catalog(sealed: bytes) -> Catalog:
         a.step >= b.step for a, b in pairwise(catalog.timeline)
     ):
         raise DamagedError("its checkpoints are out of order")
-    # A commit cannot record its own size, so the reader fills it in.
-    checkpoints = tuple(
-        structs.replace(ckpt, commit_bytes=ckpt.commit_bytes or len(sealed))
-        if ckpt.id == catalog.number + catalog.lead
-        else ckpt
-        for ckpt in catalog.checkpoints
-    )
-    return structs.replace(catalog, checkpoints=checkpoints)
+    return with_commit_bytes(catalog, len(sealed))
+
+
+def with_commit_bytes(catalog: Catalog, size: int) -> Catalog:
+    """Give the checkpoint that a commit added the commit's size, which it cannot record itself."""
+    last = catalog.checkpoints[-1] if catalog.checkpoints else None
+    if not last or last.commit_bytes or last.id != catalog.number + catalog.lead:
+        return catalog
+    last = structs.replace(last, commit_bytes=size)
+    return structs.replace(catalog, checkpoints=(*catalog.checkpoints[:-1], last))
