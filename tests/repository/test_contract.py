@@ -1,5 +1,6 @@
 """What a folder, a bucket and a server must all do, asked for without a Checkpointer."""
 
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
@@ -14,9 +15,16 @@ from wdcp.format.records import Hasher, seal
 from wdcp.history.changes import Pin, Rollback
 from wdcp.repository.store_backed import StoreBackedRepository
 from wdcp.repository.stores import open_store
+from wdcp.repository.url import open_repository
 
 TOKEN = "c" * 16
 BARE = {"window": 1, "keep_older": 0}
+
+
+def finish_deleting(repository):
+    """A server on a folder has deleted before it replies, but a bucket's garbage is batched."""
+    if isinstance(repository, StoreBackedRepository):
+        repository.close()
 
 
 def test_of_two_writers_only_the_first_to_commit_goes_on(anywhere, repository):
@@ -29,19 +37,22 @@ def test_of_two_writers_only_the_first_to_commit_goes_on(anywhere, repository):
     with pytest.raises(ConflictError):
         second.save(3)
     first.save(4)
+    finish_deleting(repository)
 
     assert steps(anywhere.url) == [1, 2, 4]
     assert listed(anywhere.files, "parts") == set(repository.head().catalog.parts)
 
 
-def sleeping_before_its_commit(root, meanwhile):
-    """A repository that does `meanwhile` just before it first creates a commit."""
+def sleeping_before_its_commit(root, awake):
+    """A repository that sleeps through five saves just before it first creates a commit."""
     created = []
 
     def hook(name, path, proceed):
         if name != "create" or not path.startswith("commits/") or created:
             return proceed()
-        meanwhile()
+        for step in range(2, 7):
+            awake.save(step)
+        finish_deleting(awake.repository)
         proceed()
         return created.append(path)
 
@@ -51,9 +62,7 @@ def sleeping_before_its_commit(root, meanwhile):
 def test_a_sleeping_writer_that_creates_a_freed_commit_number_has_not_saved(anywhere, repository):
     awake = BareWriter(repository)
     awake.save(1)
-    sleeper, created = sleeping_before_its_commit(
-        anywhere.files, lambda: [awake.save(step) for step in range(2, 7)]
-    )
+    sleeper, created = sleeping_before_its_commit(anywhere.files, awake)
     with pytest.raises(ConflictError):
         BareWriter(sleeper).save(100)
 
@@ -65,9 +74,7 @@ def test_a_sleeping_writer_that_creates_a_freed_commit_number_has_not_saved(anyw
 def test_a_sleeping_pin_that_creates_a_freed_commit_number_is_made_again(anywhere, repository):
     awake = BareWriter(repository)
     awake.save(1)
-    sleeper, created = sleeping_before_its_commit(
-        anywhere.files, lambda: [awake.save(step) for step in range(2, 7)]
-    )
+    sleeper, created = sleeping_before_its_commit(anywhere.files, awake)
     sleeper.commit(Pin(1, True))
 
     assert created
@@ -128,8 +135,12 @@ def test_a_commit_needs_its_own_parts_and_needs_them_whole(anywhere, repository)
     writer = BareWriter(repository)
     earlier, missing = writer.upload(1), writer.upload(1)
     open_store(anywhere.files).delete(f"parts/{missing.parts[0]}")
-    with pytest.raises(BaseRequiredError, match="did not arrive"):
-        repository.commit(missing)
+    # As for another rank's part, the repository that commits it is not the one that uploaded it.
+    with (
+        closing(open_repository(anywhere.url)) as leader,
+        pytest.raises(BaseRequiredError, match="did not arrive"),
+    ):
+        leader.commit(missing)
     # A server sees this as the part arrives.
     with pytest.raises((BaseRequiredError, UsageError), match="did not arrive"):
         writer.save(1, body_size=7)
@@ -168,6 +179,7 @@ def test_a_lease_keeps_dropped_parts_until_it_is_released(anywhere, repository):
     lease = repository.lease([leased])
     writer.save(2)
     newest = writer.save(3)
+    finish_deleting(repository)
     assert steps(anywhere.url) == [3]
     assert repository.sweep(dry_run=False) == []
     assert listed(anywhere.files, "parts") == {leased, newest}
@@ -181,6 +193,7 @@ def test_the_lease_of_a_reader_that_died_expires(anywhere, repository):
     lease = seal(Lease((writer.save(1),)))
     open_store(anywhere.files).create(f"leases/{lease_name(1000, TOKEN)}", lease)
     newest = writer.save(2)
+    finish_deleting(repository)
 
     assert listed(anywhere.files, "parts") == {newest}
     assert not listed(anywhere.files, "leases")
@@ -193,13 +206,16 @@ def test_a_lease_that_is_torn_or_from_a_later_release_keeps_everything(
     writer = BareWriter(repository, **BARE)
     first = writer.save(1)
     open_store(anywhere.files).create(f"leases/{lease_name(1e11, TOKEN)}", content)
-    assert {first, writer.save(2)} == listed(anywhere.files, "parts")
+    second = writer.save(2)
+    finish_deleting(repository)
+    assert {first, second} == listed(anywhere.files, "parts")
 
 
 def test_a_sweep_deletes_our_garbage_and_nothing_else(anywhere, repository):
     loser, writer = BareWriter(repository), BareWriter(repository)
     kept = writer.save(1)
     writer.upload(2)  # Still in flight.
+    finish_deleting(repository)
     store = open_store(anywhere.files)
     for path in ("notes.txt", "parts/a.part", f"parts/{kept}.bak", "commits/1.commit", "leases/x"):
         store.create(path, b"mine")

@@ -89,7 +89,7 @@ def test_a_passing_failure_of_any_call_costs_no_save(tmp_path, kind):
         assert (steps(folder), catalog(folder).number) == ([4], 4)
         assert_restores(folder, 4)
     assert fired >= {"create", "stream"}
-    assert kind == "full disk" or fired >= {"names", "read", "size", "sync", "delete"}
+    assert kind == "full disk" or fired >= {"names", "read", "size", "delete_many"}
 
 
 @pytest.mark.parametrize("kind", KINDS)
