@@ -2,6 +2,9 @@
 
 It measures a server, or S3 if a bucket is named. AWS_ENDPOINT_URL must then be a plain HTTP
 address on loopback. It fails if a command fails, warns, or returns other bits.
+
+With a bucket and `--transfer`, it limits each connection instead of the link, and times one large
+upload and read. It fails if either gets less than four connections' worth.
 """
 
 import argparse
@@ -23,8 +26,11 @@ from safetensors.numpy import load_file
 
 import wdcp
 from benchmarks.servers import Server
+from wdcp.repository import progress
+from wdcp.repository.stores import open_store
 
 _BLOCK_BYTES = 1 << 16
+_MIN_CONNECTIONS = 4
 _REQUEST = re.compile(rb"(GET|PUT|POST|DELETE|HEAD) (\S+) HTTP/1.1\r\n")
 
 
@@ -136,15 +142,42 @@ def _measure(label: str, direct: str, slow: str, size: int, environment: dict[st
                 sys.exit(f"{label}: other bits came back.")
 
 
+def _measure_transfer(root: str, size: int, rate: float) -> None:
+    """Time an upload and a read of `size` bytes, with each connection held to `rate`."""
+    data = np.random.default_rng(0).bytes(size)
+    with SlowLink(os.environ["AWS_ENDPOINT_URL"], rate, per_connection=True) as link:
+        store = open_store(root, {"endpoint_url": f"http://{link.address}"})
+        store.names("")  # This connects.
+        start = time.monotonic()
+        store.stream("file", progress.slices(data))
+        uploaded = time.monotonic()
+        found = store.read("file", [(0, size)])
+        times = {"upload": uploaded - start, "read": time.monotonic() - uploaded}
+        store.delete("file")
+    for name, seconds in times.items():
+        print(f"S3: {name} took {seconds:.1f} s, {size / seconds / rate:.1f} connections' worth")
+    if found != data:
+        sys.exit("S3: other bits came back.")
+    if size / max(times.values()) / rate < _MIN_CONNECTIONS:
+        sys.exit(f"S3: a transfer got less than {_MIN_CONNECTIONS} connections' worth.")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("bucket", nargs="?", help="Measure this bucket instead of a server.")
-    parser.add_argument("--megabytes", type=float, default=100)
-    parser.add_argument("--rate", type=float, default=2, help="In MB/s.")
+    parser.add_argument("--transfer", action="store_true", help="Time parallel transfers.")
+    parser.add_argument("--megabytes", type=float, help="100, or 400 with --transfer.")
+    parser.add_argument("--rate", type=float, help="In MB/s: 2, or 10 with --transfer.")
     given = parser.parse_args()
-    size, rate = int(given.megabytes * 1e6), given.rate * 1e6
+    if given.transfer and not given.bucket:
+        parser.error("--transfer needs a bucket.")
+    megabytes, rate = (400, 10.0) if given.transfer else (100, 2.0)
+    size, rate = int((given.megabytes or megabytes) * 1e6), (given.rate or rate) * 1e6
     if given.bucket:
         root = f"{given.bucket}/slow-link-{secrets.token_hex(4)}"
+        if given.transfer:
+            _measure_transfer(root, size, rate)
+            return
         with SlowLink(os.environ["AWS_ENDPOINT_URL"], rate) as link:
             _measure("S3", root, root, size, {"AWS_ENDPOINT_URL": f"http://{link.address}"})
         return

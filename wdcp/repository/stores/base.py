@@ -11,7 +11,7 @@ from wdcp.repository.interface import HOW_TO_FREE_SPACE, Range
 
 NO_SPACE = {errno.ENOSPC, errno.EDQUOT}
 _PERMANENT = {errno.EROFS, errno.ENAMETOOLONG, errno.ENOTDIR, errno.EISDIR, errno.ELOOP}
-_UNSUPPORTED = {errno.ENOSYS, errno.EOPNOTSUPP, errno.EXDEV, errno.EINVAL, errno.EFBIG}
+UNSUPPORTED = {errno.ENOSYS, errno.EOPNOTSUPP, errno.EXDEV, errno.EINVAL, errno.EFBIG}
 
 
 class Store(Protocol):
@@ -83,10 +83,11 @@ def explain(error: OSError, root: str) -> StorageError:
     cause = error.strerror or str(error) or type(error).__name__
     if isinstance(error, PermissionError) or error.errno in _PERMANENT:
         return StorageError(f"Cannot use {root}: {cause}. Check the location and its permissions.")
-    if error.errno in _UNSUPPORTED:
+    if error.errno in UNSUPPORTED:
         return StorageError(
             f"Cannot use {root}: {cause}. The store must be able to create large files, and a "
-            "folder to link or rename them. For a mounted bucket, give the bucket's URL instead."
+            "folder to link or rename them. For a mounted bucket, give the bucket's URL instead, "
+            "such as s3://BUCKET/RUN."
         )
     if error.errno in NO_SPACE:
         return UnavailableError(

@@ -1,16 +1,18 @@
 """A store on any fsspec file system. As in an object store, a finished write is durable."""
 
 import errno
+import io
 import logging
 import re
 import secrets
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from itertools import chain
+from itertools import chain, repeat
 from typing import Any, Self
 
 from wdcp.errors import WdcpError
+from wdcp.format.limits import MAX_RECORD_BYTES
 from wdcp.format.names import LEASES, lease_name, unfinished_name
 from wdcp.repository import progress
 from wdcp.repository.interface import Range
@@ -18,7 +20,9 @@ from wdcp.repository.redaction import hiding_secrets, safe_url
 from wdcp.repository.stores import pieces
 from wdcp.repository.stores.base import Store
 
-_FIRST_READ_BYTES = 1 << 20
+_USUAL_RECORD_BYTES = 2 << 20
+# The most that one read has in flight, and so holds in addition to its result.
+_MAX_GROUP_BYTES = 128 << 20
 # A part's last bytes hold the digests of all the others.
 _TAIL_BYTES = 64 << 10
 # gcsfs reports these statuses only by the start of a message.
@@ -40,12 +44,15 @@ logger = logging.getLogger("wdcp")
 
 
 class FsspecStore(Store):
+    # A read shows no progress until it ends, so the first one is small in case the link is slow.
+    _first_read_bytes = 1 << 20
+
     def __init__(self, url: str, filesystem: Any, prefix: str, root: str = "") -> None:
         # Errors name the root, and a server passes them on to its clients.
         self._url, self.root = url, root or safe_url(url).rstrip("/")
         self._fs, self._prefix = filesystem, prefix.rstrip("/")
         self._probed = False
-        self._reads = progress.Pacer(_FIRST_READ_BYTES)
+        self._reads = progress.Pacer(self._first_read_bytes)
         self._sender = pieces.Sender()
 
     def entries(self, folder: str) -> Iterator[tuple[str, bool]]:
@@ -59,16 +66,23 @@ class FsspecStore(Store):
         return type(self)(self._url, self._fs, self._path(folder), root)
 
     def read(self, path: str, ranges: Sequence[Range]) -> bytes:
-        blocks: list[bytes] = []
-        for group in progress.group_ranges(ranges, lambda: self._reads.size):
+        data = io.BytesIO()
+        # A record is read up to its greatest possible size, and nearly always ends in one request.
+        may_be_short = list(ranges) == [(0, MAX_RECORD_BYTES)]
+
+        def group_bytes() -> int:
+            if may_be_short and not data.tell():
+                return min(self._reads.size, _USUAL_RECORD_BYTES)
+            return min(self._reads.size, _MAX_GROUP_BYTES)
+
+        for group in progress.group_ranges(ranges, group_bytes):
             start = time.monotonic()
             with self._requesting():
-                found = self._read_ranges(self._path(path), group)
-            blocks += found
-            self._reads.record(got := sum(map(len, found)), time.monotonic() - start)
+                got = sum(map(data.write, self._read_group(path, pieces.spread(group))))
+            self._reads.record(got, time.monotonic() - start)
             if got < sum(size for _, size in group):
                 break
-        return b"".join(blocks)
+        return data.getvalue()
 
     def size(self, path: str) -> int:
         with self._requesting():
@@ -88,11 +102,11 @@ class FsspecStore(Store):
             size, tail = size + len(piece), (tail + piece[-_TAIL_BYTES:])[-_TAIL_BYTES:]
             return piece
 
-        sizes = self._piece_sizes()
-        remaining = map(measured, pieces.cut(blocks, self._piece_sizes()))
+        first_size = next(sizes := self._piece_sizes())
+        remaining = map(measured, pieces.cut(blocks, chain([first_size], sizes)))
         first = next(remaining, b"")
         try:
-            if len(first) < next(sizes):
+            if len(first) < first_size:
                 with self._requesting():
                     self._create(path, first)
             else:
@@ -107,11 +121,13 @@ class FsspecStore(Store):
             self._fs.rm_file(self._path(path))
 
     def delete_many(self, paths: Sequence[str]) -> None:
-        self._sender.map(self.delete, paths)
+        # Quick deletions must not make the uploads' sender take a slow link for a fast one.
+        pieces.Sender().map(self.delete, paths)
 
     def _piece_sizes(self) -> Iterator[int]:
         """Yield the sizes of an upload's pieces. A file shorter than the first is one request."""
-        return pieces.growing_sizes()
+        # Object stores are asynchronous. The others, such as SFTP, show progress with every write.
+        return pieces.growing_sizes() if self._fs.async_impl else repeat(progress.PIECE_BYTES)
 
     def _create_from_pieces(self, path: str, contents: Iterator[bytes]) -> None:
         """Write a large file, which must appear whole or not at all, and never replace another.
@@ -124,7 +140,7 @@ class FsspecStore(Store):
             self._make_parent(path)
             file = self._fs.open(temporary, "wb")
         try:
-            for data in chain.from_iterable(map(progress.slices, contents)):
+            for data in contents:
                 with self._requesting():
                     file.write(data)
             with self._requesting():
@@ -152,19 +168,22 @@ class FsspecStore(Store):
                 raise converted from error
         progress.note()
 
-    def _read_ranges(self, path: str, ranges: Sequence[Range]) -> list[bytes]:
-        starts, ends = [at for at, _ in ranges], [at + size for at, size in ranges]
-        try:
-            blocks = self._fs.cat_ranges([path] * len(ranges), starts, ends)
-            for block in blocks:
-                if isinstance(block, Exception):  # `cat_ranges` returns its errors.
+    def _read_group(self, path: str, ranges: Sequence[Range]) -> Iterator[bytes]:
+        """Request the ranges at once, and yield their bytes up to the end of the file."""
+        for (offset, size), block in zip(ranges, self._read_ranges(path, ranges), strict=True):
+            if isinstance(block, BaseException):
+                # Object stores reject a range that starts past the end. That is not an outage.
+                if isinstance(block, FileNotFoundError) or self.size(path) > offset:
                     raise block
-            return list(blocks)
-        except Exception:
-            # Object stores reject a range that starts past the end. That is not an outage.
-            if self._fs.size(path) <= max(starts):
-                return []
-            raise
+                return
+            yield block
+            if len(block) < size:
+                return
+
+    def _read_ranges(self, path: str, ranges: Sequence[Range]) -> list[bytes | BaseException]:
+        """Return each range's bytes, or the error that its request ended with."""
+        starts, ends = [at for at, _ in ranges], [at + size for at, size in ranges]
+        return list(self._fs.cat_ranges([self._path(path)] * len(ranges), starts, ends))
 
     def _path(self, path: str) -> str:
         return f"{self._prefix}/{path}" if path else self._prefix

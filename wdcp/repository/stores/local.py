@@ -14,10 +14,10 @@ from typing import BinaryIO
 from wdcp.format.names import MARKER, unfinished_name
 from wdcp.repository import progress
 from wdcp.repository.interface import Range
-from wdcp.repository.stores.base import Store
+from wdcp.repository.stores.base import UNSUPPORTED, Store
 
 _NO_HARD_LINKS = {errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP}
-_NO_FOLDER_SYNC = {errno.EINVAL, errno.EROFS, errno.EACCES, errno.EOPNOTSUPP}
+_NO_FOLDER_SYNC = {errno.EINVAL, errno.EROFS, errno.EACCES, errno.EOPNOTSUPP, errno.ENOSYS}
 _WRITE_BEHIND_BYTES = 4 << 20
 _FIRST_READ_BYTES, _FIRST_SYNC_BYTES = 1 << 20, 16 << 20
 
@@ -66,7 +66,35 @@ class LocalStore(Store):
         self._write(self._path(path), [data], durable)
 
     def stream(self, path: str, blocks: Iterable[bytes]) -> None:
-        self._write(self._path(path), blocks, durable=True)
+        try:
+            self._write(self._path(path), blocks, durable=True)
+        except OSError as error:
+            # Mountpoint for S3 rejects a write after a sync, with an error that hides the cause.
+            if error.errno in (errno.EIO, errno.EPERM):
+                self.check_mount()
+            raise
+
+    def check_mount(self) -> None:
+        """Raise if the file system can neither link nor rename a file, and so cannot be saved to.
+
+        This creates no folder. It ignores other failures, such as a full or read-only disk.
+        """
+        folder = self.root
+        while not os.path.isdir(folder) and folder != os.path.dirname(folder):
+            folder = os.path.dirname(folder)
+        # If we die here, a run ignores files with these names, and garbage collection deletes them.
+        marker = os.path.join(folder, MARKER)
+        source, target = (unfinished_name(marker, secrets.token_hex(8)) for _ in range(2))
+        try:
+            open(source, "xb").close()
+            self._publish(source, target)
+        except OSError as error:
+            if error.errno in UNSUPPORTED:
+                raise
+        finally:
+            for file in (source, target):
+                with suppress(OSError):
+                    os.unlink(file)
 
     def sync(self, folder: str) -> None:
         _sync_folder(self._path(folder))
@@ -130,8 +158,8 @@ class LocalStore(Store):
                 raise FileExistsError(errno.EEXIST, "The file exists", target) from error
             if error.errno not in _NO_HARD_LINKS:
                 raise
-            _warn_of_no_links(self.root)
             os.rename(temporary, target)
+            _warn_of_no_links(self.root)
 
 
 @cache

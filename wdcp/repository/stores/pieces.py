@@ -1,14 +1,15 @@
-"""Cuts a large upload into pieces, and sends several of them at once in bounded memory."""
+"""Cuts large transfers into pieces, so that several connections can carry them at once."""
 
 import io
 import itertools
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from functools import partial
 from typing import TypeVar
 
 from wdcp.repository import progress
+from wdcp.repository.interface import Range
 from wdcp.repository.tasks import Task
 
 T = TypeVar("T")
@@ -17,6 +18,8 @@ R = TypeVar("R")
 FIRST_PIECE_BYTES = 8 << 20
 MAX_IN_FLIGHT = 8
 _PIECES_OF_EACH_SIZE = 1000
+# A smaller piece of a read is not worth a request of its own.
+_MIN_READ_BYTES = 2 << 20
 _LONG_SILENCE_SECONDS = 2.0
 
 
@@ -40,6 +43,16 @@ def cut(blocks: Iterable[bytes], sizes: Iterator[int]) -> Iterator[bytes]:
                 piece, size = io.BytesIO(), next(sizes)
     if piece.tell():
         yield piece.getvalue()
+
+
+def spread(ranges: Sequence[Range]) -> list[Range]:
+    """Cut the large ones of these ranges, so that they can be read over several connections."""
+    share = max(-(-sum(size for _, size in ranges) // MAX_IN_FLIGHT), _MIN_READ_BYTES)
+    return [
+        (offset + start, min(share, size - start))
+        for offset, size in ranges
+        for start in range(0, size, share)
+    ]
 
 
 class _RequestProgress(progress.Progress):

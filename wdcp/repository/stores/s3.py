@@ -1,16 +1,18 @@
 """A store on S3, with parallel multipart uploads, batched deletion and a check of the bucket."""
 
+import asyncio
 import hashlib
 import io
 import itertools
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any, BinaryIO
 from urllib.parse import urlsplit
 
 from wdcp.errors import StorageError
 from wdcp.format.names import finished_name, unfinished_name
 from wdcp.repository import progress
+from wdcp.repository.interface import Range
 from wdcp.repository.stores import pieces
 from wdcp.repository.stores.fsspec import FsspecStore
 
@@ -56,6 +58,9 @@ def _is_upload(path: str) -> bool:
 
 
 class S3Store(FsspecStore):
+    # Reads note progress as their bytes arrive, so they need not start small.
+    _first_read_bytes = 32 << 20
+
     def entries(self, folder: str) -> Iterator[tuple[str, bool]]:
         start = len(self._key_prefix(folder))
         with self._requesting():
@@ -94,6 +99,25 @@ class S3Store(FsspecStore):
             reply = self._call("delete_objects", Delete={"Objects": objects, "Quiet": True})
             return not reply.get("Errors")
         return False
+
+    def _read_ranges(self, path: str, ranges: Sequence[Range]) -> list[bytes | BaseException]:
+        from fsspec.asyn import sync
+
+        call, where = progress.current(), {"Bucket": self._bucket, "Key": self._key(path)}
+
+        async def get(offset: int, size: int) -> bytes:
+            span, blocks = f"bytes={offset}-{offset + size - 1}", []
+            body = (await self._fs._call_s3("get_object", **where, Range=span))["Body"]
+            with closing(body):
+                while block := await body.read(progress.PIECE_BYTES):
+                    call.note()
+                    blocks.append(block)
+            return b"".join(blocks)
+
+        async def get_all() -> list[bytes | BaseException]:
+            return await asyncio.gather(*itertools.starmap(get, ranges), return_exceptions=True)
+
+        return list(sync(self._fs.loop, get_all))
 
     def _create(self, path: str, data: bytes) -> None:
         self._client()
