@@ -17,6 +17,7 @@ from wdcp.repository.stores.base import Store
 from wdcp.repository.url import check_run_name
 from wdcp_server.auth.tokens import token_id
 from wdcp_server.cache.pool import CachePool
+from wdcp_server.cache.rebuilds import Rebuilds
 from wdcp_server.cache.repository import CachedRepository
 from wdcp_server.heartbeats import ReportingWorkers
 from wdcp_server.limits.counts import LeaseLimit, RunLimit
@@ -30,6 +31,8 @@ _READ_BYTES = 4 << 20
 _READ_CHUNKS = 2
 # This is far more than the part names of a run with a thousand ranks.
 _MAX_LEASE_BYTES = 16 << 20
+# A reader leases just after it has read the head. An older catalog may be of a deleted run.
+_LEASE_CATALOG_SECONDS = 10
 
 
 class Service:
@@ -45,7 +48,7 @@ class Service:
     ) -> None:
         self._root, self._cache, self._newest = root, cache, newest
         self._upload_bytes, self._run_bytes = upload_bytes, run_bytes
-        self._workers = ReportingWorkers()
+        self._workers, self._rebuilds = ReportingWorkers(), Rebuilds()
         self._repository = lru_cache(maxsize=1024)(self._open)
         self._runs, self._leases = RunLimit(root, runs), LeaseLimit(self._repository, leases)
 
@@ -88,10 +91,11 @@ class Service:
         first = next(requests)
         repository = self._repository(first.run)
         # Lease only committed parts, so a read-only token cannot fill the store or create a run.
-        committed, held, size = repository.head().catalog.parts, set[str](), 0
+        held, size = set[str](), 0
         for request in chain([first], requests):
             if (size := size + request.ByteSize()) > _MAX_LEASE_BYTES:
                 raise LimitError("A lease names more parts than any run holds.")
+            committed = repository.catalog_with(request.parts, max_age=_LEASE_CATALOG_SECONDS).parts
             held.update(part for part in request.parts if part in committed)
         lease = self._leases.lease(_token(context), first.run, sorted(held)) if held else None
         return pb.LeaseReply(lease=lease)
@@ -121,13 +125,16 @@ class Service:
         except WdcpError as error:
             logger.warning("Metrics leave out the runs that are already stored. %s", error)
 
+    def close(self) -> None:
+        self._rebuilds.close()
+
     def _open(self, run: str) -> CachedRepository:
         check_run_name(run)
         store = self._root.within(run)
         repository: Repository = StoreBackedRepository(store)
         if self._run_bytes:
             repository = QuotaRepository(repository, store, self._run_bytes)
-        return CachedRepository(repository, store.root, self._cache, self._workers)
+        return CachedRepository(repository, store.root, self._cache, self._workers, self._rebuilds)
 
     def _report_head(self, run: str, head: interface.Head) -> Iterator[pb.HeadReply]:
         if summary := summarize(run, head):

@@ -4,83 +4,78 @@ With that state, the server checks each delta by decoding it, compacts deltas in
 serves the newest step without a replay. Saving and loading also work without it.
 """
 
+import math
+import time
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 
-from wdcp.codec.chunks import CHUNK_ELEMENTS
 from wdcp.codec.workers import Workers
-from wdcp.errors import BaseRequiredError, DamagedError
-from wdcp.format import tree
+from wdcp.errors import BaseRequiredError, DamagedError, WdcpError
+from wdcp.format.catalog import Catalog
 from wdcp.format.names import parse_part
-from wdcp.format.part import read_index, read_summary
-from wdcp.format.records import Hasher, unsealed_size
 from wdcp.history import plan
-from wdcp.reader.decoded_state import decoded_size
-from wdcp.reader.parts import OpenPart, damage_in
+from wdcp.history.changes import Change
+from wdcp.reader.parts import damage_in
 from wdcp.repository import progress
 from wdcp.repository.grpc.stubs import checkpoints_pb2 as pb
-from wdcp.repository.interface import ChunkId, Range, Repository, RepositoryWrapper
+from wdcp.repository.interface import ChunkId, Head, Range, Repository, RepositoryWrapper
+from wdcp_server.cache.decoding import BufferedPart, StoredPart, apply_part
 from wdcp_server.cache.pool import CacheEntry, CachePool
+from wdcp_server.cache.rebuilds import Rebuilds
 from wdcp_server.logs import logger
 
-# Bytes of memory for each byte of an index. At worst, each byte becomes an empty Python list.
-_INDEX_EXPANSION = 64
-# Parsing an index blocks every other thread. This limit allows about 100,000 tensors.
-_MAX_INDEX_MEMORY = _INDEX_EXPANSION * (16 << 20)
-
-
-class _BufferedPart:
-    """A part that has arrived completely and is not stored yet."""
-
-    def __init__(self, name: str, data: bytearray) -> None:
-        self._data = data
-        self.summary, self.digest = read_summary(name, len(data), self.read)
-        header = self.read(self.summary.body_size, min(self.summary.index_size, 32))
-        self.index_memory = _INDEX_EXPANSION * max(unsealed_size(header), 0)
-
-    def open(self) -> OpenPart:
-        """Parse and check the index, which can take up to `index_memory` bytes."""
-        part = OpenPart(self.summary, read_index(self.summary, self.read))
-        tree.check(part.index.tree)
-        body = memoryview(self._data)[: self.summary.body_size]
-        if Hasher(body).digest() != self.summary.body_digest:
-            raise DamagedError("its chunks are not the ones that its summary describes")
-        return part
-
-    def read(self, offset: int, size: int) -> bytes:
-        if offset + size > len(self._data):
-            raise DamagedError("it is cut short")
-        return bytes(memoryview(self._data)[offset : offset + size])
+# Each pass of a rebuild replays the saves that came during the one before. A rebuild that is still
+# behind after this many is too slow for its trainer, and leaves the cache to the next base.
+_REBUILD_PASSES = 8
 
 
 class CachedRepository(RepositoryWrapper):
-    def __init__(self, inner: Repository, root: str, pool: CachePool, workers: Workers) -> None:
+    def __init__(
+        self, inner: Repository, root: str, pool: CachePool, workers: Workers, rebuilds: Rebuilds
+    ) -> None:
         super().__init__(inner)
-        self._root, self._pool, self._workers = root, pool, workers
-        self._known_committed = ("", b"")
+        self._root, self._pool, self._workers, self._rebuilds = root, pool, workers, rebuilds
+        # The catalog of the last head or commit that passed through, and when it did.
+        self._catalog, self._catalog_time = Catalog(), -math.inf
+        # The parent of the last upload. A catalog that lacks it is out of date.
+        self._last_parent = ""
+
+    def head(self, *, check_all: bool = False) -> Head:
+        started, head = time.monotonic(), self._inner.head(check_all=check_all)
+        # A commit that ended during this read may be newer than what was read.
+        if self._catalog_time < started:
+            self._catalog, self._catalog_time = head.catalog, time.monotonic()
+        return head
+
+    def commit(self, change: Change) -> Catalog:
+        catalog = self._inner.commit(change)
+        self._catalog, self._catalog_time = catalog, time.monotonic()
+        return catalog
+
+    def catalog_with(self, parts: Iterable[str], *, max_age: float = math.inf) -> Catalog:
+        """Return the last catalog if it lists these parts, and otherwise read the head.
+
+        The last one can be out of date, because other servers and clients may commit too.
+        """
+        catalog, age = self._catalog, time.monotonic() - self._catalog_time
+        if age < max_age and all(part in catalog.parts for part in parts):
+            return catalog
+        return self.head().catalog
 
     def upload_and_cache(
         self, name: str, blocks: Iterable[bytes], offer: pb.Offer
     ) -> pb.UploadReply:
-        """Store a part. If its parent is cached and memory allows, decode it first."""
+        """Store a part. If its parent is cached, decode it first, and if not, start a rebuild."""
         if not (parsed := parse_part(name)):
             return self._store_only(name, blocks, offer)
-        with self._pool.acquire((self._root, parsed[1])) as entry:
-            if not entry:
-                return self._store_only(name, blocks, offer)
-            rest, data = iter(blocks), bytearray()
-            if self._buffer(entry, offer, rest, data):
-                try:
-                    with damage_in(name):
-                        if self._decode(entry, name, data):
-                            return self._store_cached(entry, data, offer)
-                except BaseException as error:
-                    entry.clear()
-                    if isinstance(error, DamagedError):
-                        logger.warning("Refused an upload to %r: %r", self._root, error)
-                        raise BaseRequiredError(f"The server cannot decode it: {error}") from error
-                    raise
-            entry.clear()
-            return self._store_only(name, self._drain(entry, data, rest), offer)
+        key, self._last_parent = (self._root, parsed[1]), offer.parent or self._last_parent
+        with self._pool.acquire(key) as entry:
+            if entry and (not offer.parent or self._catch_up(entry, offer.parent)):
+                return self._decode_and_store(entry, name, blocks, offer)
+        # A refused compaction needs no rebuild, because the client sends a base next.
+        if entry and not offer.fold and self._pool.can_reserve(offer.state_bytes):
+            self._rebuilds.request(key, partial(self._rebuild, parsed[1]))
+        return self._store_only(name, blocks, offer)
 
     def read_decoded(self, part: str, digest: bytes, chunks: Sequence[ChunkId]) -> bytes | None:
         """Return decoded chunks of a committed part, or None if that part is not cached."""
@@ -88,22 +83,86 @@ class CachedRepository(RepositoryWrapper):
         state = self._pool.find((self._root, parsed[1])) if parsed else None
         if not state or (state.name, state.digest) != (part, digest):
             return None
-        if self._known_committed != (part, digest):
-            committed = self._inner.head().catalog.parts.get(part)
-            if not committed or committed.digest != digest:
-                return None
-            self._known_committed = part, digest
+        committed = self.catalog_with([part]).parts.get(part)
+        if not committed or committed.digest != digest:
+            return None
         try:
             return b"".join([words.data for one in chunks for words in state.chunk(*one)])
         except LookupError:
             return None
 
+    def _decode_and_store(
+        self, entry: CacheEntry, name: str, blocks: Iterable[bytes], offer: pb.Offer
+    ) -> pb.UploadReply:
+        """Store a part that follows the entry's state. If memory allows, decode it first."""
+        rest, data = iter(blocks), bytearray()
+        if self._buffer(entry, offer, rest, data):
+            try:
+                with damage_in(name):
+                    upload = BufferedPart(name, data, self._read_stored)
+                    if apply_part(upload, entry, self._pool, self._workers):
+                        return self._store_cached(entry, data, offer)
+            except BaseException as error:
+                entry.clear()
+                if isinstance(error, DamagedError):
+                    logger.warning("Refused an upload to %r: %r", self._root, error)
+                    raise BaseRequiredError(f"The server cannot decode it: {error}") from error
+                raise
+        entry.clear()
+        return self._store_only(name, self._drain(entry, data, rest), offer)
+
+    def _rebuild(self, rank: int, workers: Workers) -> None:
+        """Replay a rank's newest checkpoint from the store. Uploads meanwhile are only stored."""
+        with self._pool.acquire((self._root, rank)) as entry:
+            # A base may have arrived while this rebuild was queued.
+            if not entry or entry.state.name:
+                return
+            for _ in range(_REBUILD_PASSES):
+                catalog = self.catalog_with([self._last_parent])
+                if not (missing := _parts_to_replay(catalog, rank, entry.state.name)):
+                    return
+                for part in missing:
+                    if not self._apply_stored(entry, catalog, part, workers):
+                        return
+
+    def _catch_up(self, entry: CacheEntry, parent: str) -> bool:
+        """Return whether the entry holds `parent`, after applying it if nothing else is missing.
+
+        A rebuild cannot apply the save that is in flight when it ends, so the next upload does.
+        An entry that is further behind is emptied.
+        """
+        if entry.state.name not in ("", parent):
+            try:
+                catalog = self.catalog_with([parent])
+                if parent in catalog.parts and catalog.parts[parent].parent == entry.state.name:
+                    self._apply_stored(entry, catalog, parent, self._workers)
+            except WdcpError as error:
+                logger.warning("Could not update the cache of %r: %r", self._root, error)
+        if entry.state.name != parent:
+            entry.clear()
+        return entry.state.name == parent
+
+    def _apply_stored(
+        self, entry: CacheEntry, catalog: Catalog, part: str, workers: Workers
+    ) -> bool:
+        """Apply a committed part. If that fails, or it does not fit, empty the entry."""
+        applied = False
+        try:
+            with damage_in(part):
+                stored = StoredPart(part, catalog.parts[part].size, self._read_stored)
+                if stored.digest != catalog.parts[part].digest:
+                    raise DamagedError("it is not the file that was committed")
+                applied = apply_part(stored, entry, self._pool, workers)
+        finally:
+            if not applied:
+                entry.clear()
+            self._pool.shrink(entry)
+        return applied
+
     def _buffer(
         self, entry: CacheEntry, offer: pb.Offer, blocks: Iterator[bytes], data: bytearray
     ) -> bool:
         """Receive the upload into `data`. Stop and return False if it cannot be cached."""
-        if offer.parent and offer.parent != entry.state.name:
-            return False
         # The offered size is only the client's claim, so it reserves and evicts nothing.
         if not self._pool.can_reserve(offer.state_bytes - entry.state.state_bytes):
             return False
@@ -120,37 +179,13 @@ class CachedRepository(RepositoryWrapper):
         self._pool.shrink(entry)
         yield from rest
 
-    def _decode(self, entry: CacheEntry, name: str, data: bytearray) -> bool:
-        """Apply the upload to the cached state. Return False if it does not fit."""
-        upload = _BufferedPart(name, data)
-        if (
-            upload.summary.parent not in (None, entry.state.name)
-            or upload.index_memory > _MAX_INDEX_MEMORY
-            or not self._pool.reserve(entry, upload.index_memory)
-        ):
-            return False
-        part = upload.open()
-        growth = max(decoded_size(part) - entry.state.state_bytes, 0)
-        if part.index.chunk_elements != CHUNK_ELEMENTS or not self._pool.reserve(entry, growth):
-            return False
-
-        def read(source: str, ranges: Sequence[Range]) -> bytes:
-            if source != name:
-                return self._read_stored(source, ranges)
-            return b"".join([upload.read(*one) for one in ranges])
-
-        entry.state.apply(part, upload.digest, read, self._workers)
-        entry.index_memory = upload.index_memory
-        entry.scrubber.note_written(upload.summary.body_size)
-        return True
-
     def _store_cached(self, entry: CacheEntry, data: bytearray, offer: pb.Offer) -> pb.UploadReply:
         """Store the decoded upload as it came, or compacted into a base if the client asked."""
         state = entry.state
         if not (offer.fold and state.is_delta):
             self._inner.upload(state.name, progress.slices(data))
             return pb.UploadReply(replicated=True)
-        catalog = self._inner.head().catalog
+        catalog = self.catalog_with([offer.parent])
         base = state.as_base(plan.needed_sizes(catalog, catalog.timeline[-1:]), self._workers)
         self._inner.upload(state.name, base)
         entry.scrubber.scrub(base, self._read_stored, self._workers)
@@ -167,3 +202,10 @@ class CachedRepository(RepositoryWrapper):
         # A worker that waits for the store makes progress only if the store does.
         with damage_in(part), progress.current().working(False):
             return self._inner.read(part, ranges)
+
+
+def _parts_to_replay(catalog: Catalog, rank: int, cached: str) -> list[str]:
+    """List the parts that take a rank's state from the part `cached` to the newest checkpoint."""
+    newest = catalog.timeline[-1].parts if catalog.timeline else ()
+    chain = plan.chain(catalog, newest[rank]) if rank < len(newest) else []
+    return chain[chain.index(cached) + 1 :] if cached in chain else chain

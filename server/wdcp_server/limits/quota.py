@@ -9,6 +9,12 @@ from wdcp.format.names import PARTS, parse_part
 from wdcp.repository.interface import HOW_TO_FREE_SPACE, Repository, RepositoryWrapper
 from wdcp.repository.stores.base import Store, explaining_errors
 
+# The store is listed again once this server has used this share of the room that was left. Other
+# servers fill the run too, so listings become more frequent as it nears its limit.
+_ROOM_PER_LISTING = 0.25
+# A listing also forgets the parts that retention has deleted, which bounds the memory for them.
+_UPLOADS_PER_LISTING = 1000
+
 
 class QuotaRepository(RepositoryWrapper):
     """A part counts towards the limit from its first byte, whether or not it is committed."""
@@ -18,12 +24,13 @@ class QuotaRepository(RepositoryWrapper):
         self._store, self._max_bytes = store, max_bytes
         self._stored: dict[str, int] = {}
         self._arriving: dict[tuple[str, object], int] = {}
+        # The total and the number of parts at which the next listing is due.
+        self._recount_at_bytes = self._recount_at_parts = 0
         self._lock = threading.Lock()
 
     def upload(self, part: str, blocks: Iterable[bytes]) -> None:
         key = part, object()  # Two uploads can have the same name.
-        with self._lock, explaining_errors(self._store):
-            self._recount()
+        with self._lock:
             self._arriving[key] = 0
         try:
             self._inner.upload(part, self._counted(key, blocks))
@@ -42,12 +49,21 @@ class QuotaRepository(RepositoryWrapper):
             with suppress(FileNotFoundError):
                 sizes[name] = self._stored.get(name) or self._store.size(f"{PARTS}/{name}")
         self._stored = sizes
+        room = self._max_bytes - self._total()
+        self._recount_at_bytes = min(self._total() + int(_ROOM_PER_LISTING * room), self._max_bytes)
+        self._recount_at_parts = len(sizes) + _UPLOADS_PER_LISTING
+
+    def _total(self) -> int:
+        return sum(self._stored.values()) + sum(self._arriving.values())
 
     def _counted(self, key: tuple[str, object], blocks: Iterable[bytes]) -> Iterator[bytes]:
         for block in blocks:
-            with self._lock:
+            with self._lock, explaining_errors(self._store):
                 self._arriving[key] += len(block)
-                total = sum(self._stored.values()) + sum(self._arriving.values())
+                is_due = self._total() > self._recount_at_bytes
+                if is_due or len(self._stored) > self._recount_at_parts:
+                    self._recount()
+                total = self._total()
             if total > self._max_bytes:
                 raise LimitError(
                     f"This would take the run past the server's limit of {self._max_bytes:,} "
