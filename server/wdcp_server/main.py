@@ -26,6 +26,7 @@ from wdcp_server.server import Address
 
 # Python cannot wait for `inf` seconds, and that error would appear only at shutdown.
 _MAX_DRAIN_SECONDS = 24 * 3600
+_MIN_WINDOW_BYTES, _MAX_WINDOW_BYTES = 64 << 10, 1 << 30
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
@@ -62,6 +63,7 @@ def serve(
     memory: Annotated[str, _flag("SIZE", "For the cache. Default: a quarter of RAM.")] = "",
     max_calls: Annotated[int, _count("Calls at once, uploads included.", least=2)] = 256,
     max_uploads: Annotated[int, _count("Uploads at once.", least=1)] = 64,
+    upload_window: Annotated[str, _flag("SIZE", "Sent for each round trip, at most.")] = "16MiB",
     max_upload_size: Annotated[str, _flag("SIZE", "Of one rank's save. 0 is no limit.")] = "1TB",
     max_run_size: Annotated[str, _flag("SIZE", "Of a run's parts. 0 is no limit.")] = "0",
     max_runs: Annotated[int, _count("That a token creates. 0 is no limit.")] = 100_000,
@@ -89,6 +91,7 @@ def serve(
         memory=parse_size("--memory", memory) if memory else available_memory() // 4,
         calls=max_calls,
         uploads=max_uploads,
+        window_bytes=_window_size(upload_window),
         upload_bytes=parse_size("--max-upload-size", max_upload_size),
         run_bytes=parse_size("--max-run-size", max_run_size),
         runs=max_runs,
@@ -111,6 +114,13 @@ def check_exposure(address: Address, *, tls: bool, authenticated: bool, insecure
             f"{address.host} is not a loopback address, so others could read and overwrite every "
             f"run. Add {', and '.join(lacking)}, or pass --insecure."
         )
+
+
+def _window_size(text: str) -> int:
+    size = parse_size("--upload-window", text)
+    if not _MIN_WINDOW_BYTES <= size <= _MAX_WINDOW_BYTES:
+        raise UsageError(f"--upload-window takes a size from 64KiB to 1GiB, not {text!r}.")
+    return size
 
 
 def _writable_root(location: str) -> Store:

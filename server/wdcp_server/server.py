@@ -40,9 +40,9 @@ _OPTIONS = {
     # On a slow link a ping queues behind data. The watchdog ends a vanished client's calls sooner.
     "grpc.keepalive_timeout_ms": _PING_TIMEOUT_MS,
     "grpc.http2.ping_timeout_ms": _PING_TIMEOUT_MS,
-    # A fixed window bounds what gRPC buffers for a call that is not being read.
+    # A fixed window bounds what gRPC buffers for a call that is not being read. Probing would let
+    # any client grow the window of all its calls, and Python has no way to cap that.
     "grpc.http2.bdp_probe": 0,
-    "grpc.http2.lookahead_bytes": 2 << 20,
 }
 
 
@@ -84,6 +84,7 @@ class Limits:
     memory: int
     calls: int
     uploads: int
+    window_bytes: int
     # For the next four, 0 means no limit.
     upload_bytes: int
     run_bytes: int
@@ -116,7 +117,7 @@ def serve(
     server = grpc.server(
         threads,
         interceptors=[interceptor],
-        options=list(_OPTIONS.items()),
+        options=[*_OPTIONS.items(), ("grpc.http2.lookahead_bytes", limits.window_bytes)],
         # Calls that wait for a thread to refuse them take memory too.
         maximum_concurrent_rpcs=2 * max_threads,
     )
@@ -143,7 +144,7 @@ def serve(
     logger.info("Draining, for up to %g s.", limits.drain_seconds)
     report_draining()
     server.stop(limits.drain_seconds).wait(limits.drain_seconds + _CLEAN_UP_SECONDS)
-    _shut_down(threads)
+    _shut_down(threads, service)
 
 
 def _bind(server: grpc.Server, address: Address, tls: grpc.ServerCredentials | None) -> Address:
@@ -180,9 +181,14 @@ def _serve_metrics(metrics: Metrics, address: Address) -> Address:
     return address._replace(port=http.server_port)
 
 
-def _shut_down(threads: ThreadPoolExecutor) -> None:
+def _shut_down(threads: ThreadPoolExecutor, service: Service) -> None:
     """Give cancelled uploads time to delete their files, then exit even if the store hangs."""
-    closing = threading.Thread(target=threads.shutdown, daemon=True)
+
+    def close() -> None:
+        service.close()
+        threads.shutdown()
+
+    closing = threading.Thread(target=close, daemon=True)
     closing.start()
     closing.join(_CLEAN_UP_SECONDS)
     if closing.is_alive():

@@ -1,8 +1,11 @@
 """A repository that reaches a run through a wdcp server."""
 
 import os
+import threading
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
 # gRPC's fork handlers hang or crash forked DataLoader workers, which never use it anyway.
@@ -22,7 +25,14 @@ from wdcp.repository.grpc.stubs import checkpoints_pb2 as pb
 from wdcp.repository.grpc.tls import connection_hint, handshake_fault
 from wdcp.repository.interface import ChunkId, Found, Head, Part, Range
 
+# Takes the name of an RPC and its request, and yields the replies.
+_Call = Callable[[str, Any], Iterator[Any]]
+
 _ERRORS = {kind.__name__: kind for kind in wire.STATUS_CODES}
+# Networks often limit each connection, so large reads that run at once each take their own.
+_CONNECTIONS_PER_SERVER = 6
+# A smaller read is not worth the handshake of another connection.
+_LARGE_READ_BYTES = 1 << 20
 
 
 class GrpcRepository:
@@ -33,6 +43,8 @@ class GrpcRepository:
     ) -> None:
         self._addresses, self._run, self._current = addresses, run, first % len(addresses)
         self._opened: list[Connection] = []
+        # How many large reads are in flight on each of a server's connections, by position.
+        self._large_reads, self._lock = Counter[int](), threading.Lock()
         # Whether the server cached the last upload, and so can compact the next delta into a base.
         self.can_compact = False
         self._connect(Credentials.from_environment(tls=tls))
@@ -57,14 +69,15 @@ class GrpcRepository:
 
     def read(self, part: str, ranges: Sequence[Range]) -> bytes:
         wanted = [pb.Range(offset=offset, size=size) for offset, size in ranges]
-        with self._calling() as call:
+        is_large = sum(size for _, size in ranges) >= _LARGE_READ_BYTES
+        with self._reading() if is_large else self._calling() as call:
             replies = call("Read", pb.ReadRequest(run=self._run, part=part, ranges=wanted))
             return b"".join([reply.data for reply in replies])
 
     def read_decoded(self, part: str, digest: bytes, chunks: Sequence[ChunkId]) -> bytes | None:
         wanted = [pb.ChunkId(bundle=bundle, number=number) for bundle, number in chunks]
         request = pb.ReadDecodedRequest(run=self._run, part=part, digest=digest, chunks=wanted)
-        with self._calling() as call:
+        with self._reading() as call:
             return b"".join([reply.data for reply in call("ReadDecoded", request)]) or None
 
     def lease(self, parts: Sequence[str]) -> str | None:
@@ -113,14 +126,30 @@ class GrpcRepository:
 
     def _connect(self, credentials: Credentials) -> None:
         # Connections are made on first use. Earlier ones stay open for their calls in flight.
-        self._connections = [Connection(one, credentials) for one in self._addresses]
-        self._opened += self._connections
+        self._connections = [
+            [Connection(address, credentials) for _ in range(_CONNECTIONS_PER_SERVER)]
+            for address in self._addresses
+        ]
+        self._opened += chain.from_iterable(self._connections)
         self._credentials = credentials
 
     @contextmanager
-    def _calling(self) -> Iterator[Callable[[str, Any], Iterator[Any]]]:
+    def _reading(self) -> Iterator[_Call]:
+        """Make a large read on the connection that has the fewest of them."""
+        with self._lock:
+            position = min(range(_CONNECTIONS_PER_SERVER), key=self._large_reads.__getitem__)
+            self._large_reads[position] += 1
+        try:
+            with self._calling(position) as call:
+                yield call
+        finally:
+            with self._lock:
+                self._large_reads[position] -= 1
+
+    @contextmanager
+    def _calling(self, position: int = 0) -> Iterator[_Call]:
         server, credentials = self._current, self._credentials
-        connection = self._connections[server]
+        connection = self._connections[server][position]
         metadata = [(wire.PROTOCOL_KEY, wire.PROTOCOL)]
         if token := credentials.token_for(self._addresses[server]):
             metadata.append((wire.TOKEN_KEY, f"Bearer {token}"))
@@ -131,7 +160,7 @@ class GrpcRepository:
             explained = self._explain(error, address, credentials)
             if connection.is_dead:
                 explained = UnavailableError(f"The wdcp server at {address} is not answering.")
-                if connection in self._connections:
+                if connection in self._connections[server]:
                     self._connect(self._credentials)
             if isinstance(explained, UnavailableError) and self._current == server:
                 self._current = (server + 1) % len(self._addresses)

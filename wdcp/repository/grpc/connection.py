@@ -24,6 +24,10 @@ _OPTIONS = {
     "grpc.initial_reconnect_backoff_ms": 100,
     "grpc.max_reconnect_backoff_ms": 1000,
     "grpc.use_local_subchannel_pool": 1,
+    # gRPC's own window takes several round trips to grow. A read is kept whole anyway, so a large
+    # window costs no memory.
+    "grpc.http2.bdp_probe": 0,
+    "grpc.http2.lookahead_bytes": 64 << 20,
 }
 # After this much silence the server is pinged, and it has twice as long to answer.
 _QUIET_SECONDS = wire.KEEPALIVE_MS / 1000
