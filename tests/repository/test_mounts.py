@@ -87,7 +87,6 @@ def test_a_run_can_be_read_through_mountpoint(folder, request):
     train(folder, [1, 2])
     fired = request.getfixturevalue("mountpoint")
     assert_restores(folder, 1, 2)
-    fired.clear()  # Readers try to write leases, and manage without.
     with pytest.raises(wdcp.StorageError, match=USE_THE_URL):
         train(folder, [3])
-    assert fired["rename"] == 1
+    assert set(fired) == {"link", "rename"}

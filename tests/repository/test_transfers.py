@@ -14,7 +14,7 @@ from contextlib import contextmanager
 import pytest
 
 import wdcp
-from benchmarks.slow_link import SlowLink
+from benchmarks.slow_link import SlowLink, _measure_transfer
 from wdcp.format.limits import MAX_RECORD_BYTES
 from wdcp.repository.stores import open_store, pieces
 
@@ -195,6 +195,30 @@ def test_an_upload_passes_r2s_rule_that_only_the_last_piece_differs(s3, intercep
     open_store(s3).stream("parts/a", blocks)
     assert checked == [3]
     assert open_store(s3).read("parts/a", [(0, 4 * PIECE)]) == b"".join(blocks)
+
+
+@pytest.mark.slow
+def test_pieces_go_to_s3_at_once_and_are_joined_in_order(s3, intercept, monkeypatch):
+    monkeypatch.setattr(pieces, "_LONG_SILENCE_SECONDS", float("inf"))
+    together, passed, size = asyncio.Barrier(4), [], 5 << 20
+
+    async def gather_the_last_four(method, options, send):
+        if method == "UploadPart" and options["PartNumber"] > 3:
+            passed.append(await asyncio.wait_for(together.wait(), 60))
+        return await send()
+
+    intercept(gather_the_last_four)
+    store = open_store(s3, {"default_block_size": size})
+    store.stream("parts/a", (bytes([number]) * size for number in range(7)))
+    assert len(passed) == 4
+    assert store.read("parts/a", [(number * size, 1) for number in range(8)]) == bytes(range(7))
+
+
+@pytest.mark.slow
+def test_the_transfer_benchmark_fails_a_transfer_that_used_one_connection(s3, capsys):
+    with pytest.raises(SystemExit, match="less than 4 connections"):
+        _measure_transfer(s3, 1 << 20, 10e6)
+    assert capsys.readouterr().out.count("connections' worth") == 2
 
 
 def test_an_upload_of_too_many_pieces_says_what_to_set(s3, monkeypatch):
