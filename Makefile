@@ -9,25 +9,32 @@ CONDA := $(shell command -v micromamba || command -v mamba || command -v conda)
 CONDA_CREATE := "$(CONDA)" create --quiet --yes --override-channels --channel conda-forge
 TEST_TOOLS := pytest pytest-timeout pytest-xdist hypothesis huggingface-hub psutil pyyaml safetensors
 OLDEST := .tools/oldest
+AZURITE := .tools/azure/node_modules/.bin/azurite-blob
+CLOUD_TESTS := $(addprefix tests/repository/,test_contract.py test_stores.py test_clouds.py)
 
-.PHONY: demo check test test-extra test-all test-oldest gpu-check lint bench stubs check-stubs \
-	test-programs
+.PHONY: demo check test test-extra test-clouds test-all test-oldest gpu-check lint bench stubs \
+	check-stubs test-programs
 # Two installs into one environment must not overlap.
 .NOTPARALLEL:
 
 test: .venv/has-test-tools
 	$(PYTEST) --ignore tests/integrations -m "not extra" $(ARGS)
 	@echo 'Left out: the tests that need Transformers, Accelerate, Lightning, Keras or other'
-	@echo 'libraries, Ray, S3 or grpcurl, and the huge cases. `make test-all` runs them too.'
+	@echo 'libraries, Ray, S3, GCS, Azure or grpcurl, and the huge cases. `make test-all` runs them.'
 
 check: lint
 	$(PYTEST) --ignore tests/integrations -m "not extra and not slow" $(ARGS)
-	@echo 'Left out: the tests marked slow, which `make test` runs, and those marked extra.'
+	@echo 'Left out: the tests marked slow, which `make test` runs, and those marked extra or cloud.'
 
 test-extra: .venv/has-frameworks test-programs
 	$(PYTEST) -m extra $(ARGS)
 
-test-all: test test-extra
+test-clouds: .venv/has-clouds .tools/gcs/ready
+	@test -x $(AZURITE) || test -z "$(shell command -v npm)" || npm install --prefix .tools/azure \
+		--loglevel error --no-audit --no-fund --ignore-scripts azurite@3.37.0
+	$(BIN)/python -m tests.isolated -m pytest --clouds $(CLOUD_TESTS) $(ARGS)
+
+test-all: test test-extra test-clouds
 
 # Two versions of Numba that shared a cache would overwrite each other's kernels.
 test-oldest: $(OLDEST)/ready test-programs
@@ -72,6 +79,15 @@ bench: .venv/has-test-tools
 .venv/has-frameworks: .venv/has-test-tools
 	$(INSTALL) -e ".[server,s3,ray,transformers,accelerate,lightning,keras]" \
 		peft tensorflow-cpu torchdata trl bitsandbytes torchao omegaconf h5py attrs pydantic
+	touch $@
+
+.venv/has-clouds: .venv/has-test-tools
+	$(INSTALL) -e ".[gcs,azure]"
+	touch $@
+
+.tools/gcs/ready: constraints.txt
+	$(PYTHON) -m venv .tools/gcs
+	.tools/gcs/bin/pip install --quiet --constraint constraints.txt gcp-storage-emulator
 	touch $@
 
 $(OLDEST)/ready: pyproject.toml constraints.txt .ci/oldest.py

@@ -8,6 +8,7 @@ from pathlib import Path
 
 # Set before any SDK loads, so that none of them contacts a cloud's metadata service.
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ["NO_GCE_CHECK"] = "true"
 # Importing bitsandbytes or TRL would otherwise contact the Hugging Face Hub.
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -19,7 +20,7 @@ import hypothesis
 import pytest
 
 from benchmarks.servers import Server
-from tests import s3_server
+from tests import emulators, s3_server
 from tests.helpers import verified
 from tests.stored_runs.write import write
 from wdcp.repository.retry import Retrier
@@ -50,6 +51,19 @@ def compile_kernels():
         with tempfile.TemporaryDirectory() as folder:
             write(Path(folder), tolerance)
             verified(Path(folder, "run"))
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--clouds", action="store_true", help="run the tests marked cloud, and no others"
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    # Those tests need a network namespace, so they never share a session with the others.
+    items[:] = [
+        item for item in items if bool(item.get_closest_marker("cloud")) == config.option.clouds
+    ]
 
 
 def pytest_itemcollected(item):
@@ -106,16 +120,42 @@ def bucket(tmp_path_factory):
         yield url
 
 
+@pytest.fixture(scope="session")
+def gcs(tmp_path_factory):
+    """The proxy of an emulator of Google Cloud Storage. Its `url` is that of a bucket."""
+    with emulators.gcs(tmp_path_factory.mktemp("gcs")) as proxy:
+        yield proxy
+
+
+@pytest.fixture(scope="session")
+def azure(tmp_path_factory):
+    """The proxy of an emulator of Azure Blob Storage. Its `url` is that of a container."""
+    if not emulators.AZURITE.exists():
+        pytest.skip("no Azure emulator: `make test-clouds` installs one with npm")
+    with emulators.azure(tmp_path_factory.mktemp("azure")) as proxy:
+        yield proxy
+
+
 def _place(request, tmp_path):
     name = f"run-{uuid.uuid4().hex}"
     if request.param == "server":
         server = request.getfixturevalue("server")
         return Place(server.url(name), f"{server.store}/{name}")
     root = request.getfixturevalue("bucket") if request.param == "s3" else tmp_path
+    if request.param in ("gcs", "azure"):
+        root = request.getfixturevalue(request.param).url
     return Place(f"{root}/{name}", f"{root}/{name}")
 
 
-@pytest.fixture(params=["folder", "server", pytest.param("s3", marks=pytest.mark.extra)])
+@pytest.fixture(
+    params=[
+        "folder",
+        "server",
+        pytest.param("s3", marks=pytest.mark.extra),
+        pytest.param("gcs", marks=pytest.mark.cloud),
+        pytest.param("azure", marks=pytest.mark.cloud),
+    ]
+)
 def anywhere(request, tmp_path):
     return _place(request, tmp_path)
 

@@ -16,6 +16,8 @@ _SECRETS = (
 )
 _LINK = re.compile(r"::(?=[a-z][\w+.-]*(?:://|::))", re.IGNORECASE)
 _QUERY = re.compile(r"(?!file:|local:)[\w+.-]+:/[^?]*\?(.*)", re.IGNORECASE | re.DOTALL)
+# Azure's library adds a SAS token to each request's URL, and some of its errors quote that URL.
+_SIGNATURE = re.compile(r"(?<=[?&]sig=)[^&\s'\"]+")
 # Shorter secrets are hidden only inside a URL, since they also occur in ordinary words.
 _SHORTEST_WORD = 4
 
@@ -28,7 +30,7 @@ def safe_url(url: str) -> str:
 def redact(text: str, url: str) -> str:
     """Hide a URL's secrets in another library's message, which may quote any piece of the URL."""
     safe, secrets = _split_secrets(url)
-    text = text.replace(url, safe)
+    text = _SIGNATURE.sub(_HIDDEN, text.replace(url, safe))
     for secret in sorted({*secrets, *map(unquote, secrets)}, key=len, reverse=True):
         start = "" if len(secret) >= _SHORTEST_WORD else "(?<=[:=])"
         text = re.sub(start + re.escape(secret), _HIDDEN, text)
@@ -37,11 +39,11 @@ def redact(text: str, url: str) -> str:
 
 @contextmanager
 def hiding_secrets(url: str) -> Iterator[None]:
-    """If the URL has secrets, replace an error with a redacted copy that has no chain of causes."""
+    """Replace an error that may show a secret with a redacted copy that has no chain of causes."""
     try:
         yield
     except (OSError, WdcpError) as error:
-        if safe_url(url) == url:
+        if safe_url(url) == url and not _SIGNATURE.search(str(error)):
             raise
         copy: Exception
         if not isinstance(error, OSError):

@@ -9,7 +9,7 @@ from wdcp.repository.redaction import safe_url
 
 CHECKPOINT_SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors", ".bin", ".distcp")
 
-_SCHEMES = "wdcps?|s3a?|gs|gcs|abfs|az"
+_SCHEMES = "wdcps?|s3a?|gs|gcs|abfss?|az"
 # `Path("s3://bucket")` drops a slash, and the result would silently name a local folder.
 _MANGLED_URL = re.compile(rf"({_SCHEMES})(:[/\\]{{0,2}}|//)(.*)", re.IGNORECASE | re.DOTALL)
 _OTHER_PROTOCOL = re.compile(r"(?:https?|grpcs?|tcp)://(.*)", re.IGNORECASE)
@@ -22,6 +22,13 @@ _MAY_HOLD_A_TOKEN = re.compile(
     rf"|[^/]*@{_ADDRESS}|wdcp_[\w-]{{43}}@",
     re.IGNORECASE,
 )
+_HOLDS_A_SAS_TOKEN = re.compile(r"(az|abfss?|https?)://.*[?&]sig=", re.IGNORECASE)
+# Other tools' ways to name a bucket, each with the URL that it stands for.
+_OTHER_SPELLINGS = {
+    r"https://storage\.(?:googleapis|cloud\.google)\.com/(.+)": r"gs://\1",
+    r"https://(\w+\.(?:blob|dfs)\.core\.windows\.net)/([^/]+)(.*)": r"az://\2@\1\3",
+    r"(?:azure|wasbs?)://(.+)": r"az://\1",
+}
 _INSIDE_A_RUN = re.compile(rf"(.+?)/({MARKER}|({'|'.join(FOLDERS)})(/[^/]*)?)/*")
 
 
@@ -29,7 +36,12 @@ def certain_mistake(url: str) -> str | None:
     """Explain a location that is clearly a malformed URL, and so must not become a folder."""
     given, url = url, safe_url(url)
     is_server = url.startswith(("wdcp://", "wdcps://"))
-    # This message must not quote the URL.
+    # These two messages must not quote the URL.
+    if _HOLDS_A_SAS_TOKEN.match(given):
+        return (
+            "A SAS token does not go in the URL. Write az://CONTAINER/my-run, and put the token "
+            "in AZURE_STORAGE_SAS_TOKEN, or in `storage_options` as `sas_token`."
+        )
     if _MAY_HOLD_A_TOKEN.match(given) or (is_server and url != given):
         return (
             "A server's URL is a host and a run's name, like wdcps://HOST:7411/my-run, with no "
@@ -45,6 +57,9 @@ def certain_mistake(url: str) -> str | None:
         return f"Did you mean {meant}? Give a URL as a string."
     if url != given and "://" not in given:
         return f"{url} is a URL that has lost a slash. Give a URL as a string."
+    for pattern, template in _OTHER_SPELLINGS.items():
+        if spelling := re.fullmatch(pattern, url):
+            return f"Did you mean {spelling.expand(template)}?"
     if other := _OTHER_PROTOCOL.match(url):
         return f"For a server write wdcp://{other[1]}, and for a bucket s3://BUCKET/my-run."
     return None

@@ -8,12 +8,25 @@ from urllib.parse import unquote
 
 from wdcp.errors import UsageError
 from wdcp.repository.redaction import hiding_secrets, safe_url
+from wdcp.repository.stores import azure, gcs
 from wdcp.repository.stores.base import Store, explain
 from wdcp.repository.stores.fsspec import FsspecStore
 from wdcp.repository.stores.local import LocalStore
 from wdcp.repository.stores.s3 import S3Store
 
 _FILE_URL = re.compile(r"(?:file|local):(?://(?:localhost(?=/))?|(?=/))(.*)", re.I | re.DOTALL)
+# The extra that each scheme needs, and the kind of store that goes with that extra.
+_EXTRAS = {
+    **dict.fromkeys(("s3", "s3a"), "s3"),
+    **dict.fromkeys(("gs", "gcs"), "gcs"),
+    **dict.fromkeys(("az", "abfs", "abfss"), "azure"),
+}
+_STORES: dict[str | None, type[FsspecStore]] = {
+    "s3": S3Store,
+    "gcs": gcs.GcsStore,
+    "azure": azure.AzureStore,
+    None: FsspecStore,
+}
 
 
 def local_path(location: str) -> str | None:
@@ -29,22 +42,32 @@ def open_store(location: str, storage_options: Mapping[str, Any] | None = None) 
     if path := local_path(location):
         return LocalStore(path)
 
-    import fsspec  # It is slow to import, and a local folder does not need it.
-
-    is_s3 = location.startswith(("s3://", "s3a://"))
+    extra = _EXTRAS.get(location.partition("://")[0])
     options = {**(storage_options or {}), "use_listings_cache": False}
-    if is_s3:
-        # wdcp does the retrying, because botocore's would advance the trainer's `random` state.
-        config = options.get("config_kwargs") or {}
-        options["config_kwargs"] = {"retries": {"total_max_attempts": 1}, **config}
-        # Several threads transfer at once, each over several connections.
-        options["config_kwargs"].setdefault("max_pool_connections", 64)
     with hiding_secrets(location):
         try:
-            filesystem, prefix = fsspec.url_to_fs(location, **options)
+            filesystem, prefix = _connect(extra, location, options)
         except OSError as error:  # Some backends connect and log in here.
             raise explain(error, safe_url(location)) from error
         except Exception as error:
-            hint = " Install wdcp with its `s3` extra." if is_s3 else ""
-            raise UsageError(f"Cannot open {safe_url(location)}: {error}.{hint}") from error
-    return (S3Store if is_s3 else FsspecStore)(location, filesystem, prefix)
+            cause = f"{str(error).rstrip('.')}."
+            if extra and isinstance(error, ImportError):
+                cause += f' Install the `{extra}` extra with `pip install "wdcp[{extra}]"`.'
+            raise UsageError(f"Cannot open {safe_url(location)}: {cause}") from error
+    return _STORES[extra](location, filesystem, prefix)
+
+
+def _connect(extra: str | None, url: str, options: dict[str, Any]) -> tuple[Any, str]:
+    """Return a URL's file system, set up for wdcp, and the path within it."""
+    import fsspec  # It is slow to import, and a local folder does not need it.
+
+    if extra in ("gcs", "azure"):
+        kind = (gcs if extra == "gcs" else azure).filesystem_class()
+        return kind(**kind._get_kwargs_from_urls(url) | options), kind._strip_protocol(url)
+    if extra == "s3":
+        # wdcp does the retrying, because botocore's would advance the trainer's `random` state.
+        # Several threads transfer at once, each over several connections.
+        config = {"retries": {"total_max_attempts": 1}, "max_pool_connections": 64}
+        options = options | {"config_kwargs": config | (options.get("config_kwargs") or {})}
+    filesystem, prefix = fsspec.url_to_fs(url, **options)
+    return filesystem, prefix
