@@ -4,6 +4,7 @@ import os
 import secrets
 import sys
 from enum import StrEnum
+from pathlib import Path
 from typing import Annotated, Any
 
 # Silence gRPC's own log lines, which are not JSON.
@@ -51,6 +52,7 @@ def _flag(metavar: str, description: str, **checks: Any) -> Any:
 @app.command(context_settings=flags.CONTEXT_SETTINGS | {"auto_envvar_prefix": "WDCP_SERVER"})
 def serve(
     store: Annotated[str, _flag("ROOT", "A folder or fsspec URL. Run NAME is ROOT/NAME.")],
+    staging: Annotated[str, _flag("FOLDER", "A fast folder that saves go to first.")] = "",
     listen: Annotated[str, _flag("HOST:PORT", "Port 0 picks one.")] = f"127.0.0.1:{DEFAULT_PORT}",
     metrics: Annotated[str, _flag("HOST:PORT", "Where Prometheus may scrape.")] = "",
     tls_cert: Annotated[str, _flag("FILE", "The server's certificate chain.")] = "",
@@ -102,7 +104,9 @@ def serve(
     grants = Tokens(flags.local_file("--tokens", tokens)) if tokens else None
     metrics_address = Address.parse("--metrics", metrics) if metrics else None
     address.check_free("--listen")
-    server.serve(_writable_root(store), address, metrics_address, tls, grants, limits)
+    root = _writable_root(store)
+    fast = _staging_folder(staging, root) if staging else None
+    server.serve(root, address, metrics_address, tls, grants, limits, fast)
 
 
 def check_exposure(address: Address, *, tls: bool, authenticated: bool, insecure: bool) -> None:
@@ -121,6 +125,13 @@ def _window_size(text: str) -> int:
     if not _MIN_WINDOW_BYTES <= size <= _MAX_WINDOW_BYTES:
         raise UsageError(f"--upload-window takes a size from 64KiB to 1GiB, not {text!r}.")
     return size
+
+
+def _staging_folder(text: str, root: Store) -> str:
+    folder = flags.local_file("--staging", text).resolve()
+    if "://" not in root.root and folder.is_relative_to(Path(root.root).resolve()):
+        raise UsageError("--staging must be outside --store, where it would count as a run.")
+    return _writable_root(str(folder)).root
 
 
 def _writable_root(location: str) -> Store:

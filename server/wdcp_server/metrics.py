@@ -2,13 +2,17 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from typing import TypeVar
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from wdcp.format.catalog import Checkpoint
 from wdcp.repository.interface import RunSummary
+
+T = TypeVar("T")
 
 _BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 120, 600)
 # Without these limits, every old run would remain a time series forever.
@@ -19,6 +23,10 @@ _RUN_GAUGES: dict[str, tuple[str, Callable[[RunSummary], float]]] = {
     "step_age_seconds": ("How long ago that step was saved.", lambda run: time.time() - run.time),
     "diverged": ("1 if that step holds NaN or infinity.", lambda run: run.diverged),
     "finished": ("1 if training came to its planned end at that step.", lambda run: run.finished),
+}
+_STAGED_GAUGES: dict[str, tuple[str, Callable[[Checkpoint], float]]] = {
+    "staged_step": ("The newest step in the staging folder.", lambda newest: newest.step),
+    "staged_step_age_seconds": ("How long ago that was saved.", lambda one: time.time() - one.time),
 }
 
 
@@ -52,6 +60,8 @@ class NewestSteps(Collector):
     def __init__(self) -> None:
         self._runs: dict[str, RunSummary] = {}
         self._lock = threading.Lock()
+        # The newest checkpoint of each run that is being staged.
+        self.staged: dict[str, Checkpoint] = {}
 
     def note(self, run: RunSummary, *, replace: bool = True) -> None:
         with self._lock:
@@ -62,9 +72,17 @@ class NewestSteps(Collector):
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         now = time.time()
-        runs = [run for run in self._runs.copy().values() if now - run.time < _REMEMBERED_SECONDS]
-        for name, (description, value) in _RUN_GAUGES.items():
-            gauge = GaugeMetricFamily(f"wdcp_run_{name}", description, labels=["run"])
-            for run in runs:
-                gauge.add_metric([run.name], value(run))
-            yield gauge
+        runs = self._runs.copy()
+        recent = {name: run for name, run in runs.items() if now - run.time < _REMEMBERED_SECONDS}
+        yield from _gauges(_RUN_GAUGES, recent)
+        yield from _gauges(_STAGED_GAUGES, self.staged)
+
+
+def _gauges(
+    kinds: Mapping[str, tuple[str, Callable[[T], float]]], runs: Mapping[str, T]
+) -> Iterator[GaugeMetricFamily]:
+    for name, (description, value) in kinds.items():
+        gauge = GaugeMetricFamily(f"wdcp_run_{name}", description, labels=["run"])
+        for run, facts in runs.items():
+            gauge.add_metric([run], value(facts))
+        yield gauge

@@ -101,13 +101,21 @@ def serve(
     tls: grpc.ServerCredentials | None,
     tokens: Tokens | None,
     limits: Limits,
+    staging: str | None,
 ) -> None:
     use_one_heap()
     metrics, cache = Metrics(), CachePool(limits.memory)
     metrics.budget.set(limits.memory)
     metrics.memory.set_function(lambda: cache.reserved)
     service = Service(
-        root, cache, metrics.runs, limits.upload_bytes, limits.run_bytes, limits.runs, limits.leases
+        root,
+        cache,
+        metrics.runs,
+        limits.upload_bytes,
+        limits.run_bytes,
+        limits.runs,
+        limits.leases,
+        staging,
     )
     interceptor = Interceptor(
         tokens, metrics, calls=limits.calls, uploads=limits.uploads, idle=limits.idle_seconds
@@ -134,16 +142,24 @@ def serve(
         signal.signal(number, lambda number, _: received.append(number))
     server.start()
     print(*ready, sep="\n", flush=True)
+    if staged := service.staged:
+        threading.Thread(target=staged.forward_leftovers, daemon=True).start()
     trimmed = time.monotonic()
     while not received:
         time.sleep(0.2)
+        if staged:
+            service.note_staged_runs()
+            staged.let_go_of_idle()
         # A call's buffers are freed within a second of its end, so an idle server skips this.
         if trimmed < interceptor.last_call_ended + 1:
             trimmed = time.monotonic()
             return_free_memory()
     logger.info("Draining, for up to %g s.", limits.drain_seconds)
     report_draining()
+    deadline = time.monotonic() + limits.drain_seconds
     server.stop(limits.drain_seconds).wait(limits.drain_seconds + _CLEAN_UP_SECONDS)
+    if staged:
+        staged.drain(deadline - time.monotonic())
     _shut_down(threads, service)
 
 

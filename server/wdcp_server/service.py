@@ -1,13 +1,15 @@
 """The RPC handlers: thin layers over a repository, called after the interceptor's checks."""
 
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import chain
 
 from grpc import ServicerContext as Context
 
-from wdcp.errors import LimitError, UsageError, WdcpError
+from wdcp.errors import BaseRequiredError, LimitError, UsageError, WdcpError
+from wdcp.format.names import SaveId
 from wdcp.repository import interface, progress
+from wdcp.repository.client import Run
 from wdcp.repository.discovery import summarize
 from wdcp.repository.grpc import wire
 from wdcp.repository.grpc.stubs import checkpoints_pb2 as pb
@@ -15,6 +17,8 @@ from wdcp.repository.interface import Found, Repository
 from wdcp.repository.store_backed import StoreBackedRepository
 from wdcp.repository.stores.base import Store
 from wdcp.repository.url import check_run_name
+from wdcp.staging.repository import StagedRepository
+from wdcp.staging.shipment import holds
 from wdcp_server.auth.tokens import token_id
 from wdcp_server.cache.pool import CachePool
 from wdcp_server.cache.rebuilds import Rebuilds
@@ -24,6 +28,7 @@ from wdcp_server.limits.counts import LeaseLimit, RunLimit
 from wdcp_server.limits.quota import QuotaRepository
 from wdcp_server.logs import logger
 from wdcp_server.metrics import NewestSteps
+from wdcp_server.staging import StagedRun, StagedRuns
 from wdcp_server.uploads import checked_data
 
 # This bounds the memory of a read.
@@ -45,20 +50,24 @@ class Service:
         run_bytes: int,
         runs: int,
         leases: int,
+        staging: str | None,
     ) -> None:
         self._root, self._cache, self._newest = root, cache, newest
         self._upload_bytes, self._run_bytes = upload_bytes, run_bytes
         self._workers, self._rebuilds = ReportingWorkers(), Rebuilds()
         self._repository = lru_cache(maxsize=1024)(self._open)
         self._runs, self._leases = RunLimit(root, runs), LeaseLimit(self._repository, leases)
+        self.staged = (
+            StagedRuns(staging, root.root, partial(self._open_staged, staging)) if staging else None
+        )
 
-    def Head(self, request: pb.HeadRequest, _: Context) -> Iterator[pb.HeadReply]:
-        head = self._repository(request.run).head(check_all=request.check_all)
-        return self._report_head(request.run, head)
+    def Head(self, request: pb.HeadRequest, context: Context) -> Iterator[pb.HeadReply]:
+        head = self._for_call(request.run, context).head(check_all=request.check_all)
+        return self._report_head(request.run, head, context)
 
     def Upload(self, requests: Iterator[pb.UploadRequest], context: Context) -> pb.UploadReply:
         start = next(requests).start
-        repository = self._repository(start.run)
+        repository = self._for_call(start.run, context)
         data = checked_data(start.part, requests, self._upload_bytes)
         with self._runs.uploading(_token(context), start.run):
             if start.HasField("offer"):
@@ -66,19 +75,34 @@ class Service:
             repository.upload(start.part, data)
         return pb.UploadReply()
 
-    def Commit(self, request: pb.CommitRequest, _: Context) -> Iterator[pb.HeadReply]:
-        catalog = self._repository(request.run).commit(wire.change_from_request(request))
-        return self._report_head(request.run, interface.Head(catalog))
+    def Commit(self, request: pb.CommitRequest, context: Context) -> Iterator[pb.HeadReply]:
+        catalog = self._for_call(request.run, context).commit(wire.change_from_request(request))
+        return self._report_head(request.run, interface.Head(catalog), context)
 
-    def Read(self, request: pb.ReadRequest, _: Context) -> Iterator[pb.ReadReply]:
-        repository = self._repository(request.run)
+    def Flush(self, request: pb.FlushRequest, context: Context) -> Iterator[pb.HeadReply]:
+        save = SaveId.parse(request.save)
+        if not (run := self._staged_for(request.run, context)):
+            # The save may have been staged before this server was restarted without a folder.
+            if not holds(self._repository(request.run).head().catalog, save):
+                raise BaseRequiredError("The server no longer stages saves, and has lost this one.")
+            return iter(())
+        run.staged.flush(save)
+        if request.last:
+            run.staged.finish(save.writer)
+        self._note(request.run, interface.Head(run.staged.stored))
+        return iter([wire.durable_to_reply(run.staged.durable)])
+
+    def Read(self, request: pb.ReadRequest, context: Context) -> Iterator[pb.ReadReply]:
+        repository = self._for_call(request.run, context)
         wanted = ((one.offset, one.size) for one in request.ranges)
         for ranges in progress.group_ranges(wanted, lambda: _READ_BYTES):
             for data in progress.slices(repository.read(request.part, ranges)):
                 yield pb.ReadReply(data=data)
 
-    def ReadDecoded(self, request: pb.ReadDecodedRequest, _: Context) -> Iterator[pb.ReadReply]:
-        repository = self._repository(request.run)
+    def ReadDecoded(
+        self, request: pb.ReadDecodedRequest, context: Context
+    ) -> Iterator[pb.ReadReply]:
+        repository = self._for_call(request.run, context)
         chunks = [(one.bundle, one.number) for one in request.chunks]
         for at in range(0, len(chunks), _READ_CHUNKS):
             some = chunks[at : at + _READ_CHUNKS]
@@ -125,8 +149,34 @@ class Service:
         except WdcpError as error:
             logger.warning("Metrics leave out the runs that are already stored. %s", error)
 
+    def note_staged_runs(self) -> None:
+        """Bring the metrics up to date with forwarding, which goes on between calls."""
+        runs = {
+            name: run
+            for name, run in (self.staged.all() if self.staged else {}).items()
+            if run.newest
+        }
+        self._newest.staged = {name: newest for name, run in runs.items() if (newest := run.newest)}
+        for name, run in runs.items():
+            self._note(name, interface.Head(run.stored))
+
     def close(self) -> None:
         self._rebuilds.close()
+
+    def _for_call(self, run: str, context: Context) -> CachedRepository:
+        staged = self._staged_for(run, context)
+        return staged.cached if staged else self._repository(run)
+
+    def _staged_for(self, run: str, context: Context) -> StagedRun | None:
+        """Stage only for a client that asks, since any other takes a reply to mean durable."""
+        accepts = wire.STAGING_KEY in dict(context.invocation_metadata())
+        return self.staged.get(run) if self.staged and accepts else None
+
+    def _open_staged(self, folder: str, run: str) -> StagedRun:
+        store = Run(self._repository(run), self._root.within(run).root)
+        staged = StagedRepository(folder, store, self._workers)
+        cached = CachedRepository(staged, store.name, self._cache, self._workers, self._rebuilds)
+        return StagedRun(staged, cached)
 
     def _open(self, run: str) -> CachedRepository:
         check_run_name(run)
@@ -136,10 +186,17 @@ class Service:
             repository = QuotaRepository(repository, store, self._run_bytes)
         return CachedRepository(repository, store.root, self._cache, self._workers, self._rebuilds)
 
-    def _report_head(self, run: str, head: interface.Head) -> Iterator[pb.HeadReply]:
-        if summary := summarize(run, head):
+    def _report_head(
+        self, run: str, head: interface.Head, context: Context
+    ) -> Iterator[pb.HeadReply]:
+        if staged := self._staged_for(run, context):
+            yield wire.durable_to_reply(staged.staged.durable)
+        self._note(run, interface.Head(staged.staged.stored) if staged else head)
+        yield from wire.head_to_replies(head)
+
+    def _note(self, run: str, stored: interface.Head) -> None:
+        if summary := summarize(run, stored):
             self._newest.note(summary)
-        return wire.head_to_replies(head)
 
 
 def _token(context: Context) -> str:

@@ -138,7 +138,7 @@ def test_a_commit_that_makes_no_sense_is_damaged(folder, edit, problem):
 
 def test_a_commit_from_a_later_release_is_not_taken_for_damage(folder):
     train(folder, [1, 2])
-    content = b"wdcp\x02" + msgspec.msgpack.encode("anything")
+    content = b"wdcp\x03" + msgspec.msgpack.encode("anything")
     (folder / f"commits/{2:012}.commit").write_bytes(content + Hasher(content).digest())
     with pytest.raises(wdcp.VersionError, match="Upgrade"):
         resumed(folder)

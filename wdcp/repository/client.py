@@ -22,7 +22,16 @@ from wdcp.format.catalog import Catalog
 from wdcp.format.names import SaveId
 from wdcp.history import plan
 from wdcp.history.changes import Change, Pin, Rollback, Trim
-from wdcp.repository.interface import GC_COMMAND, ChunkId, Found, Head, Part, Range, Repository
+from wdcp.repository.interface import (
+    GC_COMMAND,
+    ChunkId,
+    Durable,
+    Found,
+    Head,
+    Part,
+    Range,
+    Repository,
+)
 from wdcp.repository.redaction import safe_url
 from wdcp.repository.retry import Attempt, Retrier
 from wdcp.repository.url import Location, StorageOptions, open_repository, run_identity, run_url
@@ -50,14 +59,26 @@ class _Server(Protocol):
     def read_decoded(self, part: str, digest: bytes, chunks: Sequence[ChunkId]) -> bytes | None: ...
 
 
+@runtime_checkable
+class _Staging(Protocol):
+    """What a repository adds if its commits may only be staged, to reach the store later."""
+
+    @property
+    def durable(self) -> Durable | None:
+        """The newest checkpoint in the store, or None if nothing is being staged."""
+
+    def flush(self, save: SaveId) -> None: ...
+
+
 class Run:
     def __init__(self, repository: Repository, name: str, timeout: float = DEFAULT_TIMEOUT) -> None:
         # Everything prints the name, and ranks exchange the identity, so neither holds a secret.
         self.name = safe_url(name)
         self.identity = run_identity(self.name)
         self.retrier = Retrier(self.name, timeout)
-        self._repository = repository
+        self.repository = repository
         self._server = repository if isinstance(repository, _Server) else None
+        self._staging = repository if isinstance(repository, _Staging) else None
         self._reached = False
 
     @classmethod
@@ -69,16 +90,25 @@ class Run:
         rank: int = 0,
         *,
         as_root: bool = False,
+        accept_staging: bool = False,
     ) -> Self:
+        """Open a run. With `accept_staging`, a server may answer before a save is in its store."""
         if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
             raise UsageError(f"timeout must be a positive number of seconds, not {timeout!r}.")
-        repository = open_repository(url, storage_options, rank, as_root=as_root)
+        repository = open_repository(
+            url, storage_options, rank, as_root=as_root, accept_staging=accept_staging
+        )
         return cls(repository, os.fsdecode(url), timeout)
+
+    @property
+    def durable(self) -> Durable | None:
+        """The newest checkpoint in the store, or None if every commit is durable at once."""
+        return self._staging.durable if self._staging else None
 
     def head(self, *, check_all: bool = False) -> Head:
         try:
             head = self.retrier.call(
-                lambda _: self._repository.head(check_all=check_all),
+                lambda _: self.repository.head(check_all=check_all),
                 retry_for=None if self._reached else _FIRST_CONTACT_SECONDS,
             )
         except NotARunError:
@@ -99,7 +129,7 @@ class Run:
 
         def gather(attempt: Attempt) -> list[Found]:
             reports = []
-            for report in islice(self._repository.search(), max_batches):
+            for report in islice(self.repository.search(), max_batches):
                 attempt.advance()
                 reports.append(report)
             return reports
@@ -123,7 +153,7 @@ class Run:
             if self._server:
                 self._server.upload_and_cache(part, attempt.watch(part), compact=compact)
             else:
-                self._repository.upload(part.name, attempt.watch(part))
+                self.repository.upload(part.name, attempt.watch(part))
             return part
 
         try:
@@ -140,15 +170,25 @@ class Run:
             self._server = None
         return self.upload(make_part, compact=compact)
 
+    def upload_again(self, part: str, make_blocks: Callable[[], Iterable[bytes]]) -> None:
+        """Upload a part that was staged, and so has its name already."""
+        with self._naming_the_run():
+            self.retrier.call(lambda call: self.repository.upload(part, call.watch(make_blocks())))
+
+    def flush(self, save: SaveId) -> None:
+        """Wait until a committed save is durable. Raise `BaseRequiredError` if it was lost."""
+        if staging := self._staging:
+            self.retrier.call(lambda _: staging.flush(save))
+
     def commit(self, change: Change, *, retry_for: float | None = None) -> Catalog:
         @self._naming_the_run()
         def send(_: Attempt) -> Catalog:
-            return self._repository.commit(change)
+            return self.repository.commit(change)
 
         return self.retrier.call(send, retry_for=retry_for)
 
     def read(self, part: str, ranges: Sequence[Range]) -> bytes:
-        return self.retrier.call(lambda _: self._repository.read(part, ranges))
+        return self.retrier.call(lambda _: self.repository.read(part, ranges))
 
     @property
     def has_cache(self) -> bool:
@@ -162,16 +202,16 @@ class Run:
         return self.retrier.call(lambda _: server.read_decoded(part, digest, chunks))
 
     def lease(self, parts: Sequence[str]) -> str | None:
-        return self.retrier.call(lambda _: self._repository.lease(parts))
+        return self.retrier.call(lambda _: self.repository.lease(parts))
 
     def release(self, lease: str) -> None:
         # During an outage, let the lease expire instead of waiting for the store again.
         if not self.retrier.degraded:
-            self.retrier.call(lambda _: self._repository.release(lease), retry_for=0)
+            self.retrier.call(lambda _: self.repository.release(lease), retry_for=0)
 
     def sweep(self, *, dry_run: bool = False, trim: Trim | None = None) -> list[str]:
         with self._naming_the_run():
-            return self.retrier.call(lambda _: self._repository.sweep(dry_run=dry_run, trim=trim))
+            return self.retrier.call(lambda _: self.repository.sweep(dry_run=dry_run, trim=trim))
 
     def rollback(self, step: int) -> Catalog:
         plan.find(self.existing_head().catalog, step)
@@ -183,7 +223,7 @@ class Run:
 
     def close(self) -> None:
         self.retrier.cancel()
-        self._repository.close()
+        self.repository.close()
 
     @contextmanager
     def _naming_the_run(self) -> Iterator[None]:

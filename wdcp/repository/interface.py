@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol, Self
 
 from wdcp.errors import DamagedError
 from wdcp.format.catalog import Catalog, Checkpoint
@@ -75,6 +75,22 @@ class Found:
     runs: Sequence[RunSummary]
     # How many folders were skipped, or only partly listed.
     unsearched: int = 0
+
+
+class Durable(NamedTuple):
+    """The newest checkpoint that has reached the store, where saves are staged first."""
+
+    id: int = 0
+    step: int | None = None
+    # How long it was staged before that.
+    delay: float = 0.0
+
+    @classmethod
+    def of(cls, stored: Catalog, *, since: float = 0.0) -> Self:
+        """Describe the store's newest checkpoint, given the time at which it got there."""
+        if not (timeline := stored.timeline):
+            return cls()
+        return cls(timeline[-1].id, timeline[-1].step, max(since - timeline[-1].time, 0.0))
 
 
 class Part(Protocol):

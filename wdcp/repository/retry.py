@@ -65,6 +65,11 @@ class Retrier:
         self._cancelled = Flag()
         self._latest: Attempt | None = None
 
+    @property
+    def last_progress(self) -> float:
+        """The `time.monotonic` at which any call last moved bytes."""
+        return self._link.latest
+
     def call(self, function: Callable[[Attempt], T], *, retry_for: float | None = None) -> T:
         retry_for = self.timeout if retry_for is None else min(retry_for, self.timeout)
         failing_since, pause, cancelled = None, 0.05, self._cancelled

@@ -30,6 +30,7 @@ def open_repository(
     rank: int = 0,
     *,
     as_root: bool = False,
+    accept_staging: bool = False,
 ) -> Repository:
     """Open a location. With `as_root` it is only searched, so a server's URL may omit the run."""
     if not isinstance(location, str | os.PathLike) or not (url := os.fsdecode(location)):
@@ -48,7 +49,10 @@ def open_repository(
 
         if storage_options:
             raise UsageError("A server reaches the store itself: leave out storage_options.")
-        return GrpcRepository(*_addresses_and_run(url), first=rank, tls=url.startswith("wdcps:"))
+        addresses, run = _addresses_and_run(url)
+        # Ranks that use different servers have no folder in common.
+        staged, tls = accept_staging and len(addresses) == 1, url.startswith("wdcps:")
+        return GrpcRepository(addresses, run, first=rank, tls=tls, accept_staging=staged)
     return StoreBackedRepository(open_store(url, storage_options))
 
 

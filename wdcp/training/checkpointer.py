@@ -12,6 +12,7 @@ from wdcp.codec.workers import Workers
 from wdcp.errors import UsageError, WdcpError
 from wdcp.repository.client import DEFAULT_TIMEOUT, Run
 from wdcp.repository.url import Location, StorageOptions
+from wdcp.staging.repository import StagedRepository
 from wdcp.training import options
 from wdcp.training.adapters import find_coordinator
 from wdcp.training.advice.advisor import Advisor, MetricAdvisor
@@ -57,6 +58,7 @@ class Checkpointer:
         frozen: Literal["check", "trust"] = "check",
         tolerance: float | None = None,
         allow_pickle: bool = False,
+        staging: Location | None = None,
     ) -> None:
         check_state(state)
         self._settings = options.as_settings(
@@ -74,7 +76,13 @@ class Checkpointer:
         self._start, self._has_begun = Start(state), False
         self._workers, self._stats = Workers(), StatsRecorder()
         self._coordinator = find_coordinator(group)
-        self._run = Run.open(url, storage_options, timeout, self._coordinator.global_rank)
+        folder, ranks = options.as_staging_folder(staging, url), self._coordinator
+        self._run = Run.open(
+            url, storage_options, timeout, ranks.global_rank, accept_staging=not folder
+        )
+        if folder:
+            staged = StagedRepository(folder, self._run, self._workers, is_leader=ranks.is_leader)
+            self._run = Run(staged, self._run.name, timeout)
         self._saver = AsyncSaver(
             self._run.retrier,
             self._stats,
@@ -107,13 +115,18 @@ class Checkpointer:
     @property
     def durable_step(self) -> int | None:
         """The newest step that is known to be durable, or None."""
-        return self._saver.durable_step
+        return self._saver.durable.step
+
+    @property
+    def staged_step(self) -> int | None:
+        """The newest step that survives the death of any process. Without staging it is durable."""
+        return self._saver.staged_step
 
     @property
     def stats(self) -> Stats:
         """What saving has cost so far, and why prediction did not apply if it did not."""
-        lag_steps = self._step - (self.durable_step or 0)
-        return self._stats.summary(lag_steps, every=self._loop.interval if self._loop else 1)
+        every = self._loop.interval if self._loop else 1
+        return self._stats.summary(self._step, self.staged_step, self._saver.durable, every)
 
     def peek(self, only: str | Iterable[str] = ()) -> Preview | None:
         """Describe the newest checkpoint, or return None for a new run.
@@ -254,7 +267,7 @@ class Checkpointer:
         finished = loop.running or loop.reached_total  # Not if `stop()` or a signal ended it.
         loop.report(metrics, save=changed)
         metrics, requested = loop.take_report()
-        is_stored = self.durable_step == loop.step and self._saved_exactly
+        is_stored = self.staged_step == loop.step and self._saved_exactly
         if loop.last_metrics is not None and (requested or not is_stored):
             metrics = options.merge_metrics(loop.last_metrics, metrics)
             self._save(loop.step, metrics, exact=True, may_skip=False, finished=finished)
@@ -347,7 +360,7 @@ class Checkpointer:
     def _start_writing(self, parent: Parent) -> Writer:
         self._has_begun = True
         self._saver.restart_from(parent, self._start)
-        self._writer = Writer(
+        self._writer = self._saver.writer = Writer(
             self._run,
             self._workers,
             self._coordinator,
@@ -368,7 +381,7 @@ class Checkpointer:
         self._leave_step()
         if self._has_uncounted_step:
             self._saver.wait_pending()
-            raise UsageError(_uncounted_step(self._step, self.durable_step))
+            raise UsageError(_uncounted_step(self._step, self.staged_step))
         if self._loop:
             self._loop.close()
             preemption.receive(self._loop.preemption.received)
@@ -424,9 +437,9 @@ class Checkpointer:
             raise UsageError("This Checkpointer was made before a fork. Make one in this process.")
 
 
-def _uncounted_step(step: int, durable_step: int | None) -> str:
+def _uncounted_step(step: int, saved_step: int | None) -> str:
     go_back = "build the state and the Checkpointer again to start over"
-    if durable_step is not None:
+    if saved_step is not None:
         go_back = "call resume() to go back to the last checkpoint"
     return (
         f"The last loop was left during step {step + 1}, after that step had changed the weights, "

@@ -1,16 +1,20 @@
 """Validating the arguments of public calls, before anything is done with them."""
 
 import operator
+import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from datetime import timedelta
 from numbers import Real
+from pathlib import Path
 from typing import Any
 
 from wdcp.errors import UsageError
 from wdcp.format import limits, tree
 from wdcp.format.catalog import Settings
 from wdcp.history.changes import with_overrides
+from wdcp.repository.redaction import safe_url
+from wdcp.repository.stores import local_path
 from wdcp.sizes import parse_duration
 
 
@@ -114,3 +118,18 @@ def _number(name: str, value: Any) -> float:
     except (TypeError, ValueError, RuntimeError, OverflowError):
         pass
     raise UsageError(f"The metric {name!r} must be one number, not {value!r}.")
+
+
+def as_staging_folder(staging: Any, url: Any) -> str | None:
+    if staging is None:
+        return None
+    text = os.fsdecode(staging) if isinstance(staging, str | os.PathLike) else ""
+    if not (folder := text.strip() and local_path(text)):
+        raise UsageError(
+            f'staging must be a folder on this machine, such as "/dev/shm/wdcp", not '
+            f"{safe_url(repr(staging))}."
+        )
+    run = local_path(os.fsdecode(url)) if isinstance(url, str | os.PathLike) else None
+    if run and Path(folder).resolve().is_relative_to(Path(run).resolve()):
+        raise UsageError(f"staging must be a folder outside the run, and {text} is within it.")
+    return folder

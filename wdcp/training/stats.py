@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 
 from wdcp.codec.encoder import PartEncoder
+from wdcp.repository.interface import Durable
 from wdcp.training.loop.interval import shortest_interval, steps_between_trials
 
 # The first saves compile kernels and fault in buffers, so they say nothing about later ones.
@@ -21,7 +22,7 @@ logger = logging.getLogger("wdcp")
 
 @dataclass(frozen=True)
 class Stats:
-    """The saves that this `Checkpointer` has made durable. `docs/api.md` explains each field."""
+    """The saves that this `Checkpointer` has committed. `docs/api.md` explains each field."""
 
     saves: int = 0
     state_bytes: int = 0
@@ -33,6 +34,8 @@ class Stats:
     lag_steps: int = 0
     every: int = 1
     why_not_predicted: str | None = None
+    staged_lag_seconds: float = 0.0
+    staged_lag_steps: int = 0
 
 
 class StatsRecorder:
@@ -53,9 +56,15 @@ class StatsRecorder:
             deque[float](maxlen=_SAMPLES) for _ in range(4)
         )
 
-    def summary(self, lag_steps: int, every: int) -> Stats:
-        stall = self._stalled / max(self._saves_started, 1)
-        return replace(self._totals, stall_seconds=stall, lag_steps=lag_steps, every=every)
+    def summary(self, step: int, staged_step: int | None, durable: Durable, every: int) -> Stats:
+        return replace(
+            self._totals,
+            stall_seconds=self._stalled / max(self._saves_started, 1),
+            lag_seconds=self._totals.staged_lag_seconds + durable.delay,
+            lag_steps=step - (durable.step or 0),
+            staged_lag_steps=step - (staged_step or 0),
+            every=every,
+        )
 
     def start_step(self) -> None:
         self._step_started = self.clock()
@@ -80,7 +89,7 @@ class StatsRecorder:
             self._warned = True
             logger.warning(
                 "Training spends %.0f%% of its time waiting for earlier saves to be stored. "
-                "Save less often, or give wdcp more cores or a faster store.",
+                "Give wdcp more cores, or if the store is slow, a fast folder with staging=FOLDER.",
                 100 * fraction,
             )
 
@@ -93,7 +102,7 @@ class StatsRecorder:
     def record_stored(
         self, part: PartEncoder, stored: int, seconds: float, gap: int, why_not: str | None
     ) -> None:
-        """Record a durable save that came `gap` steps after the one before it."""
+        """Record a committed save that came `gap` steps after the one before it."""
         totals = self._totals
         if totals.saves >= _WARM_UP_SAVES:
             self._record_store_time(seconds, gap)
@@ -104,7 +113,7 @@ class StatsRecorder:
             sent_bytes=totals.sent_bytes + part.size,
             stored_bytes=totals.stored_bytes + stored,
             ratio=self._saved_bytes / (totals.stored_bytes + stored),
-            lag_seconds=seconds,
+            staged_lag_seconds=seconds,
             why_not_predicted=why_not,
         )
 

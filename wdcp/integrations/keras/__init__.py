@@ -104,7 +104,7 @@ class WdcpCheckpoint(keras.callbacks.Callback):  # type: ignore[misc]
         # A dataset that shuffles itself must draw the same numbers as it did the first time.
         with random.preserved():
             self._step, self._saved_random = self._checkpoints.resume(), random.get()
-        self._is_new = self._is_restored = self._checkpoints.durable_step is None
+        self._is_new = self._is_restored = self._checkpoints.staged_step is None
         self._is_over = False
         if self._is_new:
             return

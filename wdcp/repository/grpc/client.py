@@ -15,15 +15,17 @@ import grpc
 
 from wdcp.errors import AccessError, UnauthenticatedError, UnavailableError, VersionError, WdcpError
 from wdcp.format.catalog import Catalog
+from wdcp.format.names import SaveId
 from wdcp.format.records import Hasher
-from wdcp.history.changes import Change, Trim
+from wdcp.history.changes import Change, Save, Trim
 from wdcp.repository import progress
 from wdcp.repository.grpc import wire
 from wdcp.repository.grpc.connection import Connection
 from wdcp.repository.grpc.credentials import Credentials
 from wdcp.repository.grpc.stubs import checkpoints_pb2 as pb
 from wdcp.repository.grpc.tls import connection_hint, handshake_fault
-from wdcp.repository.interface import ChunkId, Found, Head, Part, Range
+from wdcp.repository.interface import ChunkId, Durable, Found, Head, Part, Range
+from wdcp.repository.tasks import Task
 
 # Takes the name of an RPC and its request, and yields the replies.
 _Call = Callable[[str, Any], Iterator[Any]]
@@ -33,13 +35,20 @@ _ERRORS = {kind.__name__: kind for kind in wire.STATUS_CODES}
 _CONNECTIONS_PER_SERVER = 6
 # A smaller read is not worth the handshake of another connection.
 _LARGE_READ_BYTES = 1 << 20
+_GOODBYE_SECONDS = 2.0
 
 
 class GrpcRepository:
     """Uses one server, so that its cache stays current, and fails over to the next."""
 
     def __init__(
-        self, addresses: Sequence[str], run: str, first: int = 0, *, tls: bool = False
+        self,
+        addresses: Sequence[str],
+        run: str,
+        first: int = 0,
+        *,
+        tls: bool = False,
+        accept_staging: bool = False,
     ) -> None:
         self._addresses, self._run, self._current = addresses, run, first % len(addresses)
         self._opened: list[Connection] = []
@@ -47,12 +56,18 @@ class GrpcRepository:
         self._large_reads, self._lock = Counter[int](), threading.Lock()
         # Whether the server cached the last upload, and so can compact the next delta into a base.
         self.can_compact = False
+        # If the server stages saves: what was in its store at the last reply.
+        self.durable: Durable | None = None
+        self._accept_staging = accept_staging
+        # The last save that this client has committed, and the last that it has seen flushed.
+        self._saved: SaveId | None = None
+        self._flushed: SaveId | None = None
         self._connect(Credentials.from_environment(tls=tls))
 
     def head(self, *, check_all: bool = False) -> Head:
         with self._calling() as call:
             request = pb.HeadRequest(run=self._run, check_all=check_all)
-            return wire.head_from_replies(call("Head", request))
+            return self._head_from(call("Head", request))
 
     def upload(self, part: str, blocks: Iterable[bytes]) -> None:
         self._upload(pb.UploadStart(run=self._run, part=part), blocks)
@@ -65,7 +80,14 @@ class GrpcRepository:
     def commit(self, change: Change) -> Catalog:
         with self._calling() as call:
             replies = call("Commit", wire.change_to_request(self._run, change))
-            return wire.head_from_replies(replies).catalog
+            catalog = self._head_from(replies).catalog
+        self._saved = change.id if isinstance(change, Save) else self._saved
+        return catalog
+
+    def flush(self, save: SaveId, *, last: bool = False) -> None:
+        with self._calling() as call:
+            replies = list(call("Flush", pb.FlushRequest(run=self._run, save=str(save), last=last)))
+        self.durable, self._flushed = wire.durable_from_replies(replies), save
 
     def read(self, part: str, ranges: Sequence[Range]) -> bytes:
         wanted = [pb.Range(offset=offset, size=size) for offset, size in ranges]
@@ -103,8 +125,16 @@ class GrpcRepository:
             yield from map(wire.found_from_reply, call("Search", pb.SearchRequest(run=self._run)))
 
     def close(self) -> None:
+        if (saved := self._saved) and saved == self._flushed:
+            # This only lets the server tidy up sooner, so it is not worth a long wait.
+            Task(lambda: self.flush(saved, last=True), "wdcp-close").ends_within(_GOODBYE_SECONDS)
         for connection in self._opened:
             connection.close()
+
+    def _head_from(self, stream: Iterable[pb.HeadReply]) -> Head:
+        replies = list(stream)
+        self.durable = wire.durable_from_replies(replies)
+        return wire.head_from_replies(replies)
 
     def _upload(self, start: pb.UploadStart, blocks: Iterable[bytes]) -> None:
         failures: list[Exception] = []
@@ -151,6 +181,8 @@ class GrpcRepository:
         server, credentials = self._current, self._credentials
         connection = self._connections[server][position]
         metadata = [(wire.PROTOCOL_KEY, wire.PROTOCOL)]
+        if self._accept_staging:
+            metadata.append((wire.STAGING_KEY, "1"))
         if token := credentials.token_for(self._addresses[server]):
             metadata.append((wire.TOKEN_KEY, f"Bearer {token}"))
         try:

@@ -14,13 +14,13 @@ from wdcp.format.names import SaveId
 from wdcp.format.records import unpack
 from wdcp.history.changes import Change, Claim, Finish, Forward, Pin, Rollback, Save, Trim
 from wdcp.repository.grpc.stubs import checkpoints_pb2 as pb
-from wdcp.repository.interface import Found, Head, RunSummary
+from wdcp.repository.interface import Durable, Found, Head, RunSummary
 from wdcp.repository.progress import slices
 
 NAMES_PER_MESSAGE = 4096
 KEEPALIVE_MS = 10_000
 ERROR_KEY, PROTOCOL_KEY, TOKEN_KEY = "wdcp-error", "wdcp-protocol", "authorization"
-HEARTBEAT_KEY = "wdcp-heartbeats"
+HEARTBEAT_KEY, STAGING_KEY = "wdcp-heartbeats", "wdcp-staging"
 # Increase this only for a change that an older peer would misunderstand.
 PROTOCOL = "1"
 
@@ -50,6 +50,16 @@ def head_from_replies(stream: Iterable[pb.HeadReply]) -> Head:
     replies = list(stream)
     damaged = {path: why for reply in replies for path, why in reply.damaged.items()}
     return Head(read_catalog(b"".join(reply.commit for reply in replies)), damaged)
+
+
+def durable_to_reply(durable: Durable) -> pb.HeadReply:
+    return pb.HeadReply(durable=durable._asdict())
+
+
+def durable_from_replies(replies: Iterable[pb.HeadReply]) -> Durable | None:
+    for found in (reply.durable for reply in replies if reply.HasField("durable")):
+        return Durable(found.id, found.step if found.HasField("step") else None, found.delay)
+    return None
 
 
 def found_to_reply(found: Found) -> pb.SearchReply:

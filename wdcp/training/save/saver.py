@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,7 @@ from wdcp.codec.encoder import Parent
 from wdcp.errors import StorageError, UnavailableError, UsageError, WdcpError
 from wdcp.format.tree import PARAMETERS, SETTINGS
 from wdcp.history.changes import going_back
+from wdcp.repository.interface import Durable
 from wdcp.repository.retry import Retrier
 from wdcp.repository.tasks import Task
 from wdcp.training.adapters import active_adapters
@@ -56,7 +58,9 @@ class AsyncSaver:
         self._retrier, self._stats, self._pool = retrier, stats, SnapshotPool(overlap=overlap)
         self._trust_frozen, self._allow_pickle = trust_frozen, allow_pickle
         self._warn_on_error = warn_on_error
-        self.durable_step: int | None = None
+        # The newest step that is committed. Without staging, that step is durable.
+        self.staged_step: int | None = None
+        self.writer: Writer | None = None
         self._script_start: Start | None = None
         # The loop's signals. After one, the saves that an outage holds up share one timeout.
         self.preemption: Preemption | None = None
@@ -72,10 +76,16 @@ class AsyncSaver:
         # Whether any rank may have presumed replicas. All ranks learn together that none has.
         self._compares_replicas = True
 
+    @property
+    def durable(self) -> Durable:
+        staged, durable = self.staged_step, self.writer.durable if self.writer else None
+        # The store is ahead only if a resume has passed over damaged checkpoints.
+        return durable if durable and (durable.step or 0) <= (staged or 0) else Durable(step=staged)
+
     def restart_from(self, parent: Parent, start: Start) -> None:
         """Make the next save follow the checkpoint that was just resumed from."""
         self._pool.set_parent(parent)
-        self.durable_step, self._script_start = parent.step, start
+        self.staged_step, self._script_start = parent.step, start
         self._compares_replicas = True
 
     def save(
@@ -100,8 +110,8 @@ class AsyncSaver:
                 return self._skip(step, error)
             self.wait_pending()
             started = self._stats.clock()
-            if self.durable_step is not None and step < self.durable_step:
-                raise UsageError(going_back(step, self.durable_step))
+            if self.staged_step is not None and step < self.staged_step:
+                raise UsageError(going_back(step, self.staged_step))
             members = writer.coordinator.members
             flat = Flattener(state, allow_pickle=self._allow_pickle, members=members)
             if (setup := Parameters(state).setup(self._script_start)) != Setup():
@@ -117,6 +127,7 @@ class AsyncSaver:
                 flat.tree += SETTINGS, flat.flatten(advisor.settings, ())
             is_base = writer.base_is_due(step, self._pool.parent)
             trust_frozen = self._trust_frozen and not is_base
+            writer.release_snapshot()
             snapshot, parent, deferred = self._pool.take(flat, trust_frozen=trust_frozen)
             try:
                 self._hold_optimizers_for(deferred)
@@ -161,7 +172,13 @@ class AsyncSaver:
 
     def flush(self) -> None:
         """Wait for the save in flight, and raise if the newest requested save is not durable."""
-        self.wait_pending()
+        try:
+            self.wait_pending()
+        except WdcpError:
+            with suppress(WdcpError):  # This save has failed, but earlier ones may be staged.
+                self._flush_staged()
+            raise
+        self._flush_staged()
         error, self._unraised = self._unraised, None
         if error:
             raise error
@@ -175,7 +192,13 @@ class AsyncSaver:
     def close(self) -> None:
         for remove_hook in self._remove_hooks:
             remove_hook()
+        if self.writer:
+            self.writer.release_snapshot()
         self._pool, self._deferred = SnapshotPool(), None
+
+    def _flush_staged(self) -> None:
+        if self.writer:
+            self.writer.flush()
 
     def _wait_or_skip(self, exchange: Exchange) -> bool:
         """Wait for the save in flight. Return True as soon as any rank meets an outage."""
@@ -213,15 +236,15 @@ class AsyncSaver:
         specs: list[OptimizerSpec],
         copied: float,
     ) -> None:
-        """Make one save durable. This is all that runs on the background thread."""
+        """Commit one save. This is all that runs on the background thread."""
         with job.exchange:
             if job.deferred:
                 job.deferred.run()
             committed, part, stored_bytes = writer.write(job, parent)
         self._pool.set_parent(committed, changed=part.changed())
-        seconds, gap = self._stats.clock() - copied, job.step - (self.durable_step or 0)
+        seconds, gap = self._stats.clock() - copied, job.step - (self.staged_step or 0)
         self._stats.record_stored(part, stored_bytes, seconds, gap, why_not_predicted(part, specs))
-        self.durable_step = job.step
+        self.staged_step = job.step
 
     def _start(self, step: int, store: Callable[[], object]) -> Future[int]:
         pending, recorded = None, threading.Event()

@@ -27,14 +27,17 @@ from wdcp.history.retention import is_milestone
 from wdcp.reader.parts import DamagedPartError, read_part
 from wdcp.reader.scrubbing import Scrubber
 from wdcp.repository.client import Run
+from wdcp.repository.interface import Durable
+from wdcp.staging.shipment import save_of
 from wdcp.training.distributed.coordinator import Coordinator, Exchange
 from wdcp.training.distributed.sharding import check_replicas
 from wdcp.training.save.snapshots import DeferredCopy
 
 # What each rank sends to the leader: a save that names only its own part, and its replica digests.
 _Proposal = tuple[Save, dict[str, bytes]]
-# What the leader answers: the rank's next parent, the run's settings, and the bytes stored.
-_Answer = tuple[Parent, Settings, int]
+# What the leader answers: the rank's next parent, the run's settings, the bytes stored, and,
+# if saves are staged, what has reached the store.
+_Answer = tuple[Parent, Settings, int, Durable | None]
 
 logger = logging.getLogger("wdcp")
 
@@ -84,6 +87,17 @@ class Writer:
         self._epoch, self._resumed, self._has_claimed = catalog.epoch, resumed, False
         self._settings = with_overrides(catalog.settings, self._overrides)
         self._diverged = bool(resumed and resumed.non_finite)
+        # The newest save, while it may only be staged. Its job is kept in case staging loses it.
+        self._staged = save_of(resumed) if resumed and self._run.durable else None
+        self._staged_job: tuple[SaveJob, float] | None = None
+        self._leaders_durable = Durable()
+
+    @property
+    def durable(self) -> Durable | None:
+        """The newest checkpoint in the store, or None if that is known to be the newest save."""
+        if not self._staged:
+            return None
+        return max(self._leaders_durable, self._run.durable or Durable(), key=lambda one: one.id)
 
     def base_is_due(self, step: int, parent: Parent) -> bool:
         return (
@@ -93,7 +107,7 @@ class Writer:
         )
 
     def write(self, job: SaveJob, parent: Parent) -> tuple[Parent, PartEncoder, int]:
-        """Make a save durable. Return the next parent, the part, and the bytes stored for it."""
+        """Commit a save. Return the next parent, the part, and the bytes stored for it."""
         if self.coordinator.is_leader and not self._has_claimed:
             self._claim(self.coordinator.session)
         if job.exchange.number == 1:
@@ -101,6 +115,31 @@ class Writer:
             job.exchange.gather(True, bool)
             job.exchange.broadcast(True, bool)
         job, tolerance = self._apply_tolerance(job, parent)
+        return self._store(job, parent, tolerance)
+
+    def flush(self) -> None:
+        """Wait until the newest save is durable. If staging has lost it, store it again."""
+        try:
+            if self._staged:
+                self._run.flush(self._staged)
+        except BaseRequiredError as error:
+            if not self._staged_job:
+                raise StorageError(f"The newest step is not durable. {error}") from error
+            (job, tolerance), exchange = self._staged_job, self.coordinator.exchange("save")
+            self._store(
+                replace(job, is_base=True, deferred=None, exchange=exchange), Parent(), tolerance
+            )
+            self.release_snapshot()
+            self.flush()
+        self._staged = None
+
+    def release_snapshot(self) -> None:
+        """Let go of the last save's buffers, which are about to be overwritten or freed."""
+        self._staged_job = None
+
+    def _store(
+        self, job: SaveJob, parent: Parent, tolerance: float
+    ) -> tuple[Parent, PartEncoder, int]:
         try:
             return self._upload_and_commit(job, parent, tolerance, serial=2 * job.exchange.number)
         except BaseRequiredError as error:
@@ -174,7 +213,9 @@ class Writer:
             save = replace(save, non_finite=_non_finite_names(part), finished=job.finished)
             proposals = exchange.gather((save, job.replica_digests), _Proposal)
             answers = self._commit(proposals) if self.coordinator.is_leader else []
-            committed, self._settings, stored_bytes = exchange.scatter(answers, _Answer)
+            committed, self._settings, stored_bytes, durable = exchange.scatter(answers, _Answer)
+        self._staged, self._staged_job = (save_id, (job, tolerance)) if durable else (None, None)
+        self._leaders_durable = durable or Durable()
         self._scrubber.note_written(part.size)
         compacted = job.is_base and part.parent_name
         chunks = _without_locations(part) if compacted else part.chunks
@@ -225,9 +266,10 @@ class Writer:
                 sizes = [catalog.parts[part].size for part in checkpoint.parts]
                 sizes[0] += checkpoint.commit_bytes
                 parents = parents_at(catalog, checkpoint, range(len(saves)))
-                return list(zip(parents, itertools.repeat(catalog.settings), sizes))
+                pairs, durable = zip(parents, sizes, strict=True), self._run.durable
+                return [(parent, catalog.settings, size, durable) for parent, size in pairs]
         # Another writer has dropped the checkpoint already, and the next commit will say so.
-        return [(Parent(), self._settings, 0)] * len(saves)
+        return [(Parent(), self._settings, 0, None)] * len(saves)
 
     def _warn_on_divergence(self, catalog: Catalog, checkpoint: Checkpoint, save: Save) -> None:
         """Warn at the first of a series of non-finite saves."""

@@ -14,7 +14,7 @@ class HeadRequest(_message.Message):
     def __init__(self, run: _Optional[str] = ..., check_all: bool = ...) -> None: ...
 
 class HeadReply(_message.Message):
-    __slots__ = ("commit", "damaged")
+    __slots__ = ("commit", "damaged", "durable")
     class DamagedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -24,9 +24,31 @@ class HeadReply(_message.Message):
         def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     COMMIT_FIELD_NUMBER: _ClassVar[int]
     DAMAGED_FIELD_NUMBER: _ClassVar[int]
+    DURABLE_FIELD_NUMBER: _ClassVar[int]
     commit: bytes
     damaged: _containers.ScalarMap[str, str]
-    def __init__(self, commit: _Optional[bytes] = ..., damaged: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    durable: Durable
+    def __init__(self, commit: _Optional[bytes] = ..., damaged: _Optional[_Mapping[str, str]] = ..., durable: _Optional[_Union[Durable, _Mapping]] = ...) -> None: ...
+
+class Durable(_message.Message):
+    __slots__ = ("id", "step", "delay")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    DELAY_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    step: int
+    delay: float
+    def __init__(self, id: _Optional[int] = ..., step: _Optional[int] = ..., delay: _Optional[float] = ...) -> None: ...
+
+class FlushRequest(_message.Message):
+    __slots__ = ("run", "save", "last")
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    SAVE_FIELD_NUMBER: _ClassVar[int]
+    LAST_FIELD_NUMBER: _ClassVar[int]
+    run: str
+    save: str
+    last: bool
+    def __init__(self, run: _Optional[str] = ..., save: _Optional[str] = ..., last: bool = ...) -> None: ...
 
 class UploadRequest(_message.Message):
     __slots__ = ("start", "data", "end")

@@ -29,6 +29,11 @@ class CheckpointsStub(object):
                 request_serializer=wdcp_dot_repository_dot_grpc_dot_stubs_dot_checkpoints__pb2.CommitRequest.SerializeToString,
                 response_deserializer=wdcp_dot_repository_dot_grpc_dot_stubs_dot_checkpoints__pb2.HeadReply.FromString,
                 )
+        self.Flush = channel.unary_stream(
+                '/wdcp.v1.Checkpoints/Flush',
+                request_serializer=wdcp_dot_repository_dot_grpc_dot_stubs_dot_checkpoints__pb2.FlushRequest.SerializeToString,
+                response_deserializer=wdcp_dot_repository_dot_grpc_dot_stubs_dot_checkpoints__pb2.HeadReply.FromString,
+                )
         self.Read = channel.unary_stream(
                 '/wdcp.v1.Checkpoints/Read',
                 request_serializer=wdcp_dot_repository_dot_grpc_dot_stubs_dot_checkpoints__pb2.ReadRequest.SerializeToString,
@@ -80,6 +85,13 @@ class CheckpointsServicer(object):
 
     def Commit(self, request, context):
         """Makes a change durable, and returns the run as it then stands.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Flush(self, request, context):
+        """Waits until a staged save is durable, or refuses with `BaseRequiredError` if it was lost.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -145,6 +157,11 @@ def add_CheckpointsServicer_to_server(servicer, server):
             'Commit': grpc.unary_stream_rpc_method_handler(
                     servicer.Commit,
                     request_deserializer=wdcp_dot_repository_dot_grpc_dot_stubs_dot_checkpoints__pb2.CommitRequest.FromString,
+                    response_serializer=wdcp_dot_repository_dot_grpc_dot_stubs_dot_checkpoints__pb2.HeadReply.SerializeToString,
+            ),
+            'Flush': grpc.unary_stream_rpc_method_handler(
+                    servicer.Flush,
+                    request_deserializer=wdcp_dot_repository_dot_grpc_dot_stubs_dot_checkpoints__pb2.FlushRequest.FromString,
                     response_serializer=wdcp_dot_repository_dot_grpc_dot_stubs_dot_checkpoints__pb2.HeadReply.SerializeToString,
             ),
             'Read': grpc.unary_stream_rpc_method_handler(
@@ -234,6 +251,23 @@ class Checkpoints(object):
             metadata=None):
         return grpc.experimental.unary_stream(request, target, '/wdcp.v1.Checkpoints/Commit',
             wdcp_dot_repository_dot_grpc_dot_stubs_dot_checkpoints__pb2.CommitRequest.SerializeToString,
+            wdcp_dot_repository_dot_grpc_dot_stubs_dot_checkpoints__pb2.HeadReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Flush(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(request, target, '/wdcp.v1.Checkpoints/Flush',
+            wdcp_dot_repository_dot_grpc_dot_stubs_dot_checkpoints__pb2.FlushRequest.SerializeToString,
             wdcp_dot_repository_dot_grpc_dot_stubs_dot_checkpoints__pb2.HeadReply.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

@@ -1,0 +1,154 @@
+"""Saves go to the staging folder, and the store trails."""
+
+import numpy as np
+import pytest
+
+import wdcp
+from tests.helpers import (
+    assert_same,
+    catalog,
+    files,
+    no_warnings,
+    replays,
+    saved_form,
+    steps,
+    tiny,
+    verified,
+)
+from tests.repository.runs import Trainer, assert_restores, resumed, train
+from tests.staging.links import stage, until
+from wdcp.staging import forwarder
+
+
+@no_warnings()
+def test_a_clean_run_ends_as_it_would_without_staging(anywhere, fast):
+    with Trainer(anywhere.url, staging=fast, window=4, max_replay=3, keep_every=5) as trainer:
+        stage(trainer, *range(1, 15))
+        assert trainer.staged_step == 14
+
+    assert trainer.durable_step == 14
+    assert {5, 10, 11, 12, 13, 14} <= {*steps(anywhere.url)}
+    assert_restores(anywhere.url, *steps(anywhere.url))
+    assert not verified(anywhere.url).damaged
+    assert not list(fast.iterdir())
+    train(anywhere.url, [15])
+    assert resumed(anywhere.url, staging=fast) == (15, 0)
+
+
+def test_saves_go_on_while_the_store_is_down(folder, fast, link):
+    with Trainer(folder, staging=fast) as trainer:
+        trainer.store(1)
+        link.down = True
+        stage(trainer, *range(2, 8))
+        stats = trainer.stats
+
+        assert (trainer.durable_step, trainer.staged_step) == (1, 7)
+        assert (stats.lag_steps, stats.staged_lag_steps) == (6, 0)
+        assert steps(folder) == [1]
+        (staged_run,) = fast.iterdir()
+        assert_restores(staged_run, 7)
+        link.down = False
+    assert steps(folder) == [*range(1, 8)]
+
+
+def test_the_store_catches_up_without_a_wait_and_with_few_commits(folder, fast, link, monkeypatch):
+    monkeypatch.setattr(forwarder, "INTERVAL_SECONDS", 0.2)
+    with Trainer(folder, staging=fast) as trainer:
+        trainer.store(1)
+        link.down = True
+        stage(trainer, *range(2, 12))
+        until(lambda: link.refused)
+        link.down = False
+        until(lambda: trainer.durable_step == 11)
+
+        assert trainer.stats.lag_seconds > trainer.stats.staged_lag_seconds
+        assert link.count(".commit") <= 3
+        assert_restores(folder, *range(1, 12))
+
+
+def test_a_store_that_is_behind_skips_steps_but_no_milestone_or_best(folder, fast, link):
+    options = {"window": 3, "max_replay": 4, "keep_every": 25, "keep_best": ("loss", "min", 1)}
+    with Trainer(folder, staging=fast, **options) as trainer:
+        trainer.store(1)
+        link.down = True
+        for step in range(2, 70):
+            stage(trainer, step, loss=abs(step - 33))
+        # The window's chains, two milestones, the best with its chain, and the frozen tensor.
+        assert sum(path.endswith(".part") for path in files(fast)) <= 16
+        link.down = False
+
+    assert {25, 33, 50, 69} <= {*steps(folder)}
+    assert [one.step for one in catalog(folder).timeline if one.pinned] == [25, 50]
+    assert link.count(".part") <= 16
+    assert_restores(folder, *steps(folder))
+    assert not verified(folder).damaged
+
+
+def test_milestones_leave_the_folder_once_they_are_stored(folder, fast):
+    with Trainer(folder, staging=fast, window=1, keep_every=2) as trainer:
+        trainer.store(*range(1, 20))
+        assert sum(path.endswith(".part") for path in files(fast)) <= 4
+
+    assert {*range(2, 20, 2)} <= {*steps(folder)}
+
+
+def test_a_wait_on_a_slow_link_sends_a_base_in_place_of_larger_deltas(folder, fast, link):
+    rng = np.random.default_rng(0)
+    state = {"frozen": rng.random(50_000), "weights": rng.integers(1 << 30, size=5000)}
+
+    def save(*numbers):
+        for step in numbers:
+            state["weights"] += rng.integers(1 << 22, size=5000)
+            checkpoints.save(step).result()
+
+    with wdcp.Checkpointer(folder, state, staging=fast, max_replay=12) as checkpoints:
+        save(*range(14))
+        checkpoints.wait()
+        link.seconds_per_part = 1.0
+        save(14)
+        checkpoints.wait()  # This shows how slow the link is.
+        link.seconds_per_part, before = 0.0, link.count(".part")
+        save(*range(15, 24))
+        checkpoints.wait()
+
+        held = catalog(folder)
+        assert (link.count(".part") - before, replays(folder)[23]) == (1, 0)
+        assert held.parts[held.timeline[-1].parts[0]].size < state["weights"].nbytes
+        assert_same(wdcp.load(folder), state)
+        save(*range(24, 30))
+    assert_same(wdcp.load(folder), state)
+    assert not verified(folder).damaged
+
+
+def test_a_wait_during_an_outage_fails_and_a_later_one_works(folder, fast, link):
+    with Trainer(folder, staging=fast, timeout=1) as trainer:
+        trainer.store(1)
+        link.down = True
+        stage(trainer, 2)
+        with pytest.raises(wdcp.UnavailableError):
+            trainer.wait()
+        assert link.refused
+        link.down = False
+        trainer.wait()
+        assert trainer.durable_step == 2
+
+
+@no_warnings()
+def test_training_with_a_tolerance_is_staged_and_ends_finished(folder, fast):
+    run = tiny()
+    with wdcp.Checkpointer(folder, run.state, staging=fast, tolerance=0.25) as checkpoints:
+        for _ in checkpoints.steps(8, every=2):
+            run.step()
+
+    held = catalog(folder)
+    assert [one.exact for one in held.timeline] == [True, False, False, True]
+    assert held.finished
+    assert_same(wdcp.load(folder), saved_form(run.state))
+
+
+@pytest.mark.parametrize("staging", ["", " ", "s3://bucket/fast", 7, True, "{run}", "{run}/fast"])
+def test_what_cannot_be_a_staging_folder_is_refused(folder, staging):
+    given = staging.format(run=folder) if isinstance(staging, str) else staging
+
+    with pytest.raises(wdcp.UsageError, match="staging must be a folder"):
+        wdcp.Checkpointer(folder, {}, staging=given)

@@ -1,0 +1,170 @@
+"""Decides which staged checkpoints to forward to the store next, and in what form."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from msgspec import structs
+
+from wdcp.format.catalog import Catalog, Checkpoint, Position
+from wdcp.format.names import SaveId, parse_part
+from wdcp.history import changes, garbage, plan
+from wdcp.history.changes import Forward
+from wdcp.history.retention import retain
+
+# Older bases are kept at the store only, so that the folder stays small.
+STAGED_SETTINGS = {"keep_older": 0}
+
+
+@dataclass
+class Shipment:
+    checkpoints: list[Checkpoint] = field(default_factory=list)
+    # The parts to upload, each after those that it needs, with an estimate of its size.
+    parts: dict[str, int] = field(default_factory=dict)
+    # The parts that are to be compacted: decoded, and uploaded as a base under the same name.
+    compacted: set[str] = field(default_factory=set)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(self.parts.values())
+
+
+def save_of(checkpoint: Checkpoint) -> SaveId:
+    parsed = parse_part(checkpoint.parts[0])
+    assert parsed
+    return parsed[0]
+
+
+def is_reached(position: Position, save: SaveId) -> bool:
+    """Return whether this position is that of a save, or of a later one by its writer."""
+    last = position.last_writer
+    return last is not None and last.writer == save.writer and last.serial >= save.serial
+
+
+def holds(stored: Catalog, save: SaveId) -> bool:
+    return is_reached(stored.position, save) or save in map(save_of, stored.timeline[::-1])
+
+
+def pending(staged: Catalog, stored: Catalog) -> list[Checkpoint]:
+    """Return the staged checkpoints that are newer than anything in the store."""
+    return [checkpoint for checkpoint in staged.timeline if checkpoint.id > stored.epoch]
+
+
+def next_shipment(
+    staged: Catalog, stored: Catalog, spare_bytes: float, *, urgent: bool, local: Collection[str]
+) -> Shipment:
+    """Choose what to forward. `spare_bytes` is how much may go on checkpoints that could wait.
+
+    If `urgent`, the shipment ends with the newest checkpoint. `local` are the parts that may be
+    decoded for compaction.
+    """
+    waiting = pending(staged, stored)
+    needed = _never_skipped(staged, waiting)
+    least = _shipment(staged, stored, needed)
+    if urgent and waiting and {*plan.needed_parts(staged, waiting[-1:])} <= {*local}:
+        least = min(least, _shipment(staged, stored, needed, compact_last=True), key=_size)
+    elif not urgent and (bases := [one for one in waiting if not plan.replay(staged, one)]):
+        least = _shipment(staged, stored, [*(c for c in needed if c.id < bases[-1].id), bases[-1]])
+
+    choices = [_shipment(staged, stored, needed)]
+    # Once the window has moved past the store, older steps would expire there almost at once.
+    if urgent or len(waiting) < staged.settings.window:
+        choices.insert(0, _shipment(staged, stored, waiting))
+    return next((one for one in choices if one.nbytes - least.nbytes <= spare_bytes), least)
+
+
+def as_change(
+    shipment: Shipment, staged: Catalog, stored: Catalog, settings: dict[str, Any]
+) -> Forward:
+    last = shipment.checkpoints[-1]
+    return Forward(
+        stored.position,
+        Position(last.id, save_of(last)),
+        tuple(shipment.checkpoints),
+        tuple(shipment.parts),
+        # The chains were made to this bound, perhaps by an earlier writer.
+        settings | {"max_replay": staged.settings.max_replay},
+        finished=staged.finished and last == staged.timeline[-1],
+    )
+
+
+def combined(staged: Catalog, stored: Catalog) -> Catalog:
+    """Return the store's catalog as it would be with all the staged checkpoints."""
+    catalog = stored
+    if waiting := pending(staged, stored):
+        steps = {checkpoint.step for checkpoint in waiting}
+        earlier = [one for one in stored.checkpoints if one.abandoned or one.step not in steps]
+        missing = _missing(staged, set(stored.parts), [p for one in waiting for p in one.parts])
+        catalog = structs.replace(
+            stored,
+            settings=structs.replace(staged.settings, keep_older=stored.settings.keep_older),
+            checkpoints=(*earlier, *waiting),
+            parts=stored.parts | {part: staged.parts[part] for part in missing},
+            finished=staged.finished,
+        )
+    return structs.replace(catalog, epoch=staged.epoch, last_writer=staged.last_writer)
+
+
+def seed(stored: Catalog) -> Catalog:
+    """Return the catalog that a staged run starts from. It lists the store's newest checkpoint."""
+    newest = tuple(structs.replace(one, pinned=False) for one in stored.timeline[-1:])
+    settings = changes.with_overrides(stored.settings, STAGED_SETTINGS)
+    return retain(structs.replace(stored, checkpoints=newest, settings=settings))
+
+
+def _size(shipment: Shipment) -> int:
+    return shipment.nbytes
+
+
+def _never_skipped(staged: Catalog, waiting: Sequence[Checkpoint]) -> list[Checkpoint]:
+    """Select the newest, and what a run keeps beyond its window: milestones, the best and so on."""
+    settings = structs.replace(staged.settings, window=1)
+    kept = {one.id for one in retain(structs.replace(staged, settings=settings)).timeline}
+    return [one for one in waiting if one.id in kept]
+
+
+def _shipment(
+    staged: Catalog, stored: Catalog, targets: Sequence[Checkpoint], *, compact_last: bool = False
+) -> Shipment:
+    """List the parts that the store needs for these checkpoints, and all that they bring along."""
+    shipment, chained = Shipment(), plan.chained_parts(staged, staged.checkpoints)
+    stored_chains = plan.chained_parts(stored, stored.checkpoints)
+
+    def can_go_as_it_is(part: str) -> bool:
+        entry = staged.parts[part]
+        # A compacted part keeps its values, but not the places of its chunks.
+        moved = (
+            source in shipment.compacted
+            or stored.parts.get(source, staged.parts[source]).digest != staged.parts[source].digest
+            for source in entry.sources
+        )
+        has_parent = entry.parent not in stored.parts or entry.parent in stored_chains
+        # If the store has dropped a part, it may be deleting it at this moment.
+        is_dropped = garbage.part_is_garbage(part, stored)
+        return part in chained and has_parent and not is_dropped and not any(moved)
+
+    for target in targets:
+        held = {*stored.parts, *shipment.parts}
+        missing = _missing(staged, held, target.parts)
+        if all(map(can_go_as_it_is, missing)) and not (compact_last and target is targets[-1]):
+            shipment.parts |= {part: staged.parts[part].size for part in missing}
+            continue
+        for part in target.parts:
+            base = plan.chain(staged, part)[0]
+            inlined = [base, *(one for one in staged.parts[base].sources if one not in held)]
+            shipment.parts[part] = sum(staged.parts[one].size for one in inlined)
+            shipment.compacted.add(part)
+    shipment.checkpoints = [
+        one for one in pending(staged, stored) if shipment.parts.keys() >= {*one.parts}
+    ]
+    return shipment
+
+
+def _missing(staged: Catalog, held: Collection[str], parts: Sequence[str]) -> list[str]:
+    """List these parts and those that they need, but for any that are held, oldest first."""
+    found, queue = set(), list(parts)
+    while queue:
+        if (part := queue.pop()) not in held and part not in found:
+            found.add(part)
+            queue += filter(None, (staged.parts[part].parent, *staged.parts[part].sources))
+    return [part for part in staged.parts if part in found]

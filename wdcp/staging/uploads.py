@@ -1,0 +1,120 @@
+"""Uploads staged parts to the store. Each rank uploads its own, when the leader asks for them."""
+
+import secrets
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+
+from wdcp.codec.workers import Workers
+from wdcp.errors import DamagedError, UsageError, WdcpError
+from wdcp.format.names import parse_part
+from wdcp.format.part import read_index
+from wdcp.reader.decoded_state import DecodedState
+from wdcp.reader.parts import OpenPart
+from wdcp.repository.client import Run
+from wdcp.repository.interface import Range
+from wdcp.repository.tasks import Flag, Task
+from wdcp.staging.folder import Folder, FolderError, Status
+
+POLL_SECONDS = 0.05
+_AT_ONCE = 4
+# The leader uploads the parts of a rank that has shown no sign of life for this long.
+_SILENT_SECONDS = 3.0
+
+
+def rank_of(part: str) -> int:
+    return (parse_part(part) or (None, -1))[1]
+
+
+def sent_note(part: str) -> str:
+    return f"sent-{part}"
+
+
+class Uploader:
+    """Runs a few uploads at a time. Call `advance` often, to start more and to hear of failures."""
+
+    def __init__(self, folder: Folder, store: Run, workers: Workers) -> None:
+        self._folder, self._store, self._workers = folder, store, workers
+        self._running: dict[str, Task[None]] = {}
+        self.sent: set[str] = set()
+
+    def advance(self, parts: Iterable[str], status: Status) -> None:
+        """Upload more of these wanted parts, and wait a moment for that."""
+        for part in parts:
+            # Compaction holds a rank's whole state in memory, so it runs alone.
+            room = 1 if status.wanted[part] else _AT_ONCE
+            if part not in self.sent and part not in self._running and len(self._running) < room:
+                sources = status.sources if status.wanted[part] else None
+                self._running[part] = Task(partial(self.upload, part, sources), "wdcp-forward")
+        if not self._running:
+            time.sleep(POLL_SECONDS)
+        for at, (part, task) in enumerate(list(self._running.items())):
+            if task.ends_within(0 if at else POLL_SECONDS):
+                del self._running[part]
+                task.result()
+                self.sent.add(part)
+
+    def upload(self, part: str, sources: dict[str, int] | None = None) -> None:
+        """Upload a part as it is or, given the `sources` that it may reuse, as a base."""
+        state = None if sources is None else self._decoded(part)
+
+        def blocks() -> Iterator[bytes]:
+            if state is None or sources is None:
+                return self._folder.checked_blocks(part)
+            return iter(state.as_base(sources, self._workers))
+
+        # If the part exists, an earlier attempt or an earlier life has uploaded it.
+        with suppress(UsageError):
+            self._store.upload_again(part, blocks)
+
+    def _decoded(self, part: str) -> DecodedState:
+        chain = [self._folder.summary(part)]
+        while parent := chain[0][0].parent:
+            chain.insert(0, self._folder.summary(parent))
+        state = DecodedState()
+        try:
+            for summary, digest in chain:
+                index = read_index(summary, partial(self._read_range, summary.name))
+                state.apply(OpenPart(summary, index), digest, self._read, self._workers)
+        except DamagedError as error:
+            raise FolderError(str(error)) from error
+        return state
+
+    def _read(self, part: str, ranges: Sequence[Range]) -> bytes:
+        return (self._folder if self._folder.has(part) else self._store).read(part, ranges)
+
+    def _read_range(self, part: str, offset: int, size: int) -> bytes:
+        return self._folder.read(part, [(offset, size)])
+
+
+def upload_for_leader(folder: Folder, uploader: Uploader, rank: int, stop: Flag) -> None:
+    """Upload this rank's parts as they are wanted. After a failure, the leader takes over."""
+    with suppress(WdcpError):
+        while not stop.is_set:
+            status = folder.status()
+            own = [part for part in status.wanted if rank_of(part) == rank] if status else []
+            uploader.sent &= {*own}
+            if not status or uploader.sent >= {*own}:
+                stop.wait(2 * POLL_SECONDS)
+                continue
+            folder.note(f"alive-{rank}", secrets.token_bytes(8))
+            before = set(uploader.sent)
+            uploader.advance(own, status)
+            for part in uploader.sent - before:
+                folder.note(sent_note(part))
+
+
+class Watch:
+    """Tells the leader which ranks are uploading their own parts."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder, self._started = folder, time.monotonic()
+        self._seen: dict[int, tuple[bytes | None, float]] = {}
+
+    def is_alive(self, rank: int) -> bool:
+        sign, now = self._folder.read_note(f"alive-{rank}"), time.monotonic()
+        last, since = self._seen.setdefault(rank, (sign, self._started))
+        if sign != last:
+            self._seen[rank] = sign, (since := now)
+        return now - since < _SILENT_SECONDS
