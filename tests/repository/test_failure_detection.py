@@ -40,7 +40,7 @@ def serving(root):
     metrics = Metrics()
     interceptor = Interceptor(None, metrics, calls=16, uploads=4, idle=TIMEOUT)
     server = grpc.server(ThreadPoolExecutor(16), interceptors=[interceptor])
-    service = Service(open_store(str(root)), CachePool(1 << 28), metrics.runs, 0, 0, 0, 0)
+    service = Service(open_store(str(root)), CachePool(1 << 28), metrics.runs, 0, 0, 0, 0, None)
     add_CheckpointsServicer_to_server(service, server)
     port = server.add_insecure_port("127.0.0.1:0")
     server.start()

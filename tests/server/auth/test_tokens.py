@@ -30,7 +30,7 @@ from wdcp_server import token_command
 from wdcp_server.auth.tokens import Tokens
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Checkpoints"]
-WRITING = {"Upload", "Commit", "Sweep"}
+WRITING = {"Upload", "Commit", "Flush", "Sweep"}
 RUN = "team/gpt"
 SECRET = "wdcp_" + "s3cret-" * 6 + "x"
 Code = grpc.StatusCode
