@@ -247,8 +247,8 @@ def test_without_an_azure_account_the_error_says_how_to_name_one(azure, monkeypa
         wdcp.load(f"{azure.url}/run", storage_options={"anon": True})
 
 
-def test_each_small_operation_is_one_request(cloud, url, monkeypatch):
-    store, requests = open_store(url), intercept(monkeypatch, cloud)
+def test_each_small_operation_is_one_request_and_leaves_the_generator(cloud, url, monkeypatch):
+    store, requests, before = open_store(url), intercept(monkeypatch, cloud), random.getstate()
     store.stream("parts/a", [b"one", b"two"])
     store.create("parts/b c+d", b"three", durable=False)
     assert store.names("parts") == ["a", "b c+d"]
@@ -257,6 +257,7 @@ def test_each_small_operation_is_one_request(cloud, url, monkeypatch):
     store.delete_many(["parts/a", "parts/b c+d", "parts/missing"])
     assert store.names("parts") == []
     assert len(requests) == 7
+    assert random.getstate() == before
 
 
 def test_if_a_batch_is_refused_files_are_deleted_one_by_one(cloud, url, monkeypatch):

@@ -26,7 +26,9 @@ def filesystem_class() -> Any:
     """Return an adlfs file system that tries each request once, because wdcp does the retrying."""
     from adlfs import AzureBlobFileSystem
 
+    # These draw a number for each access token, and a MIME boundary for each batch of deletions.
     use_private_random("azure.core.pipeline.policies._authentication_async")
+    use_private_random("email.generator")
 
     class FileSystem(AzureBlobFileSystem):  # type: ignore[misc]
         def do_connect(self) -> None:
