@@ -206,10 +206,10 @@ def test_a_weight_and_its_moments_are_decoded_once_for_each_step(folder, monkeyp
     with wdcp.Checkpointer(folder, training.state) as checkpoints:
         for _ in checkpoints.steps(2):
             training.step()
-    decoded, replayed = [], decoder.replayed
+    decoded, replay = [], decoder.replay
     monkeypatch.setattr(diff, "BLOCK_BYTES", 100_000)
     monkeypatch.setattr(
-        decoder, "replayed", lambda read, batch: decoded.extend(batch) or replayed(read, batch)
+        decoder, "replay", lambda chain, *rest: decoded.append(chain) or replay(chain, *rest)
     )
 
     run("diff", folder, 1, 2)

@@ -73,7 +73,7 @@ def overtaken_at_each_call(folder, read, *, can_lease):
                     outcomes.append("expired")
             if not hook.fired:
                 break
-    assert len(outcomes) > 8
+    assert len(outcomes) > 4
     return set(outcomes)
 
 
@@ -91,11 +91,25 @@ def verify(folder):
     return "damaged" if verified(folder).damaged else "right"
 
 
+@pytest.fixture
+def nothing_is_small(monkeypatch):
+    """Read even these tiny runs under a lease and in ranges, as large ones are."""
+    monkeypatch.setattr("wdcp.reader.parts._SMALL_BYTES", 0)
+
+
+@pytest.mark.parametrize("read", [load, resume])
+def test_a_small_read_that_is_overtaken_without_a_lease_starts_again(folder, read, caplog):
+    assert overtaken_at_each_call(folder, read, can_lease=True) == {"right"}
+    assert "damaged" not in caplog.text
+
+
+@pytest.mark.usefixtures("nothing_is_small")
 @pytest.mark.parametrize("read", [load, resume, verify])
 def test_a_reader_with_a_lease_can_be_overtaken_at_any_call(folder, read):
     assert overtaken_at_each_call(folder, read, can_lease=True) == {"right"}
 
 
+@pytest.mark.usefixtures("nothing_is_small")
 @pytest.mark.parametrize(
     ("read", "outcomes"), [(load, {"right", "expired"}), (resume, {"right"}), (verify, {"right"})]
 )

@@ -203,7 +203,9 @@ def _groups(old: Mapping[Pieces, Arrays], new: Mapping[Pieces, Arrays]) -> list[
     """Group the bundles that may be one optimizer step later."""
     groups: dict[Hashable, _Group] = {}
     for pieces, arrays in old.items():
-        before, after = arrays.hints, new[pieces].hints
+        after = new[pieces].hints
+        # A checkpoint stores no hints, so after a resume the present ones stand in for the old.
+        before = arrays.hints or (after and after._replace(step=None))
         if not (before and after and after.may_follow(before)) or new[pieces].grids:
             continue
         if pieces[0].dtype in formula.SIZES and pieces[0].elements and not new[pieces].unchanged:

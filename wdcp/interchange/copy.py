@@ -4,15 +4,17 @@ from functools import partial
 
 from msgspec import structs
 
-from wdcp.codec import chunks
 from wdcp.codec.snapshot import Arrays, Snapshot
 from wdcp.codec.workers import Workers
 from wdcp.errors import WdcpError
 from wdcp.format.catalog import Catalog
+from wdcp.format.dtypes import Words
+from wdcp.format.part import Piece
 from wdcp.history import plan
 from wdcp.reader import decoder
 from wdcp.reader.checkpoint import Progress, opened
 from wdcp.reader.parts import PartReader
+from wdcp.reader.read_ahead import Fetch, read_ahead
 from wdcp.repository.client import Run
 from wdcp.repository.interface import Selection
 from wdcp.training.distributed.coordinator import Coordinator
@@ -39,27 +41,19 @@ def _decoded(
 ) -> Snapshot:
     stored = reader.open(part)
     try:
-        bundles = {
-            pieces: Arrays([decoder.allocate(piece, piece.elements) for piece in pieces])
-            for pieces in stored.bundles
-        }
+        words = {piece: decoder.allocate(piece, piece.elements) for piece in stored.bundle_of}
     except MemoryError:
         raise WdcpError(
             f"A copy holds one rank's state, and {stored.summary.state_bytes:,} bytes do not fit "
             "in memory. Use a larger machine."
         ) from None
-    snapshot = Snapshot(stored.index.tree, bundles)
-    for done in workers.map(
-        partial(_fill, reader, snapshot), decoder.chunk_chains(reader, part, bundles)
-    ):
+    batches = decoder.chunk_chains(reader, part, stored.bundles)
+    fetches = (Fetch(reader, part, batch) for batch in batches)
+    for done in workers.map(partial(_fill, words), read_ahead(fetches)):
         progress(done, total)
-    return snapshot
+    bundles = {pieces: Arrays([words[piece] for piece in pieces]) for pieces in stored.bundles}
+    return Snapshot(stored.index.tree, bundles)
 
 
-def _fill(reader: PartReader, snapshot: Snapshot, batch: list[decoder.ChunkChain]) -> int:
-    for chain, state in zip(batch, decoder.replayed(reader.read, batch), strict=True):
-        whole = snapshot.bundles[chain.pieces].words
-        places = chunks.cut(chain.pieces, whole, chain.start, chain.stop)
-        for place, words in zip(places, state, strict=True):
-            place[:] = words
-    return sum(chain.nbytes for chain in batch)
+def _fill(words: dict[Piece, Words], fetch: Fetch) -> int:
+    return sum(chain.nbytes for chain, _ in fetch.decode(words))

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 
@@ -12,13 +12,15 @@ from wdcp.codec.workers import Workers
 from wdcp.errors import UsageError, WdcpError
 from wdcp.format import tree
 from wdcp.format.catalog import Checkpoint
-from wdcp.format.dtypes import Words, words_per_element
-from wdcp.format.part import Box, ChunkRef, Piece, Pieces, chunk_count
+from wdcp.format.dtypes import ITEM_BYTES, Words, words_per_element
+from wdcp.format.part import Box, Piece
 from wdcp.history.plan import describe_accuracy, describe_divergence
 from wdcp.reader import decoder
 from wdcp.reader.decoder import ChunkChain
 from wdcp.reader.parts import DamagedPartError, PartReader, damage_in, reading
+from wdcp.reader.read_ahead import Fetch, read_ahead
 from wdcp.reader.resharding import Runs, box_of
+from wdcp.reader.resumed_part import ResumedPart
 from wdcp.repository.client import Run
 from wdcp.repository.interface import Selection
 
@@ -29,6 +31,8 @@ Sink = Callable[[str, int, Words], None]
 Progress = Callable[[int, int], None]
 # Maps each tensor to read to the block that is wanted, or to None for the whole tensor.
 Wanted = Mapping[str, Box | None]
+# For each part to read, its pieces that are needed, and where their elements belong.
+Plan = dict[str, dict[Piece, Runs]]
 
 logger = logging.getLogger("wdcp")
 
@@ -42,10 +46,9 @@ class CheckpointReader:
             raise UsageError(f"Step {checkpoint.step} has ranks 0 to {last}, and no rank {rank}.")
         self.reader, self.checkpoint, self.rank = reader, checkpoint, rank
         self._own_part = checkpoint.parts[rank]
-        self._parts = (self._own_part, *checkpoint.parts[:rank], *checkpoint.parts[rank + 1 :])
-        self._unopened = iter(self._parts)
+        self._unopened = _parts_to_search(reader, checkpoint, rank)
         self._tensors: dict[str, Piece] = {}
-        self._decoded: dict[Pieces, list[ChunkRef]] = {}
+        self.resumed: ResumedPart | None = None
         root = reader.open(self._own_part).index.tree
         with damage_in(self._own_part):
             entries = tree.entries(root)
@@ -69,61 +72,52 @@ class CheckpointReader:
         nodes = (*self.state.values(), self.random)
         self.plan(dict.fromkeys(name for node in nodes for _, name in tree.tensors(node)))
 
-    def decoded(self, chunk_elements: int) -> dict[Pieces, list[ChunkRef]]:
-        """Return the newest chunk records of this rank's bundles that have been fully decoded."""
-        if self.reader.open(self._own_part).index.chunk_elements != chunk_elements:
-            return {}
-        return {
-            pieces: records
-            for pieces, records in self._decoded.items()
-            if len(records) == chunk_count(pieces, chunk_elements)
-        }
+    def keep_own_part(self, frozen: Collection[str]) -> None:
+        """From now on, keep in `resumed` whatever is decoded of this rank's part."""
+        self.resumed = ResumedPart(self.reader.open(self._own_part), frozen)
 
     def arrays(
         self, wanted: Wanted, workers: Workers, progress: Progress | None = None
     ) -> dict[str, tuple[Piece, Words]]:
         """Decode the wanted blocks into new arrays."""
         pieces = [structs.replace(self.tensor(name), box=box) for name, box in wanted.items()]
+        planned = self.plan(wanted)
+        stored = {piece: runs for of_part in planned.values() for piece, runs in of_part.items()}
         try:
             arrays = {p.name: (p, decoder.allocate(p, p.elements)) for p in pieces}
+            if self.resumed:
+                own = planned.get(self._own_part, {})
+                self.resumed.make_room(p for p in own if own[p].elements == p.elements)
         except MemoryError:
             raise WdcpError(
                 f"Step {self.checkpoint.step} needs {sum(p.nbytes for p in pieces):,} bytes, "
                 "which do not fit in memory. Load only some entries, or restore to .safetensors."
             ) from None
+        # A stored piece that is exactly a wanted block is decoded in place.
+        into = {p: arrays[p.name][1] for p in stored if box_of(p) == box_of(arrays[p.name][0])}
+        into |= self.resumed.words if self.resumed else {}
 
         def fill(name: str, at: int, words: Words) -> None:
-            arrays[name][1][at : at + words.size] = words
+            if words.base is not arrays[name][1]:
+                arrays[name][1][at : at + words.size] = words
 
-        self.stream(wanted, fill, workers, progress)
+        self._decode_all(planned, into, fill, workers, progress)
         return arrays
 
     def stream(
         self, wanted: Wanted, sink: Sink, workers: Workers, progress: Progress | None = None
     ) -> None:
         """Decode the wanted blocks into `sink` in bounded memory, reading only needed chunks."""
-        total = sum(structs.replace(self.tensor(n), box=box).nbytes for n, box in wanted.items())
-        for part, runs in self.plan(wanted).items():
-            bundles = [pieces for pieces in self.reader.open(part).bundles if runs.keys() & pieces]
-            planned = (
-                [chain for chain in batch if _is_wanted(chain, runs)]
-                for batch in decoder.chunk_chains(self.reader, part, bundles)
-            )
-            decode = partial(self._decode, part, runs, sink)
-            for batch, done in workers.map(decode, filter(None, planned)):
-                if part == self._own_part:
-                    for chain in batch:
-                        self._decoded.setdefault(chain.pieces, []).append(chain.records[-1])
-                if progress:
-                    progress(done, total)
+        self._decode_all(self.plan(wanted), {}, sink, workers, progress)
 
-    def plan(self, wanted: Wanted) -> dict[str, dict[Piece, Runs]]:
+    def plan(self, wanted: Wanted) -> Plan:
         """Work out which pieces of which parts make up the wanted blocks."""
         targets = {name: box or box_of(self.tensor(name)) for name, box in wanted.items()}
         missing = {name: count for name, box in targets.items() if (count := math.prod(box.shape))}
-        found: dict[str, dict[Piece, Runs]] = {}
-        for part in self._parts:
-            for piece in self._visible_pieces(part) if missing else ():
+        found: Plan = {}
+        parts = _parts_to_search(self.reader, self.checkpoint, self.rank)
+        while missing and (part := next(parts, None)):
+            for piece in self._visible_pieces(part):
                 if piece.name not in missing:
                     continue
                 whole = self.tensor(piece.name)
@@ -138,19 +132,34 @@ class CheckpointReader:
             raise self._incomplete(min(missing))
         return found
 
-    def _decode(
-        self, part: str, runs: dict[Piece, Runs], sink: Sink, batch: list[ChunkChain]
-    ) -> tuple[list[ChunkChain], int]:
-        cached = decoder.from_cache(self.reader, part, batch)
-        states, done = cached or decoder.replayed(self.reader.read, batch), 0
-        for chain, state in zip(batch, states, strict=True):
-            for piece, words in zip(chain.pieces, state, strict=True):
-                if piece in runs:
-                    width = words_per_element(piece.dtype)
-                    for first, at, count in runs[piece].within(chain.start, chain.stop):
-                        sink(piece.name, at * width, words[first * width : (first + count) * width])
-                        done += count * width * words.itemsize
-        return batch, done
+    def _decode_all(
+        self,
+        planned: Plan,
+        into: Mapping[Piece, Words],
+        sink: Sink,
+        workers: Workers,
+        progress: Progress | None,
+    ) -> None:
+        total = sum(
+            runs.elements * ITEM_BYTES[piece.dtype]
+            for of_part in planned.values()
+            for piece, runs in of_part.items()
+        )
+        decode = partial(_decode, planned, into, sink)
+        for fetch, done in workers.map(decode, read_ahead(self._fetches(planned))):
+            if self.resumed and fetch.part == self._own_part:
+                self.resumed.note_decoded(fetch.batch)
+            if progress:
+                progress(done, total)
+
+    def _fetches(self, planned: Plan) -> Iterator[Fetch]:
+        for part in planned:
+            self.reader.start_opening_chain(part)
+        for part, runs in planned.items():
+            bundles = [pieces for pieces in self.reader.open(part).bundles if runs.keys() & pieces]
+            for batch in decoder.chunk_chains(self.reader, part, bundles):
+                if needed := [chain for chain in batch if _is_wanted(chain, runs)]:
+                    yield Fetch(self.reader, part, needed)
 
     def _visible_pieces(self, part: str) -> Iterator[Piece]:
         for pieces in self.reader.open(part).bundles:
@@ -160,15 +169,46 @@ class CheckpointReader:
         return DamagedPartError.of(self._own_part, f"some or all of {name!r} is in no part")
 
 
+def _parts_to_search(reader: PartReader, checkpoint: Checkpoint, rank: int) -> Iterator[str]:
+    """Yield a rank's own part. If that is not enough, open all the others at once."""
+    yield checkpoint.parts[rank]
+    others = (*checkpoint.parts[:rank], *checkpoint.parts[rank + 1 :])
+    reader.start_opening(others)
+    yield from others
+
+
+def _decode(
+    planned: Plan, into: Mapping[Piece, Words], sink: Sink, fetch: Fetch
+) -> tuple[Fetch, int]:
+    """Decode a batch into `sink`. Return it with the number of bytes that were wanted of it."""
+    runs, done = planned[fetch.part], 0
+    # Another rank's bundle may hold a piece of the same name, which must not land in `into`.
+    pieces = (piece for chain in fetch.batch for piece in chain.pieces)
+    placed = {piece: into[piece] for piece in pieces if piece in runs and piece in into}
+    for chain, state in fetch.decode(placed):
+        for piece in chain.pieces:
+            words, width = state[piece], words_per_element(piece.dtype)
+            overlaps = runs[piece].within(chain.start, chain.stop) if piece in runs else ()
+            for first, at, count in overlaps:
+                sink(piece.name, at * width, words[first * width : (first + count) * width])
+                done += count * width * words.itemsize
+    return fetch, done
+
+
 def _is_wanted(chain: ChunkChain, runs: dict[Piece, Runs]) -> bool:
     overlaps = (runs[piece] for piece in chain.pieces if piece in runs)
     return any(any(overlap.within(chain.start, chain.stop)) for overlap in overlaps)
 
 
 @contextmanager
-def opened(run: Run, wanted: Selection, *, rank: int = 0) -> Iterator[CheckpointReader]:
-    """Open the selected checkpoint. If it is damaged, this fails and does not try an older one."""
-    with reading(run, lambda head: [head.select(wanted)]) as reader:
+def opened(
+    run: Run, wanted: Selection, *, rank: int = 0, optimistic: bool = False
+) -> Iterator[CheckpointReader]:
+    """Open the selected checkpoint. If it is damaged, this fails and does not try an older one.
+
+    `optimistic` is as for `reading`.
+    """
+    with reading(run, lambda head: [head.select(wanted)], optimistic=optimistic) as reader:
         checkpoint = reader.checkpoints[0]
         for path in reader.head.damaged:
             logger.warning("%s is damaged. Reading the run as it was before that.", path)
@@ -178,4 +218,6 @@ def opened(run: Run, wanted: Selection, *, rank: int = 0) -> Iterator[Checkpoint
             logger.warning("Step %d is %s.", checkpoint.step, describe_accuracy(checkpoint))
         if checkpoint.non_finite:
             logger.warning("%s", describe_divergence(reader.catalog, checkpoint, run.name))
+        for part in checkpoint.parts[rank : rank + 1]:
+            reader.start_opening_chain(part)
         yield CheckpointReader(reader, checkpoint, rank)

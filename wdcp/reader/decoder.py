@@ -1,7 +1,7 @@
 """Decodes chunks. Each goes through its base and all its deltas while it is in the CPU cache."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -50,8 +50,13 @@ class ChunkChain(NamedTuple):
     def replayed_pieces(self) -> set[Piece]:
         return {piece for record in self.records for piece in record.pieces}
 
-    def allocate(self) -> State:
-        return {piece: allocate(piece, self.stop - self.start) for piece in self.replayed_pieces}
+    def allocate(self, into: Mapping[Piece, Words] | None = None) -> State:
+        """Return memory to replay in. A piece of this bundle uses its array in `into`, if any."""
+        placed = {piece: into[piece] for piece in self.pieces if into and piece in into}
+        views = chunks.cut(tuple(placed), [*placed.values()], self.start, self.stop)
+        others = self.replayed_pieces - placed.keys()
+        state = {piece: allocate(piece, self.stop - self.start) for piece in others}
+        return state | dict(zip(placed, views, strict=True))
 
 
 def allocate(piece: Piece, elements: int) -> Words:
@@ -62,6 +67,7 @@ def chunk_chains(
     reader: PartReader, part: str, bundles: Iterable[Pieces]
 ) -> Iterator[list[ChunkChain]]:
     """Yield the chain of every chunk of these bundles, in batches that suit one worker."""
+    reader.start_opening_chain(part)
     size = reader.open(part).index.chunk_elements
     for batch in batches(bundles, size):
         yield from _within_memory(
@@ -128,74 +134,36 @@ def _origins(
     return [parent.bundle_of[piece] for piece in record.old_pieces]
 
 
-def replayed(read: Read, batch: Sequence[ChunkChain]) -> list[list[Words]]:
-    """Read and decode these chunks. If one is wrong, the error names the damaged part."""
-    states = [chain.allocate() for chain in batch]
-    # Fetch one delta at a time, so that each read reuses the memory of the previous one.
-    for depth in range(max(len(chain.records) for chain in batch)):
-        pending = [
-            (chain.records[depth], state)
-            for chain, state in zip(batch, states, strict=True)
-            if depth < len(chain.records)
-        ]
-        payloads = fetch(read, (record for record, _ in pending))
-        for record, state in pending:
-            _apply(record, payloads, state)
-    decoded = []
-    for chain, state in zip(batch, states, strict=True):
-        if not _matches(chain.records[-1], state):
-            _replay_to_find_damage(read, chain, state)
-        decoded.append([state[piece] for piece in chain.pieces])
-    return decoded
+def replay(chain: ChunkChain, payloads: Payloads, state: State) -> None:
+    """Decode a chunk into `state`. If it comes out wrong, the error names the damaged part."""
+    for record in chain.records:
+        _apply(record, payloads, state)
+    if not _matches(chain.records[-1], state):
+        _replay_to_find_damage(chain, payloads, state)
 
 
-def _replay_to_find_damage(read: Read, chain: ChunkChain, state: State) -> None:
+def _replay_to_find_damage(chain: ChunkChain, payloads: Payloads, state: State) -> None:
     """Name the record from which on the chunk is wrong. A delta may overwrite earlier damage."""
     culprits: dict[Piece, ChunkRef | None] = {}
     for record in chain.records:
-        _apply(record, fetch(read, [record]), state)
+        _apply(record, payloads, state)
         first = next(filter(None, map(culprits.get, record.old_pieces)), record)
         culprits |= dict.fromkeys(record.pieces, None if _matches(record, state) else first)
     if culprit := culprits[chain.pieces[0]]:
         raise _wrong_bits(culprit)
 
 
-def from_cache(
-    reader: PartReader, part: str, batch: Sequence[ChunkChain]
-) -> list[list[Words]] | None:
-    """Fetch these chunks already decoded from the server's cache. Return None on a miss."""
-    opened = reader.open(part)
-    if not opened.may_be_cached:
-        return None
-    size = opened.index.chunk_elements
-    chunk_ids = [(opened.bundle_numbers[chain.pieces], chain.start // size) for chain in batch]
-    data = reader.read_decoded(part, chunk_ids)
-    if data and len(data) == sum(chain.nbytes for chain in batch):
-        states = list(_split_chunks(data, batch))
-        if [*map(chunks.digest, states)] == [chain.records[-1].digest for chain in batch]:
-            return states
-    opened.may_be_cached = False
-    return None
-
-
-def _split_chunks(data: bytes, batch: Sequence[ChunkChain]) -> Iterator[list[Words]]:
-    at = 0
-    for chain in batch:
-        state = []
-        for piece in chain.pieces:
-            count = (chain.stop - chain.start) * words_per_element(piece.dtype)
-            state.append(np.frombuffer(data, word_type(piece.dtype), count, at))
-            at += state[-1].nbytes
-        yield state
+def by_part(records: Iterable[ChunkRef]) -> dict[str, list[ChunkRef]]:
+    found = defaultdict(list)
+    for record in records:
+        found[record.part].append(record)
+    return found
 
 
 def fetch(read: Read, records: Iterable[ChunkRef]) -> Payloads:
     """Read the bytes of these records, with one request for each part."""
-    by_part: dict[str, list[ChunkRef]] = defaultdict(list)
-    for record in records:
-        by_part[record.part].append(record)
     payloads = {}
-    for part, wanted in by_part.items():
+    for part, wanted in by_part(records).items():
         wanted.sort(key=lambda record: record.offset)
         ranges, positions = _coalesce(wanted)
         data = memoryview(read(part, ranges))

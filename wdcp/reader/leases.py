@@ -1,5 +1,6 @@
 """The lease that stops garbage collection from deleting parts while they are being read."""
 
+import math
 import threading
 import time
 from contextlib import suppress
@@ -13,7 +14,7 @@ class ReadLease:
     def __init__(self, run: Run, parts: list[str]) -> None:
         self._run, self._parts = run, parts
         self._name: str | None = None
-        self._renew_at = 0.0
+        self._renew_at = 0.0 if parts else math.inf
         self._lock = threading.Lock()
 
     def keep_alive(self) -> None:
@@ -24,10 +25,16 @@ class ReadLease:
                 self._renew_at = time.monotonic() + LEASE_SECONDS / 3
                 # If the renewal fails, the old lease is kept, since it has time left.
                 if renewed := self._run.lease(self._parts):
-                    self.release()
+                    self._release_current()
                     self._name = renewed
 
     def release(self) -> None:
+        """End the lease for good, so that a read which is still under way does not renew it."""
+        with self._lock:
+            self._renew_at = math.inf
+            self._release_current()
+
+    def _release_current(self) -> None:
         if self._name:
             with suppress(StorageError):  # A lease that is left behind expires by itself.
                 self._run.release(self._name)

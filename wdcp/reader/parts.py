@@ -1,6 +1,7 @@
 """Opens and reads a run's parts, while holding a lease on them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Self
@@ -9,6 +10,7 @@ from wdcp.codec.chunks import check_recipe
 from wdcp.errors import DamagedError, ExpiredError
 from wdcp.format import tree
 from wdcp.format.catalog import Catalog, Checkpoint
+from wdcp.format.limits import MAX_RECORD_BYTES
 from wdcp.format.names import PARTS
 from wdcp.format.part import (
     ChunkRef,
@@ -27,6 +29,17 @@ from wdcp.repository.client import Run
 from wdcp.repository.interface import ChunkId, Head, Range
 
 _MAX_ATTEMPTS = 100
+# Enough to read all parts of a chain of the default length at once.
+_IO_THREADS = 20
+# Parts that come to no more than this take less time to read than several round trips do.
+_SMALL_BYTES = 4 << 20
+# An index seldom takes more than this many bytes, plus one for every `_STATE_PER_INDEX_BYTE`.
+_MIN_TAIL_BYTES = 8 << 10
+_STATE_PER_INDEX_BYTE = 16 << 10
+
+
+class LeaseNeededError(ExpiredError):
+    """An optimistic read lost a part to retention, and should be repeated under a lease."""
 
 
 class DamagedPartError(DamagedError):
@@ -59,7 +72,6 @@ class OpenPart:
         self.summary, self.index = summary, index
         self.bundles = {bundle.pieces: bundle.chunks for bundle in index.bundles}
         self.bundle_numbers = {bundle.pieces: number for number, bundle in enumerate(index.bundles)}
-        self.may_be_cached = True
 
     @cached_property
     def bundle_of(self) -> dict[Piece, Pieces]:
@@ -86,18 +98,34 @@ class OpenPart:
 
 
 class PartReader:
-    def __init__(self, run: Run, head: Head, checkpoints: Sequence[Checkpoint]) -> None:
+    """Reads the parts of some checkpoints. `reading` makes one, and explains `optimistic`."""
+
+    def __init__(
+        self, run: Run, head: Head, checkpoints: Sequence[Checkpoint], *, optimistic: bool = False
+    ) -> None:
         self.head, self.checkpoints = head, checkpoints
-        self.needed = sorted(plan.needed_parts(head.catalog, checkpoints))
-        self._run = run
-        self._opened: dict[str, OpenPart] = {}
-        self.lease = ReadLease(run, self.needed)
+        sizes = plan.needed_sizes(head.catalog, checkpoints)
+        self.needed, is_small = sorted(sizes), sum(sizes.values()) <= _SMALL_BYTES
+        self.skips_lease = optimistic and is_small
+        self.lease = ReadLease(run, [] if self.skips_lease else self.needed)
+        # The threads that wait for the repository, so that the codec's threads need not.
+        self.io = ThreadPoolExecutor(_IO_THREADS, thread_name_prefix="wdcp-read")
+        # The parts that a server may hold decoded.
+        self.may_be_cached = set(self.needed if run.has_cache else ())
+        self._run, self._reads_whole_parts = run, is_small and not run.has_cache
+        self._opened: dict[str, Future[OpenPart]] = {}
+        # The last bytes of each part that has been opened.
+        self._tails: dict[str, bytes] = {}
 
     @property
     def catalog(self) -> Catalog:
         return self.head.catalog
 
     def read(self, part: str, ranges: Sequence[Range]) -> bytes:
+        tail = self._tails.get(part, b"")
+        start = self.catalog.parts[part].size - len(tail)
+        if all(start <= at <= at + size <= start + len(tail) for at, size in ranges):
+            return b"".join([tail[at - start : at - start + size] for at, size in ranges])
         self.lease.keep_alive()
         return read_part(self._run, part, ranges)
 
@@ -120,12 +148,21 @@ class PartReader:
         return index
 
     def open(self, part: str) -> OpenPart:
-        if part not in self._opened:
-            summary, entry = self.summary(part), self.catalog.parts[part]
-            if (summary.parent, summary.sources) != (entry.parent, entry.sources):
-                raise DamagedPartError.of(part, "it needs other parts than its commit says")
-            self._opened[part] = OpenPart(summary, self.index(summary))
-        return self._opened[part]
+        self.start_opening([part])
+        return self._opened[part].result()
+
+    def start_opening(self, parts: Iterable[str]) -> None:
+        """Open these parts in the background, all at once. Only `open` reports a failure."""
+        for part in parts:
+            if part not in self._opened:
+                self._opened[part] = self.io.submit(self._open, part)
+
+    def start_opening_chain(self, part: str) -> None:
+        self.start_opening(reversed(plan.chain(self.catalog, part)))
+
+    def close(self) -> None:
+        self.io.shutdown(wait=False, cancel_futures=True)
+        self.lease.release()
 
     def expired(self) -> set[str]:
         """Return the needed parts that retention has dropped since this reader was opened."""
@@ -138,11 +175,22 @@ class PartReader:
             yield
         except DamagedPartError as error:
             if error.part in self.expired():
-                raise ExpiredError(
+                raise (LeaseNeededError if self.skips_lease else ExpiredError)(
                     "The checkpoint expired while it was being read. Pin it first, or let the "
                     "reader write to the run, so that it can take a lease."
                 ) from None
             raise
+
+    def _open(self, part: str) -> OpenPart:
+        """Read a part's summary and index, usually with one request."""
+        entry = self.catalog.parts[part]
+        guess = _MIN_TAIL_BYTES + entry.state_bytes // _STATE_PER_INDEX_BYTE
+        size = entry.size if self._reads_whole_parts else min(guess, entry.size, MAX_RECORD_BYTES)
+        self._tails[part] = self._read_range(part, entry.size - size, size)
+        summary = self.summary(part)
+        if (summary.parent, summary.sources) != (entry.parent, entry.sources):
+            raise DamagedPartError.of(part, "it needs other parts than its commit says")
+        return OpenPart(summary, self.index(summary))
 
     def _read_range(self, part: str, offset: int, size: int) -> bytes:
         return self.read(part, [(offset, size)])
@@ -155,17 +203,27 @@ def read_part(run: Run, part: str, ranges: Sequence[Range]) -> bytes:
 
 @contextmanager
 def reading(
-    run: Run, select: Callable[[Head], Sequence[Checkpoint]], *, check_all: bool = False
+    run: Run,
+    select: Callable[[Head], Sequence[Checkpoint]],
+    *,
+    check_all: bool = False,
+    optimistic: bool = False,
+    head: Head | None = None,
 ) -> Iterator[PartReader]:
-    """Lease the checkpoints that `select` picks. If they expire first, it is called again."""
+    """Lease the checkpoints that `select` picks. If they expire first, it is called again.
+
+    With `optimistic`, small checkpoints get no lease, which would take longer than reading them.
+    The caller must then be ready for `LeaseNeededError`. Give `head` if it has just been read.
+    """
     for _ in range(_MAX_ATTEMPTS):
-        head = run.existing_head(check_all=check_all)
-        reader = PartReader(run, head, select(head))
+        head = head or run.existing_head(check_all=check_all)
+        reader = PartReader(run, head, select(head), optimistic=optimistic)
         reader.lease.keep_alive()
         # A writer that missed our lease committed before we took it, so this check sees its commit.
-        if not reader.expired():
+        if reader.skips_lease or not reader.expired():
             break
-        reader.lease.release()
+        reader.close()
+        head = None
     else:
         raise ExpiredError(f"{run.name} drops checkpoints too fast to read. Widen its window.")
     try:
@@ -175,4 +233,4 @@ def reading(
         run.retrier.cancel()
         raise
     finally:
-        reader.lease.release()
+        reader.close()

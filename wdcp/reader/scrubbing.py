@@ -36,5 +36,11 @@ class Scrubber:
             budget -= due[-1].records[0].size
         self._next += len(due)
         batches = (due[at : at + _BATCH_CHUNKS] for at in range(0, len(due), _BATCH_CHUNKS))
-        for _ in workers.map(partial(decoder.replayed, read), batches):
+        for _ in workers.map(partial(_check, read), batches):
             pass
+
+
+def _check(read: Read, batch: list[ChunkChain]) -> None:
+    payloads = decoder.fetch(read, (chain.records[0] for chain in batch))
+    for chain in batch:
+        decoder.replay(chain, payloads, chain.allocate())

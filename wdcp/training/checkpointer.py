@@ -151,6 +151,7 @@ class Checkpointer:
         if not self._has_begun:  # The script may have set up more since it made this object.
             self._start = Start(self._state)
         built = self._advisor.outline(self._state)
+        self._saver.free_buffers()
         parent, catalog, checkpoint, recorded = resume.resume(
             self._run,
             self._workers,

@@ -1,12 +1,14 @@
 """`load` and `rollback`, which work on a run without a `Checkpointer`."""
 
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
 from wdcp.codec.workers import Workers
 from wdcp.errors import MismatchError
 from wdcp.format import patterns, tree
-from wdcp.reader.checkpoint import opened
+from wdcp.reader.checkpoint import CheckpointReader, opened
+from wdcp.reader.parts import LeaseNeededError
 from wdcp.repository.client import DEFAULT_TIMEOUT, Run
 from wdcp.repository.interface import Selection
 from wdcp.repository.url import Location, StorageOptions
@@ -41,31 +43,44 @@ def load(
     step = None if step is None else as_step(step)
     if into is not None:
         check_state(into)
-    with (
-        Run.open(url, storage_options, timeout) as run,
-        Workers() as workers,
-        opened(run, Selection(step, exact=exact), rank=as_step(rank, "rank")) as reader,
-    ):
-        live = into or {}
-        root = fitted_tree(reader, live)
-        wanted = Filter(()) if only is None else Filter(as_names(only), only=True)
-        if into is not None:  # A wildcard does not reach into entries that `into` lacks.
-            named = {*into, *wanted.patterns, *(one.partition(".")[0] for one in wanted.patterns)}
-            root = patterns.without(root, {(name,) for name in reader.state.keys() - named})
-        missing = [name for name in live if name not in reader.state and only is None]
-        if missing := missing or wanted.unmatched(root, {}):
-            raise MismatchError(
-                f"Step {reader.checkpoint.step} has no entry {missing[0]!r}, and nothing that "
-                f"matches it. It holds {', '.join(map(repr, reader.state))}."
-            )
-        if into is None:
-            nodes = tree.entries(patterns.without(root, wanted.omitted(root, {})))
-            # Entries that are asked for by name come in the order of asking.
-            nodes = {name: nodes[name] for name in wanted.patterns if name in nodes} | nodes
-            return read_values(reader, nodes, workers, allow_pickle=allow_pickle)
-        plan = plan_selected(
-            reader, root, into, wanted, workers, allow_pickle=allow_pickle, hint=_MISMATCH_HINT
+    selection, rank = Selection(step, exact=exact), as_step(rank, "rank")
+    wanted = Filter(()) if only is None else Filter(as_names(only), only=True)
+    with Run.open(url, storage_options, timeout) as run, Workers() as workers:
+        read = partial(_read, workers, wanted, into, allow_pickle)
+        try:
+            with opened(run, selection, rank=rank, optimistic=True) as reader:
+                return read(reader)
+        except LeaseNeededError:
+            with opened(run, selection, rank=rank) as reader:
+                return read(reader)
+
+
+def _read(
+    workers: Workers,
+    wanted: Filter,
+    into: Mapping[str, Any] | None,
+    allow_pickle: bool,
+    reader: CheckpointReader,
+) -> Mapping[str, Any]:
+    live = into or {}
+    root = fitted_tree(reader, live)
+    if into is not None:  # A wildcard does not reach into entries that `into` lacks.
+        named = {*into, *wanted.patterns, *(one.partition(".")[0] for one in wanted.patterns)}
+        root = patterns.without(root, {(name,) for name in reader.state.keys() - named})
+    missing = [name for name in live if name not in reader.state and not wanted.only]
+    if missing := missing or wanted.unmatched(root, {}):
+        raise MismatchError(
+            f"Step {reader.checkpoint.step} has no entry {missing[0]!r}, and nothing that "
+            f"matches it. It holds {', '.join(map(repr, reader.state))}."
         )
+    if into is None:
+        nodes = tree.entries(patterns.without(root, wanted.omitted(root, {})))
+        # Entries that are asked for by name come in the order of asking.
+        nodes = {name: nodes[name] for name in wanted.patterns if name in nodes} | nodes
+        return read_values(reader, nodes, workers, allow_pickle=allow_pickle)
+    plan = plan_selected(
+        reader, root, into, wanted, workers, allow_pickle=allow_pickle, hint=_MISMATCH_HINT
+    )
     plan.run()
     return into
 

@@ -2,14 +2,13 @@
 
 import logging
 from collections.abc import Callable, Collection, Mapping
-from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from msgspec import structs
 
-from wdcp.codec.chunks import CHUNK_ELEMENTS
 from wdcp.codec.encoder import Parent
 from wdcp.codec.workers import Workers
 from wdcp.errors import DamagedError, ExpiredError, MissingStepError, UsageError
@@ -17,13 +16,13 @@ from wdcp.format import tree
 from wdcp.format.catalog import Catalog, Checkpoint
 from wdcp.history import plan
 from wdcp.reader.checkpoint import CheckpointReader
-from wdcp.reader.parts import DamagedPartError, PartReader, reading
+from wdcp.reader.parts import DamagedPartError, PartReader, damage_in, reading
 from wdcp.repository.client import Run
 from wdcp.repository.interface import Head
 from wdcp.training.adapters import active_adapters
 from wdcp.training.data.random_state import set_global_states
 from wdcp.training.distributed.coordinator import Coordinator
-from wdcp.training.parameters import Start
+from wdcp.training.parameters import Setup, Start
 from wdcp.training.restore.per_rank import check_world_size_change
 from wdcp.training.restore.selection import Filter, fitted_tree, plan_selected
 from wdcp.training.restore.unflatten import read_values
@@ -103,8 +102,8 @@ def resume(
     load()
     catalog, checkpoint = saved.reader.catalog, saved.checkpoint
     (parent,) = parents_at(catalog, checkpoint, [saved.rank])
-    if len(checkpoint.parts) == ranks.size:
-        parent = replace(parent, chunks=saved.decoded(CHUNK_ELEMENTS))
+    if saved.resumed:
+        parent = saved.resumed.as_parent(parent)
     logger.log(
         logging.INFO if checkpoint.exact else logging.WARNING,
         "Resumed %s at step %d, replaying %d deltas. It is %s.",
@@ -141,14 +140,17 @@ def _read_newest_intact(
             stack.callback(run.retrier.renew)
             _check_same_run(exchange.gather(run.identity, str))
             # The leader chooses, and its lease keeps the checkpoint while the others open it.
-            reader, epoch = _open_newest(run, damaged, stack) if ranks.is_leader else (None, 0)
+            lease = partial(reading, run, optimistic=not expiries)
+            reader, epoch = None, 0
+            if ranks.is_leader:
+                reader, epoch = _open_newest(run, lease, damaged, stack)
             chosen = reader.checkpoints[0].id if reader else 0
             chosen, epoch = exchange.broadcast((chosen, epoch), tuple[int, int])
             if not chosen:
                 return None, epoch
             result, problem = None, _Problem()
             try:
-                reader = reader or stack.enter_context(reading(run, partial(_with_id, chosen)))
+                reader = reader or stack.enter_context(lease(partial(_with_id, chosen)))
                 with reader.detecting_expiry():
                     result = read(reader)
             except DamagedPartError as error:
@@ -188,7 +190,10 @@ def _judge(reader: PartReader, problems: list[_Problem]) -> _Verdict:
 
 
 def _open_newest(
-    run: Run, damaged: Mapping[int, str], stack: ExitStack
+    run: Run,
+    lease: Callable[..., AbstractContextManager[PartReader]],
+    damaged: Mapping[int, str],
+    stack: ExitStack,
 ) -> tuple[PartReader | None, int]:
     """Lease the newest checkpoint that is not known to be damaged, and return the epoch too.
 
@@ -205,7 +210,7 @@ def _open_newest(
         return None, head.catalog.epoch
     for path, problem in () if damaged else head.damaged.items():
         logger.warning("%s is damaged: %s. Resuming from the commit before it.", path, problem)
-    reader = stack.enter_context(reading(run, newest))
+    reader = stack.enter_context(lease(newest, head=head))
     return reader, reader.catalog.epoch
 
 
@@ -217,6 +222,7 @@ def _open_own_part(reader: PartReader, ranks: Coordinator) -> CheckpointReader:
     """If the world size has changed, no part is this rank's own, and all ranks read rank 0's."""
     (checkpoint,) = reader.checkpoints
     rank = ranks.rank if len(checkpoint.parts) == ranks.size else 0
+    reader.start_opening_chain(checkpoint.parts[rank])
     return CheckpointReader(reader, checkpoint, rank)
 
 
@@ -237,11 +243,13 @@ def _read_state(
             f"Cannot skip {unknown[0]!r}: nothing in the state or the checkpoint matches it. "
             "`wdcp show` gives the saved names."
         )
-    random = {}
-    if len(saved.checkpoint.parts) != ranks.size:
-        if ranks.is_leader:
-            check_world_size_change(saved, state, wanted.patterns, ranks.size)
-    elif RANDOM_NAME not in skip:
+    random, is_same_size = {}, len(saved.checkpoint.parts) == ranks.size
+    if is_same_size:
+        with damage_in(saved.checkpoint.parts[saved.rank]):
+            saved.keep_own_part(set((Setup.from_node(saved.parameters) or Setup()).frozen))
+    elif ranks.is_leader:
+        check_world_size_change(saved, state, wanted.patterns, ranks.size)
+    if is_same_size and RANDOM_NAME not in skip:
         # Only the random states of the libraries that this process uses.
         nodes = tree.entries(saved.random)
         nodes = {name: node for name, node in nodes.items() if name in active_adapters()}

@@ -82,9 +82,13 @@ class AsyncSaver:
         # The store is ahead only if a resume has passed over damaged checkpoints.
         return durable if durable and (durable.step or 0) <= (staged or 0) else Durable(step=staged)
 
+    def free_buffers(self) -> None:
+        """Make room for a resume to decode in."""
+        self._pool.restart_from(Parent())
+
     def restart_from(self, parent: Parent, start: Start) -> None:
         """Make the next save follow the checkpoint that was just resumed from."""
-        self._pool.set_parent(parent)
+        self._pool.restart_from(parent)
         self.staged_step, self._script_start = parent.step, start
         self._compares_replicas = True
 

@@ -30,16 +30,23 @@ class SnapshotPool:
     This class owns the rule that the previous snapshot is the parent of the next delta. `take`
     hands the parent out once and forgets its values, and only `set_parent`, after a commit,
     supplies new ones. So whatever fails in between, the next save is a base.
+
+    After a resume, the `parent` that was decoded stands in for the previous snapshot. It is freed
+    by the first save, before the second set of buffers is allocated.
     """
 
     def __init__(self, *, overlap: bool = False) -> None:
-        self.parent = Parent()
         self._overlap = overlap
+        self.restart_from(Parent())
+
+    def restart_from(self, parent: Parent) -> None:
+        """Free the buffers, and make the next save follow a checkpoint that was resumed from."""
+        self.parent = parent
         self._previous: dict[Piece, Buffer] = {}
         self._spare: dict[Piece, Buffer] = {}
         # The pieces that have been seen to change. An average of the weights is one of these,
         # although it needs no gradient and so looks frozen.
-        self._moving: set[Piece] = set()
+        self._moving = {piece for pieces in parent.arrays if pieces[1:] for piece in pieces}
         # Each frozen tensor, with its version when it was last read.
         self._frozen: dict[Piece, tuple[Any, Hashable | None]] = {}
 
