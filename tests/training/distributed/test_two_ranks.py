@@ -11,11 +11,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 import wdcp
 from benchmarks.workloads import Training
-from tests.helpers import assert_same, catalog, no_warnings, snippets, steps
+from tests.helpers import assert_same, catalog, no_warnings, replays, snippets, steps
 from tests.training.distributed.jobs import copied, gathered, parallel
 from tests.training.distributed.launch import assert_passed, fork_ranks
 from tests.training.tolerance.bounds import assert_near
+from wdcp.format.names import parse_part
 from wdcp.history import plan
+from wdcp.repository.client import Run
 
 SCENARIOS = []
 
@@ -59,6 +61,42 @@ def prediction_works_when_ranks_share_the_state(folder):
         _, ratio = stored_sizes(folder / kind, parallel(kind, recipe, width=256))
         print(f"FIGURE {kind} {recipe} deltas are {ratio:.2f} times smaller")
         assert ratio >= least
+
+
+@scenario
+@no_warnings()
+def each_rank_resumes_from_its_own_parts_and_goes_on_with_a_predicted_delta(folder):
+    for kind in ("ddp", "fsdp"):
+        first, second = (parallel(kind, "fp32", width=192, seed=seed) for seed in (0, 1))
+        with wdcp.Checkpointer(folder / kind, first.state) as checkpoints:
+            for _ in checkpoints.steps(2):
+                first.step()
+        with wdcp.Checkpointer(folder / kind, second.state) as checkpoints:
+            with mock.patch.object(Run, "read", autospec=True, side_effect=Run.read) as read:
+                checkpoints.resume()
+            assert_same(copied(second.state), copied(first.state))
+            for _ in checkpoints.steps(3):
+                second.step()
+
+        assert {parse_part(call.args[1])[1] for call in read.call_args_list} == {dist.get_rank()}
+        assert replays(folder / kind)[3] == 2
+        assert checkpoints.stats.why_not_predicted is None
+        assert_same(wdcp.load(folder / kind), gathered(second.state))
+
+
+@scenario
+def ranks_that_cannot_reach_each_other_read_everything_themselves(folder):
+    first, second = parallel("ddp"), parallel("ddp", seed=1)
+    with wdcp.Checkpointer(folder, first.state) as checkpoints:
+        for _ in checkpoints.steps(2):
+            first.step()
+    with (
+        wdcp.Checkpointer(folder, second.state) as checkpoints,
+        mock.patch.object(dist, "ProcessGroupGloo", side_effect=RuntimeError("no route")) as gloo,
+    ):
+        assert checkpoints.resume() == 2
+    assert gloo.called
+    assert_same(copied(second.state), copied(first.state))
 
 
 class Subclassed(torch.optim.AdamW):

@@ -23,6 +23,7 @@ from wdcp.training.adapters import active_adapters
 from wdcp.training.data.random_state import set_global_states
 from wdcp.training.distributed.coordinator import Coordinator
 from wdcp.training.parameters import Setup, Start
+from wdcp.training.restore.peers import Peers
 from wdcp.training.restore.per_rank import check_world_size_change
 from wdcp.training.restore.selection import Filter, fitted_tree, plan_selected
 from wdcp.training.restore.unflatten import read_values
@@ -69,7 +70,7 @@ def peek(
 ) -> Preview | None:
     """Read some of this rank's entries from the newest checkpoint in which they are intact."""
 
-    def read(reader: PartReader) -> Preview:
+    def read(reader: PartReader, _: Peers) -> Preview:
         saved = _open_own_part(reader, ranks)
         nodes = {name: node for name, node in saved.state.items() if name in names}
         state = read_values(saved, nodes, workers, allow_pickle=allow_pickle)
@@ -126,7 +127,7 @@ def check_new_run(run: Run, ranks: Coordinator) -> Catalog:
 
 
 def _read_newest_intact(
-    run: Run, ranks: Coordinator, read: Callable[[PartReader], T]
+    run: Run, ranks: Coordinator, read: Callable[[PartReader, Peers], T]
 ) -> tuple[T | None, int]:
     """Call `read` on ever older checkpoints, until it meets no damage on any rank.
 
@@ -148,15 +149,16 @@ def _read_newest_intact(
             chosen, epoch = exchange.broadcast((chosen, epoch), tuple[int, int])
             if not chosen:
                 return None, epoch
-            result, problem = None, _Problem()
+            result, problem, peers = None, _Problem(), Peers(ranks, exchange)
             try:
                 reader = reader or stack.enter_context(lease(partial(_with_id, chosen)))
                 with reader.detecting_expiry():
-                    result = read(reader)
+                    result = read(reader, peers)
             except DamagedPartError as error:
                 problem = _Problem(str(error), error.part)
             except MissingStepError as error:
                 problem = _Problem(str(error))
+            peers.finish()
             problems = exchange.gather(problem, _Problem)
             verdict = _judge(reader, problems) if reader and problems else _Verdict()
             verdict = exchange.broadcast(verdict, _Verdict)
@@ -234,6 +236,7 @@ def _read_state(
     allow_pickle: bool,
     start: Start,
     reader: PartReader,
+    peers: Peers,
 ) -> tuple[CheckpointReader, Callable[[], None]]:
     """Decode a checkpoint and check that it fits. Return it with the function that loads it."""
     saved = _open_own_part(reader, ranks)
@@ -263,6 +266,7 @@ def _read_state(
         allow_pickle=allow_pickle,
         hint=_MISMATCH_HINT,
         start=start,
+        peers=peers,
     )
     load_plan.actions.append(partial(set_global_states, random))
     return saved, load_plan.run

@@ -18,6 +18,7 @@ from wdcp.training.parameters import Parameters, Setup, Start
 from wdcp.training.restore.devices import Devices
 from wdcp.training.restore.load_plan import LoadPlan, plan_load
 from wdcp.training.restore.optimizer_state import Alignment
+from wdcp.training.restore.peers import Peers
 from wdcp.training.restore.remap_keys import remap_keys
 from wdcp.training.restore.unflatten import read_values
 from wdcp.training.save.flatten import is_stateful, state_of
@@ -77,6 +78,7 @@ def plan_selected(
     allow_pickle: bool,
     hint: str,
     start: Start | None = None,
+    peers: Peers | None = None,
 ) -> LoadPlan:
     """Decode what is wanted, and return the plan that loads it. Raise if it does not fit.
 
@@ -109,7 +111,13 @@ def plan_selected(
         into = {name: value for name, value in state.items() if (name,) not in omitted}
         devices = Devices([*live.weights.values(), *instances.descendants(dict(state))])
         values = read_values(
-            saved, nodes, workers, allow_pickle=allow_pickle, into=into, devices=devices
+            saved,
+            nodes,
+            workers,
+            allow_pickle=allow_pickle,
+            into=into,
+            devices=devices,
+            peers=peers,
         )
         inner = {path for path in omitted if len(path) > 1}
         values = _with_live_values(values, into, inner, patterns.parents(inner), ())

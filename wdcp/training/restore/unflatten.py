@@ -20,6 +20,7 @@ from wdcp.training.adapters import LIBRARIES, active_adapters, adapter
 from wdcp.training.adapters.base import Region, SavedObject
 from wdcp.training.instances import Instance, children_of
 from wdcp.training.restore.devices import Devices
+from wdcp.training.restore.peers import Peers
 from wdcp.training.save.flatten import is_stateful
 
 logger = logging.getLogger("wdcp")
@@ -33,8 +34,12 @@ def read_values(
     allow_pickle: bool,
     into: Mapping[str, Any] | None = None,
     devices: Devices | None = None,
+    peers: Peers | None = None,
 ) -> dict[str, Any]:
-    """Decode some entries. With `into`, make them ready to load there, and sharded as it is."""
+    """Decode some entries. With `into`, make them ready to load there, and sharded as it is.
+
+    With `peers`, all ranks must make this call, and they share the reading.
+    """
     live = into or {}
     live_regions = {
         name: region
@@ -52,7 +57,7 @@ def read_values(
         wanted[stored] = regions[stored].box if stored in regions else None
     values = unflatten(
         ["list", *nodes.values()],
-        saved.arrays(wanted, workers),
+        peers.arrays(saved, wanted, workers) if peers else saved.arrays(wanted, workers),
         allow_pickle=allow_pickle,
         regions=None if into is None else regions,
         live=live,
