@@ -5,11 +5,14 @@ every CPU. Numba widens integers at each operation, which is why there are so ma
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeAlias, TypeVar, cast
 
 import numba
 import numpy as np
 from llvmlite import ir
+from numba.core.caching import FunctionCache
+from numba.core.runtime import rtsys
 from numba.extending import intrinsic
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -25,12 +28,27 @@ u32: Any = np.uint32
 u64: Any = np.uint64
 
 
+class _KernelCache(FunctionCache):  # type: ignore[misc]
+    """Numba's cache on disk, without the setup that only compiling needs.
+
+    Before it loads anything, Numba imports and registers all of its overloads for NumPy. That
+    takes about half a second, in which no thread decodes. Compiled kernels need only its runtime.
+    """
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        try:
+            rtsys.initialize(context)
+            return self._load_overload(signature, context)
+        except Exception:  # Another version of Numba may differ, and it knows which errors matter.
+            return super().load_overload(signature, context)
+
+
 def kernel(function: Function) -> Function:
     """Compile a function on first use, to run without the GIL. Cache it on disk if possible."""
-    try:
-        return _compiled(function, nogil=True, cache=True)
-    except RuntimeError:
-        return _compiled(function, nogil=True)
+    compiled = _compiled(function, nogil=True)
+    with suppress(RuntimeError):  # There is no folder to write to.
+        cast(Any, compiled)._cache = _KernelCache(function)
+    return compiled
 
 
 def subroutine(function: Function) -> Function:
