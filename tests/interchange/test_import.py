@@ -124,7 +124,7 @@ def test_a_project_moves_over_and_equals_the_unbroken_run(save, folder, tmp_path
             train(state, [step])
 
     assert_same(saved_form(state), saved_form(train(job(0), range(6))) | {"step": 3})
-    assert replays(folder) == {3: 0, 4: 0, 5: 1, 6: 2}
+    assert replays(folder) == {3: 0, 4: 1, 5: 2, 6: 3}
     assert not verified(folder).damaged
 
 

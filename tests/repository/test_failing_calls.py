@@ -145,7 +145,8 @@ def test_a_failure_of_any_call_while_making_room_spoils_nothing(tmp_path, no_ret
     assert "create" in fired
 
 
-def test_a_passing_failure_of_any_read_is_not_damage(tmp_path, caplog):
+def test_a_passing_failure_of_any_read_is_not_damage(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr("wdcp.reader.parts._SMALL_BYTES", 0)  # A small read takes no lease.
     train(tmp_path / "run", STEPS, **OPTIONS)
     runs = each_fault(tmp_path, "error", in_the_store, lambda _: resumed(tmp_path / "run"))
     outcomes = {(call, result) for _, call, result in runs}

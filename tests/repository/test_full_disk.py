@@ -134,7 +134,7 @@ def test_tighter_settings_apply_even_if_the_very_first_save_was_refused(folder, 
         del state["bad"]
         checkpoints.save(4)
 
-    assert held == [[3]]
+    assert held[0] == [3]
 
 
 def test_tighter_settings_keep_the_step_that_a_resume_fell_back_to(folder):

@@ -17,22 +17,23 @@ pytestmark = pytest.mark.slow
 PREAMBLE = """
 import threading
 from wdcp.repository import retry
-from wdcp.repository.grpc import client as remote
 
 def freeze():
     input("freeze now\\n")
     retry._WORRYING_SECONDS = 0.3
 
-def freeze_while_decoding(method="read_decoded"):
-    read, once = getattr(remote.GrpcRepository, method), threading.Lock()
+def freeze_while_decoding():
+    from wdcp.reader import decoder
 
-    def reading(*arguments):
-        decoding = any(one.name.startswith("wdcp-codec") for one in threading.enumerate())
-        if decoding and once.acquire(blocking=False):
-            freeze()
-        return read(*arguments)
+    fetch, lock, frozen = decoder.fetch, threading.Lock(), []
 
-    setattr(remote.GrpcRepository, method, reading)
+    def fetching(*arguments):
+        with lock:
+            if not frozen:
+                frozen.append(freeze())
+        return fetch(*arguments)
+
+    decoder.fetch = fetching
 
 def resumed():
     checkpoints = wdcp.Checkpointer(url, state)
@@ -51,7 +52,7 @@ WAITS = {
     "load-halfway": "freeze_while_decoding(); wdcp.load(url)",
     "exit": "resumed().save(2)",
     "command": "from wdcp import cli; sys.argv[1:] = 'verify', url, '--timeout=300'\n"
-    "freeze_while_decoding('read'); cli.main()",
+    "freeze_while_decoding(); cli.main()",
 }
 
 
