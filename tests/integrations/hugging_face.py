@@ -37,6 +37,11 @@ def die_once_saved(url, step):
         time.sleep(0.02)
 
 
+def die_once_staged(staging, step):
+    (staged_run,) = staging.iterdir()
+    die_once_saved(staged_run, step)
+
+
 def rename(cls, name):
     """Rename a method, attribute or argument throughout a class, as an upgrade might.
 

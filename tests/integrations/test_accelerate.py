@@ -22,12 +22,14 @@ from tests.integrations.hugging_face import (
     assert_same_results,
     crash,
     die_once_saved,
+    die_once_staged,
     listing,
     record_warnings,
     rename,
     write_result,
 )
 from tests.s3_server import free_ports
+from tests.staging.links import link_to
 from wdcp.integrations.accelerate import checkpointer
 
 STEPS = 9
@@ -73,12 +75,12 @@ class Job:
         self.tally = Tally()
         accelerator.register_for_checkpointing(self.tally)
 
-    def run(self, url=None, after=-1, act=crash, state=None):
+    def run(self, url=None, after=-1, act=crash, state=None, **options):
         """Return the steps that were trained. With no URL, this has nothing of wdcp's in it."""
         epochs = (batch for _ in count() for batch in self.loader)
         batches, trained = wdcp.Batches(self.loader) if url else epochs, []
         state = {"batches": batches, **(state or {})}
-        saving = checkpointer(self.accelerator, url, state) if url else nullcontext()
+        saving = checkpointer(self.accelerator, url, state, **options) if url else nullcontext()
         with saving as checkpoints:
             for step in checkpoints.steps(STEPS) if url else range(STEPS):
                 for batch in batches:
@@ -248,3 +250,18 @@ def test_the_example_and_the_page(tmp_path, monkeypatch, capsys):
     exec("\n".join(snippets("docs/accelerate.md", "python")), {})
     assert steps("runs/loop")[-1] == 12
     assert not snippets("docs/accelerate.md", "sh")
+
+
+def die_while_the_store_is_down(url, staging):
+    with link_to(url) as link:
+        link.down = True
+        Job().run(url, 5, partial(die_once_staged, staging, 5), staging=staging)
+
+
+def test_a_killed_run_resumes_from_staged_steps(tmp_path, folder):
+    assert launch(die_while_the_store_is_down, folder, tmp_path / "fast") == [-signal.SIGKILL]
+
+    job = Job()
+    assert job.run(folder, staging=tmp_path / "fast") == [6, 7, 8, 9]
+    assert_same(job.result(), unbroken())
+    assert steps(folder)[-1] == STEPS

@@ -74,6 +74,15 @@ def test_a_run_that_is_killed_again_and_again_equals_the_unbroken_one(job, unbro
     assert min(expected["final"]["history"]["val_loss"]) in kept
 
 
+def test_a_staged_run_that_is_preempted_equals_the_unbroken_one(job, unbroken, folder):
+    options = {"url": folder, "eager": True, "staging": folder.with_name("fast")}
+    stopped = job("train", at=[1, 1], number=signal.SIGTERM, **options)
+    assert (stopped["status"], steps(folder)[-1]) == (143, 4)
+
+    assert job("train", **options)["final"] == unbroken(eager=True)["final"]
+    assert not list(options["staging"].iterdir())
+
+
 @pytest.mark.parametrize("kind", ["PyDataset", "workers", "tf.data", "unknown length", "endless"])
 def test_shuffled_input_goes_on_in_the_same_order(job, unbroken, folder, kind):
     expected = unbroken(kind=kind, eager=True)

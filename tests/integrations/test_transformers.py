@@ -30,12 +30,14 @@ from tests.integrations.hugging_face import (
     assert_same_results,
     crash,
     die_once_saved,
+    die_once_staged,
     listing,
     record_warnings,
     rename,
     write_result,
 )
 from tests.s3_server import free_ports
+from tests.staging.links import link_to
 from wdcp.cli import app
 from wdcp.integrations.transformers import train
 
@@ -193,6 +195,22 @@ def test_killed_within_an_epoch_and_at_its_end(tmp_path, server, ranks):
             train(alone(), url)
         train(alone(), url, skip=["data", "log"])
         assert watch.trained == [STEPS + 1]
+
+
+def die_while_the_store_is_down(folder):
+    with link_to(folder / "run") as link:
+        link.down = True
+        trainer = make(folder, Watch(4, partial(die_once_staged, folder / "fast", 4)))
+        train(trainer, folder / "run", staging=folder / "fast")
+
+
+def test_a_killed_run_resumes_from_staged_steps(tmp_path):
+    assert launch(die_while_the_store_is_down, tmp_path) == [-signal.SIGKILL]
+
+    trainer, trained = resume(tmp_path, {"staging": tmp_path / "fast"})
+    assert trained == [*range(5, STEPS + 1)]
+    assert_same(result(trainer), unbroken(tmp_path))
+    assert steps(tmp_path / "run")[-1] == STEPS
 
 
 def deltas(url):

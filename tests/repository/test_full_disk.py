@@ -206,6 +206,7 @@ def test_a_trainer_whose_temporary_file_is_deleted_sends_it_again(folder, monkey
         os.link(*paths)
 
     deleted = []
+    monkeypatch.setattr(LocalStore, "check_mount", lambda _: None)  # It links a file too.
     monkeypatch.setattr(os, "link", link_after_gc)
     train(folder, [1])
     assert len(deleted) == 1

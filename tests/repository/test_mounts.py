@@ -5,6 +5,7 @@ import os
 import stat
 from collections import Counter
 
+import numpy as np
 import pytest
 
 import wdcp
@@ -77,8 +78,9 @@ def test_a_write_that_mountpoint_breaks_off_is_not_an_outage(folder, mountpoint,
         raise OSError(errno.EIO, "Input/output error")
 
     monkeypatch.setattr(local, "_write_behind", write_after_sync)
-    with pytest.raises(wdcp.StorageError, match=USE_THE_URL) as caught:
-        train(folder, [1])
+    store = LocalStore(str(folder))
+    with pytest.raises(wdcp.StorageError, match=USE_THE_URL) as caught, explaining_errors(store):
+        store.stream("parts/a", [b"data"])
     assert not isinstance(caught.value, wdcp.UnavailableError)
     assert mountpoint == {"write": 1, "link": 1, "rename": 1}
 
@@ -90,3 +92,18 @@ def test_a_run_can_be_read_through_mountpoint(folder, request):
     with pytest.raises(wdcp.StorageError, match=USE_THE_URL):
         train(folder, [3])
     assert set(fired) == {"link", "rename"}
+
+
+@pytest.mark.parametrize("is_new", [True, False])
+def test_mountpoint_is_refused_before_the_first_step(folder, request, is_new):
+    state = {"weights": np.zeros(4)}
+    if not is_new:
+        with wdcp.Checkpointer(folder, state) as checkpoints:
+            checkpoints.save(1)
+    fired = request.getfixturevalue("mountpoint")
+    with (
+        wdcp.Checkpointer(folder, state) as checkpoints,
+        pytest.raises(wdcp.StorageError, match=USE_THE_URL),
+    ):
+        checkpoints.resume() if is_new else next(iter(checkpoints.steps(5)))
+    assert fired["rename"]

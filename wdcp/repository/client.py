@@ -34,6 +34,9 @@ from wdcp.repository.interface import (
 )
 from wdcp.repository.redaction import safe_url
 from wdcp.repository.retry import Attempt, Retrier
+from wdcp.repository.stores import local_path
+from wdcp.repository.stores.base import explaining_errors
+from wdcp.repository.stores.local import LocalStore
 from wdcp.repository.url import Location, StorageOptions, open_repository, run_identity, run_url
 from wdcp.repository.url_hints import guess_mistake, list_command, nothing_saved
 
@@ -117,6 +120,12 @@ class Run:
             raise
         self._reached = True
         return head
+
+    def check_mount(self) -> None:
+        """Raise if the run is in a folder that cannot be saved to, such as Mountpoint for S3."""
+        if path := local_path(self.name):
+            with explaining_errors(store := LocalStore(path)):
+                self.retrier.call(lambda _: store.check_mount())
 
     def existing_head(self, *, check_all: bool = False) -> Head:
         head = self.head(check_all=check_all)

@@ -166,6 +166,8 @@ class Checkpointer:
         self._advisor.after_resume(self._state, built, recorded, self._step)
         if checkpoint:
             self._state_matches_step()
+        else:  # An existing run may be opened only to read it, but a new one will be saved to.
+            self._run.check_mount()
         return self._step
 
     def save(
@@ -379,6 +381,8 @@ class Checkpointer:
         if not self._writer:
             self.resume()
             self._advisor.resumed_by_loop = True
+        if not self._loop:
+            self._run.check_mount()
         self._leave_step()
         if self._has_uncounted_step:
             self._saver.wait_pending()

@@ -50,6 +50,15 @@ def test_a_run_that_crashes_again_and_again_ends_as_an_unbroken_one(folder, sett
     assert_same(fit(folder, **settings), unbroken(**settings))
 
 
+def test_a_staged_run_that_crashes_ends_as_an_unbroken_one(folder):
+    options = {"staging": folder.with_name("fast")}
+    with pytest.raises(Crash):
+        fit(folder, Fault("batch", 4), options=options)
+    assert steps(folder)[-1] == 4
+    assert_same(fit(folder, options=options), unbroken())
+    assert not list(options["staging"].iterdir())
+
+
 def test_a_thawed_layer_goes_on_training_when_the_optimizers_are_skipped(folder, caplog):
     for step, skip in (4, []), (5, ["optimizers"]):
         with pytest.raises(Crash):

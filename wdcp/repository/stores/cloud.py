@@ -1,4 +1,4 @@
-"""What the stores on Google Cloud Storage and Azure Blob Storage have in common."""
+"""What the stores on S3, Google Cloud Storage and Azure Blob Storage have in common."""
 
 import importlib
 import random

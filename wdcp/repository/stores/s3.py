@@ -6,6 +6,7 @@ import io
 import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
+from http import HTTPStatus
 from typing import Any, BinaryIO
 from urllib.parse import urlsplit
 
@@ -14,9 +15,9 @@ from wdcp.format.names import finished_name, unfinished_name
 from wdcp.repository import progress
 from wdcp.repository.interface import Range
 from wdcp.repository.stores import pieces
-from wdcp.repository.stores.fsspec import FsspecStore
+from wdcp.repository.stores.cloud import CloudStore
 
-_MAX_PIECES, _MAX_DELETIONS = 10_000, 1000
+_MAX_PIECES = 10_000
 _SMALL_BODY_BYTES = 1 << 20
 _R2_DOMAIN = ".r2.cloudflarestorage.com"
 
@@ -57,7 +58,8 @@ def _is_upload(path: str) -> bool:
     return name != finished_name(name)
 
 
-class S3Store(FsspecStore):
+class S3Store(CloudStore):
+    _MAX_DELETIONS = 1000
     # Reads note progress as their bytes arrive, so they need not start small.
     _first_read_bytes = 32 << 20
 
@@ -85,20 +87,14 @@ class S3Store(FsspecStore):
                 self._call("abort_multipart_upload", **upload)
 
     def delete_many(self, paths: Sequence[str]) -> None:
-        objects = [path for path in paths if not _is_upload(path)]
-        for start in range(0, len(objects), _MAX_DELETIONS):
-            if not self._delete_batch(batch := objects[start : start + _MAX_DELETIONS]):
-                # Single requests work on every store, and raise the error that says what is wrong.
-                super().delete_many(batch)
-        super().delete_many([path for path in paths if _is_upload(path)])
+        super().delete_many([path for path in paths if not _is_upload(path)])
+        for path in filter(_is_upload, paths):
+            self.delete(path)
 
-    def _delete_batch(self, paths: Sequence[str]) -> bool:
-        """Delete objects in one request, and return whether that worked for all of them."""
-        objects = [{"Key": self._key(path)} for path in paths]
-        with suppress(OSError), self._requesting():
-            reply = self._call("delete_objects", Delete={"Objects": objects, "Quiet": True})
-            return not reply.get("Errors")
-        return False
+    def _delete_batch(self, keys: Sequence[str]) -> list[int]:
+        objects = [{"Key": key} for key in keys]
+        reply = self._call("delete_objects", Delete={"Objects": objects, "Quiet": True})
+        return [] if reply.get("Errors") else [HTTPStatus.NO_CONTENT] * len(keys)
 
     def _read_ranges(self, path: str, ranges: Sequence[Range]) -> list[bytes | BaseException]:
         from fsspec.asyn import sync
@@ -179,19 +175,6 @@ class S3Store(FsspecStore):
             raise StorageError(
                 f"The bucket {self._bucket!r} does not exist. Create it, or correct the URL."
             ) from error
-
-    @property
-    def _bucket(self) -> str:
-        return self._prefix.partition("/")[0]
-
-    def _key(self, path: str) -> str:
-        return self._path(path).partition("/")[2]
-
-    def _key_prefix(self, folder: str) -> str:
-        return f"{self._path(folder)}/".partition("/")[2]
-
-    def _make_parent(self, path: str) -> None:
-        """Do nothing: S3 has no folders, and `makedirs` would create a mistyped bucket."""
 
     def _uploads(self, folder: str) -> dict[str, dict[str, str]]:
         """Return open multipart uploads, keyed by the name of an equivalent unfinished file."""
