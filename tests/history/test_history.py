@@ -4,6 +4,8 @@ import itertools
 import math
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from wdcp.errors import MissingStepError, UsageError
 from wdcp.format.catalog import Catalog, PartEntry
@@ -142,6 +144,42 @@ def test_a_part_that_is_only_pointed_into_does_not_keep_its_own_chain():
     delta = run.catalog.timeline[-1].parts[0]
     run.save(3, sources=(delta,))
     assert set(run.catalog.parts) == {delta, *run.catalog.timeline[-1].parts}
+
+
+@given(
+    settings=st.fixed_dictionaries(
+        {
+            "window": st.integers(1, 3),
+            "max_replay": st.integers(0, 3),
+            "keep_older": st.integers(0, 2),
+        }
+    ),
+    # How far each save goes ahead, which stored part it reuses, and what follows it.
+    saves=st.lists(
+        st.tuples(st.integers(0, 2), st.integers(0, 8), st.sampled_from("---pr")),
+        min_size=10,
+        max_size=30,
+    ),
+)
+def test_a_save_leaves_exactly_the_parts_that_the_checkpoints_need(settings, saves):
+    run = Simulated(**settings).save(1)
+    for ahead, source, then in saves:
+        before, newest = run.catalog, run.catalog.newest
+        available = plan.needed_parts(before, [newest])
+        sources = [part for part in before.parts if part in available][source : source + 1]
+        held = run.save(newest.step + ahead, sources=tuple(sources)).catalog
+
+        chained = plan.chained_parts(held, held.checkpoints)
+        assert held.parts.keys() == plan.needed_parts(held, held.checkpoints)
+        for name, entry in held.parts.items():
+            if name in chained:
+                assert entry == before.parts.get(name, entry)
+            else:
+                assert (entry.parent, entry.sources) == (None, ())
+        if then == "p":
+            run.pin(run.steps[-1])
+        elif then == "r":
+            run.rollback(run.steps[source % len(run.steps)])
 
 
 def test_a_step_cannot_go_back_without_a_rollback():

@@ -101,7 +101,12 @@ class Catalog(Struct, frozen=True):
     @property
     def timeline(self) -> list[Checkpoint]:
         """The checkpoints that have not been abandoned, oldest first."""
-        return [checkpoint for checkpoint in self.checkpoints if not checkpoint.abandoned]
+        return [ckpt for ckpt in self.checkpoints if ckpt.saves_until_expiry is None]
+
+    @property
+    def newest(self) -> Checkpoint | None:
+        """The last checkpoint of the timeline, found without going through all the others."""
+        return next((ckpt for ckpt in reversed(self.checkpoints) if not ckpt.abandoned), None)
 
 
 class Lease(Struct, frozen=True):
@@ -111,7 +116,9 @@ class Lease(Struct, frozen=True):
 def seal_catalog(catalog: Catalog) -> bytes:
     if catalog.number and not catalog.checkpoints:
         return seal(catalog, EMPTY_COMMIT_VERSION)
-    return seal(catalog, FORWARDED_COMMIT_VERSION if catalog.lead else FORMAT_VERSION)
+    version = FORWARDED_COMMIT_VERSION if catalog.lead else FORMAT_VERSION
+    # The fastest ordinary level packs a catalog's names and digests as well as the default does.
+    return seal(catalog, version, level=1)
 
 
 def read_catalog(sealed: bytes) -> Catalog:
@@ -133,7 +140,7 @@ def read_catalog(sealed: bytes) -> Catalog:
     listed = [part for checkpoint in catalog.checkpoints for part in checkpoint.parts]
     if len(set(listed)) < len(listed):
         raise DamagedError("it lists one part for two ranks or checkpoints")
-    if catalog.number and not catalog.timeline:
+    if catalog.number and not catalog.newest:
         raise DamagedError("it lists no checkpoint")
     if any(a.id >= b.id for a, b in pairwise(catalog.checkpoints)) or any(
         a.step >= b.step for a, b in pairwise(catalog.timeline)

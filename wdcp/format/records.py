@@ -26,14 +26,14 @@ Hasher = xxhash.xxh3_128
 T = TypeVar("T")
 
 
-def seal(record: msgspec.Struct, version: int = FORMAT_VERSION) -> bytes:
+def seal(record: msgspec.Struct, version: int = FORMAT_VERSION, *, level: int = 3) -> bytes:
     packed = msgspec.msgpack.encode(record)
     if len(packed) > MAX_RECORD_BYTES:
         raise UnstorableError(
             f"The names and plain values come to {len(packed):,} bytes, over the limit of "
             f"{MAX_RECORD_BYTES:,}. Keep long lists of numbers in tensors or arrays."
         )
-    sealed = _MAGIC + bytes([version]) + zstandard.compress(packed, 3)
+    sealed = _MAGIC + bytes([version]) + zstandard.compress(packed, level)
     return sealed + Hasher(sealed).digest()
 
 

@@ -131,7 +131,7 @@ def save(
     if has_committed(change, catalog):
         return catalog
     catalog = _take_over(catalog, change)
-    previous = catalog.timeline[-1] if catalog.timeline else None
+    previous = catalog.newest
     if previous and change.step < previous.step:
         raise UsageError(going_back(change.step, previous.step))
     replaced = previous if previous and previous.step == change.step else None
@@ -150,12 +150,12 @@ def save(
         tolerance=change.tolerance,
         non_finite=change.non_finite,
     )
-    checkpoints = (*_aged(ckpt for ckpt in catalog.checkpoints if ckpt is not replaced), added)
+    checkpoints = (*_aged(_without(catalog.checkpoints, replaced)), added)
     parts = catalog.parts | dict(zip(change.parts, entries, strict=True))
     # Saving the last step again, say with its final score, is not training on.
     finished = change.finished or bool(replaced and catalog.finished)
     catalog = structs.replace(catalog, checkpoints=checkpoints, parts=parts, finished=finished)
-    return _new_epoch(catalog, number, change.id)
+    return _new_epoch(catalog, number, change.id, replaced.parts if replaced else ())
 
 
 def forward(
@@ -166,10 +166,12 @@ def forward(
     if catalog.position != change.start:
         raise conflict()
     _check_forward(catalog, change)
-    added, kept = list(change.checkpoints), list(catalog.checkpoints)
-    if added and (previous := catalog.timeline[-1:]) and previous[0].step == added[0].step:
-        kept.remove(previous[0])
-        added[0] = structs.replace(added[0], pinned=added[0].pinned or previous[0].pinned)
+    _check_forwarded_lineage(catalog, change.parts, entries)
+    added, previous = list(change.checkpoints), catalog.newest
+    replaced = previous if added and previous and previous.step == added[0].step else None
+    if replaced:
+        added[0] = structs.replace(added[0], pinned=added[0].pinned or replaced.pinned)
+    kept = _without(catalog.checkpoints, replaced)
     forwarded = structs.replace(
         catalog,
         number=number,
@@ -181,28 +183,40 @@ def forward(
         parts=catalog.parts | dict(zip(change.parts, entries, strict=True)),
         finished=change.finished if added else catalog.finished,
     )
-    # A part that is kept only for its reused chunks cannot be a parent.
-    parents, present = plan.chained_parts(catalog, catalog.checkpoints), set(catalog.parts)
-    for part, entry in zip(change.parts, entries, strict=True):
-        if not present.issuperset(entry.sources) or (entry.parent and entry.parent not in parents):
-            raise BaseRequiredError("A part needs one that the run does not hold.")
-        parents.add(part)
-        present.add(part)
     if any(plan.replay(forwarded, ckpt) > forwarded.settings.max_replay for ckpt in added):
         raise BaseRequiredError("A checkpoint would need too many deltas to restore.")
-    return retain(forwarded)
+    return retain(forwarded, (*change.parts, *(replaced.parts if replaced else ())))
+
+
+def _check_forwarded_lineage(
+    catalog: Catalog, parts: Sequence[str], entries: Sequence[PartEntry]
+) -> None:
+    """Check that each part needs only the run's own parts, and those forwarded before it."""
+    earlier, parents, sources = set[str](), set[str](), set[str]()
+    for part, entry in zip(parts, entries, strict=True):
+        if entry.parent and entry.parent not in earlier:
+            parents.add(entry.parent)
+        sources |= set(entry.sources) - earlier
+        earlier.add(part)
+    # A part that is kept only for its reused chunks cannot be a parent.
+    for checkpoint in reversed(catalog.checkpoints):
+        if not (parents := parents - plan.chained_parts(catalog, [checkpoint])):
+            break
+    if parents or sources.difference(catalog.parts):
+        raise BaseRequiredError("A part needs one that the run does not hold.")
 
 
 def _check_forward(catalog: Catalog, change: Forward) -> None:
     added, listed = change.checkpoints, [part for ckpt in change.checkpoints for part in ckpt.parts]
     ids = [catalog.epoch, *(ckpt.id for ckpt in added), change.end.epoch + 1]
-    steps = [*(ckpt.step - 1 for ckpt in catalog.timeline[-1:]), *(ckpt.step for ckpt in added)]
+    steps = [newest.step - 1] if (newest := catalog.newest) else []
+    steps += [ckpt.step for ckpt in added]
     if not (
         all(a < b for order in (ids, steps) for a, b in pairwise(order))
         and change.end.epoch <= limits.MAX_EPOCH
         and not any(ckpt.abandoned for ckpt in added)
         and len({*listed}) == len(listed)
-        and len({*change.parts} - catalog.parts.keys()) == len(change.parts)
+        and len({*change.parts}.difference(catalog.parts)) == len(change.parts)
         and {*listed} <= {*change.parts}
         and (added or not change.parts)
     ):
@@ -307,9 +321,16 @@ def _take_over(catalog: Catalog, change: Save | Claim) -> Catalog:
     return _abandon_after(catalog, change.resumed)
 
 
-def _new_epoch(catalog: Catalog, number: int, writer: SaveId | None) -> Catalog:
+def _new_epoch(
+    catalog: Catalog, number: int, writer: SaveId | None, suspects: Iterable[str] | None = None
+) -> Catalog:
     epoch = number + catalog.lead
-    return retain(structs.replace(catalog, number=number, epoch=epoch, last_writer=writer))
+    catalog = structs.replace(catalog, number=number, epoch=epoch, last_writer=writer)
+    return retain(catalog, suspects)
+
+
+def _without(checkpoints: Sequence[Checkpoint], one: Checkpoint | None) -> Sequence[Checkpoint]:
+    return [ckpt for ckpt in checkpoints if ckpt is not one] if one else checkpoints
 
 
 def _aged(checkpoints: Iterable[Checkpoint], saves: int = 1) -> list[Checkpoint]:

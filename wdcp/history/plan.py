@@ -70,21 +70,29 @@ def replay(catalog: Catalog, checkpoint: Checkpoint) -> int:
     return max(len(chain(catalog, part)) for part in checkpoint.parts) - 1
 
 
-def chained_parts(catalog: Catalog, checkpoints: Iterable[Checkpoint]) -> set[str]:
+def with_ancestors(catalog: Catalog, parts: Iterable[str]) -> set[str]:
+    """These parts, and all the others in their chains."""
     found: set[str] = set()
-    for checkpoint in checkpoints:
-        for part in checkpoint.parts:
-            name: str | None = part
-            while name and name not in found:
-                found.add(name)
-                name = catalog.parts[name].parent
+    for part in parts:
+        name: str | None = part
+        while name and name not in found:
+            found.add(name)
+            name = catalog.parts[name].parent
     return found
+
+
+def with_sources(catalog: Catalog, parts: set[str]) -> set[str]:
+    """These parts, and the older parts whose chunks they reuse."""
+    return parts.union(*(catalog.parts[name].sources for name in parts))
+
+
+def chained_parts(catalog: Catalog, checkpoints: Iterable[Checkpoint]) -> set[str]:
+    return with_ancestors(catalog, (part for ckpt in checkpoints for part in ckpt.parts))
 
 
 def needed_parts(catalog: Catalog, checkpoints: Iterable[Checkpoint]) -> set[str]:
     """The parts in these checkpoints' chains, and the older parts whose chunks they reuse."""
-    chained = chained_parts(catalog, checkpoints)
-    return chained.union(*(catalog.parts[name].sources for name in chained))
+    return with_sources(catalog, chained_parts(catalog, checkpoints))
 
 
 def links(catalog: Catalog, checkpoints: Iterable[Checkpoint]) -> list[Link]:

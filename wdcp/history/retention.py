@@ -1,7 +1,9 @@
 """Decides which checkpoints a run keeps. The repository does the deleting."""
 
+import heapq
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
 
 from msgspec import structs
 
@@ -10,36 +12,77 @@ from wdcp.format.catalog import Best, Catalog, Checkpoint
 from wdcp.history import plan
 
 
-def retain(catalog: Catalog) -> Catalog:
-    """Drop the checkpoints that no rule keeps, and the parts that only they needed."""
-    settings, timeline = catalog.settings, catalog.timeline
-    if not timeline:
+def retain(catalog: Catalog, suspects: Iterable[str] | None = None) -> Catalog:
+    """Drop the checkpoints that no rule keeps, and the parts that only they needed.
+
+    `suspects` are the only parts that may be unneeded already, such as a replaced checkpoint's.
+    Naming them spares a save from following the chains of all of a run's pins.
+    """
+    if not (timeline := catalog.timeline):
         return catalog
-    window, earlier = timeline[-settings.window :], timeline[: -settings.window]
+    window = timeline[-catalog.settings.window :]
+    if expired := _expired(catalog, timeline, window):
+        ids = {ckpt.id for ckpt in expired}
+        checkpoints = tuple([ckpt for ckpt in catalog.checkpoints if ckpt.id not in ids])
+        catalog = structs.replace(catalog, checkpoints=checkpoints)
+    released = [part for ckpt in expired for part in ckpt.parts]
+    released += catalog.parts if suspects is None else suspects
+    return _drop_unneeded(catalog, released, window)
+
+
+def _expired(
+    catalog: Catalog, timeline: Sequence[Checkpoint], window: Sequence[Checkpoint]
+) -> list[Checkpoint]:
+    settings = catalog.settings
     # Keep an exact checkpoint that no rollback within the window can abandon.
-    exact = [ckpt for ckpt in (*earlier, window[0]) if ckpt.exact][-1:]
-    kept = {ckpt.id for ckpt in (*window, *exact, *best(timeline, settings.keep_best))}
-    kept |= {ckpt.id for ckpt in catalog.checkpoints if ckpt.pinned or ckpt.saves_until_expiry}
-    kept |= {ckpt.id for ckpt in _last_finite(timeline)}
+    exact = _last(timeline[: len(timeline) - len(window) + 1], lambda ckpt: ckpt.exact)
+    kept = {
+        ckpt.id
+        for ckpt in (*window, *exact, *best(timeline, settings.keep_best), *_last_finite(timeline))
+    }
+    others = [
+        ckpt
+        for ckpt in catalog.checkpoints
+        if not (ckpt.pinned or ckpt.saves_until_expiry or ckpt.id in kept)
+    ]
     # Bases from after a divergence must not push out those from before it.
     bases = {
         ckpt.step: ckpt.id
-        for ckpt in earlier
-        if ckpt.id not in kept and not ckpt.non_finite and not plan.replay(catalog, ckpt)
+        for ckpt in others
+        if not (ckpt.abandoned or ckpt.non_finite or plan.replay(catalog, ckpt))
     }
-    older = thin(list(bases), settings.keep_older, window[0].step, window[-1].step)
-    kept |= {bases[step] for step in older}
+    steps = thin(list(bases), settings.keep_older, window[0].step, window[-1].step)
+    older = {bases[step] for step in steps}
+    return [ckpt for ckpt in others if ckpt.id not in older]
 
-    checkpoints = tuple(ckpt for ckpt in catalog.checkpoints if ckpt.id in kept)
-    chained = plan.chained_parts(catalog, checkpoints)
-    needed = plan.needed_parts(catalog, checkpoints)
-    parts = {
-        # A part that is kept only for its reused chunks no longer needs its own dependencies.
-        name: entry if name in chained else structs.replace(entry, parent=None, sources=())
-        for name, entry in catalog.parts.items()
-        if name in needed
-    }
-    return structs.replace(catalog, checkpoints=checkpoints, parts=parts)
+
+def _drop_unneeded(
+    catalog: Catalog, released: Sequence[str], window: Sequence[Checkpoint]
+) -> Catalog:
+    """Drop those of the released parts, and of the parts they need, that no checkpoint needs."""
+    # The window usually needs them all, including the very old part that holds frozen weights.
+    chains, recent = plan.with_ancestors(catalog, released), plan.chained_parts(catalog, window)
+    sources = plan.with_sources(catalog, chains) - plan.with_sources(catalog, recent)
+    if not (doubtful := (chains - recent) | sources):
+        return catalog
+    chained = plan.chained_parts(catalog, _may_need(catalog, doubtful))
+    needed, parts = plan.with_sources(catalog, chained), dict(catalog.parts)
+    for name in doubtful - chained:
+        if name in needed:
+            # A part that is kept only for its reused chunks no longer needs its own dependencies.
+            parts[name] = structs.replace(parts[name], parent=None, sources=())
+        else:
+            del parts[name]
+    return structs.replace(catalog, parts=parts)
+
+
+def _may_need(catalog: Catalog, parts: set[str]) -> list[Checkpoint]:
+    """Select the checkpoints that could need these parts. A part needs only earlier ones."""
+    later, unseen, names = set[str](), set(parts), reversed(catalog.parts)
+    while unseen:
+        later.add(name := next(names))
+        unseen.discard(name)
+    return [ckpt for ckpt in catalog.checkpoints if not later.isdisjoint(ckpt.parts)]
 
 
 def _last_finite(timeline: Sequence[Checkpoint]) -> list[Checkpoint]:
@@ -48,17 +91,24 @@ def _last_finite(timeline: Sequence[Checkpoint]) -> list[Checkpoint]:
     These are the last that may be finite, the last of those that is exact, and the last that is
     known to be finite. In a healthy run, other rules keep all three anyway.
     """
-    candidates = [ckpt for ckpt in timeline if not ckpt.non_finite]
-    exact = [ckpt for ckpt in candidates if ckpt.exact]
-    checked = [ckpt for ckpt in candidates if ckpt.finite]
-    return candidates[-1:] + exact[-1:] + checked[-1:]
+    return [
+        *_last(timeline, lambda ckpt: not ckpt.non_finite),
+        *_last(timeline, lambda ckpt: not ckpt.non_finite and ckpt.exact),
+        *_last(timeline, lambda ckpt: bool(ckpt.finite)),
+    ]
+
+
+def _last(timeline: Sequence[Checkpoint], test: Callable[[Checkpoint], bool]) -> list[Checkpoint]:
+    """Select the last checkpoint that passes the test, if any does."""
+    return list(islice(filter(test, reversed(timeline)), 1))
 
 
 def best(timeline: Sequence[Checkpoint], rule: Best) -> list[Checkpoint]:
     """Select the top checkpoints by a metric, best first. NaN is skipped; ties go to the older."""
     metric, mode, count = rule
-    scored = [ckpt for ckpt in timeline if not math.isnan(ckpt.metrics.get(metric, math.nan))]
-    return sorted(scored, key=lambda ckpt: ckpt.metrics[metric], reverse=mode == "max")[:count]
+    scored = (ckpt for ckpt in timeline if not math.isnan(ckpt.metrics.get(metric, math.nan)))
+    top = heapq.nlargest if mode == "max" else heapq.nsmallest
+    return top(count, scored, key=lambda ckpt: ckpt.metrics[metric]) if count else []
 
 
 def find_best(catalog: Catalog, *, exact: bool) -> Checkpoint:

@@ -22,7 +22,7 @@ BATCH_SECONDS = 2.0
 _FINISH_SECONDS = 5.0
 # Listing the parts takes time in proportion to their number. For each so many checkpoints in a run,
 # one collection after a listing therefore considers only the parts that it knows of.
-_CHECKPOINTS_PER_SKIPPED_LISTING = 256
+_CHECKPOINTS_PER_SKIPPED_LISTING = 64
 
 logger = logging.getLogger("wdcp")
 
@@ -93,7 +93,8 @@ class GarbageCollector:
         if self._listings_to_skip > 0:
             self._listings_to_skip -= 1
         else:
-            listed = self._store.names(PARTS)
+            # A set keeps the catalog's own strings, which are then compared much faster.
+            listed = [*catalog.parts, *self._store.names(PARTS)]
             self._listings_to_skip = len(catalog.checkpoints) // _CHECKPOINTS_PER_SKIPPED_LISTING
         with self._lock:
             self._known.update(listed)

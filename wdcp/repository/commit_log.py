@@ -56,7 +56,7 @@ class CommitLog:
 
     def presumed_head(self) -> Catalog | None:
         """Return a catalog that is probably the newest. If it is not, `append` will fail."""
-        if not (recent := self._recent()) or not recent.timeline:
+        if not (recent := self._recent()) or not recent.newest:
             return None
         if self._refuses_overwrites is None:
             # A store that ignores the condition would let `append` replace another's commit.
@@ -94,9 +94,9 @@ class CommitLog:
         # The run may have been recreated since we last saw its marker.
         if self._marked and catalog.number > 1:
             return
-        if catalog.timeline and MARKER not in self._store.names(""):
+        if catalog.newest and MARKER not in self._store.names(""):
             self._create_if_absent(MARKER, _MARKER_TEXT)
-        self._marked = bool(catalog.timeline)
+        self._marked = catalog.newest is not None
 
     def _recent(self) -> Catalog | None:
         seen = self._seen
@@ -155,7 +155,7 @@ class CommitLog:
             try:
                 commit = self._read(number, seen)
                 # Falling back to an empty commit would make a damaged run look new.
-                if not damaged or commit.catalog.timeline:
+                if not damaged or commit.catalog.newest:
                     readable.append(commit)
             except DamagedError as error:
                 damaged[_path(number)] = str(error)
