@@ -219,5 +219,5 @@ def opened(
         if checkpoint.non_finite:
             logger.warning("%s", describe_divergence(reader.catalog, checkpoint, run.name))
         for part in checkpoint.parts[rank : rank + 1]:
-            reader.start_opening_chain(part)
+            reader.prepare_restore(part)
         yield CheckpointReader(reader, checkpoint, rank)

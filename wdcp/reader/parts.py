@@ -4,12 +4,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cached_property, partial
+from io import BytesIO
 from typing import Self
 
 from wdcp.codec.chunks import check_recipe
 from wdcp.errors import DamagedError, ExpiredError
 from wdcp.format import tree
 from wdcp.format.catalog import Catalog, Checkpoint
+from wdcp.format.dtypes import ITEM_BYTES
 from wdcp.format.limits import MAX_RECORD_BYTES
 from wdcp.format.names import PARTS
 from wdcp.format.part import (
@@ -33,6 +35,8 @@ _MAX_ATTEMPTS = 100
 _IO_THREADS = 20
 # Parts that come to no more than this take less time to read than several round trips do.
 _SMALL_BYTES = 4 << 20
+# A state of this size costs little more to fetch whole from a cache than in part.
+_SMALL_STATE_BYTES = 1 << 20
 # An index seldom takes more than this many bytes, plus one for every `_STATE_PER_INDEX_BYTE`.
 _MIN_TAIL_BYTES = 8 << 10
 _STATE_PER_INDEX_BYTE = 16 << 10
@@ -93,6 +97,16 @@ class OpenPart:
             for c in chunks
         ]
 
+    def decoded_sizes(self) -> dict[ChunkId, int]:
+        """Return the number of bytes that each chunk decodes to."""
+        size = self.index.chunk_elements
+        return {
+            (bundle, start // size): min(size, pieces[0].elements - start)
+            * sum(ITEM_BYTES[piece.dtype] for piece in pieces)
+            for pieces, bundle in self.bundle_numbers.items()
+            for start in range(0, pieces[0].elements, size)
+        }
+
     def parent_lacks(self, piece: Piece) -> DamagedPartError:
         return DamagedPartError.of(self.summary.name, f"its parent lacks {piece.name!r}")
 
@@ -116,6 +130,8 @@ class PartReader:
         self._opened: dict[str, Future[OpenPart]] = {}
         # The last bytes of each part that has been opened.
         self._tails: dict[str, bytes] = {}
+        # The decoded chunks of each small state that is being fetched whole from a server's cache.
+        self._small_states: dict[str, Future[dict[ChunkId, bytes]]] = {}
 
     @property
     def catalog(self) -> Catalog:
@@ -130,8 +146,10 @@ class PartReader:
         return read_part(self._run, part, ranges)
 
     def read_decoded(self, part: str, chunks: Sequence[ChunkId]) -> bytes | None:
-        self.lease.keep_alive()
-        return self._run.read_decoded(part, self.catalog.parts[part].digest, chunks)
+        if not self.has_small_state(part):
+            return self._read_decoded(part, chunks)
+        held = self._small_states[part].result()
+        return b"".join([held[one] for one in chunks]) if held else None
 
     def summary(self, part: str) -> Summary:
         entry = self.catalog.parts[part]
@@ -159,6 +177,17 @@ class PartReader:
 
     def start_opening_chain(self, part: str) -> None:
         self.start_opening(reversed(plan.chain(self.catalog, part)))
+
+    def prepare_restore(self, part: str) -> None:
+        """Request what restoring a part is going to need, so that its round trips overlap."""
+        self.start_opening_chain(part)
+        entry = self.catalog.parts[part]
+        if part in self.may_be_cached and entry.parent and entry.state_bytes <= _SMALL_STATE_BYTES:
+            self._small_states[part] = self.io.submit(self._read_small_state, part)
+
+    def has_small_state(self, part: str) -> bool:
+        """Return whether `read_decoded` answers for this part without another request."""
+        return part in self._small_states
 
     def close(self) -> None:
         self.io.shutdown(wait=False, cancel_futures=True)
@@ -191,6 +220,21 @@ class PartReader:
         if (summary.parent, summary.sources) != (entry.parent, entry.sources):
             raise DamagedPartError.of(part, "it needs other parts than its commit says")
         return OpenPart(summary, self.index(summary))
+
+    def _read_small_state(self, part: str) -> dict[ChunkId, bytes]:
+        opened = self.open(part)
+        # The size in the commit is only a claim, and a false one must not cause a large read.
+        if sum(piece.nbytes for piece in opened.bundle_of) > _SMALL_STATE_BYTES:
+            return {}
+        sizes = opened.decoded_sizes()
+        if not (data := self._read_decoded(part, list(sizes))):
+            return {}
+        stream = BytesIO(data)
+        return {one: stream.read(size) for one, size in sizes.items()}
+
+    def _read_decoded(self, part: str, chunks: Sequence[ChunkId]) -> bytes | None:
+        self.lease.keep_alive()
+        return self._run.read_decoded(part, self.catalog.parts[part].digest, chunks)
 
     def _read_range(self, part: str, offset: int, size: int) -> bytes:
         return self.read(part, [(offset, size)])

@@ -42,7 +42,9 @@ class Fetch:
         self.part, self.batch, self._reader = part, batch, reader
         self._cached: Future[list[list[Words]] | None] | None = None
         self._stored: list[Future[Payloads]] = []
-        if part in reader.may_be_cached and cache_is_cheaper(batch):
+        if part in reader.may_be_cached and (
+            reader.has_small_state(part) or cache_is_cheaper(batch)
+        ):
             opened = reader.open(part)
             size = opened.index.chunk_elements
             ids = [(opened.bundle_numbers[chain.pieces], chain.start // size) for chain in batch]

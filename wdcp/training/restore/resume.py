@@ -224,7 +224,7 @@ def _open_own_part(reader: PartReader, ranks: Coordinator) -> CheckpointReader:
     """If the world size has changed, no part is this rank's own, and all ranks read rank 0's."""
     (checkpoint,) = reader.checkpoints
     rank = ranks.rank if len(checkpoint.parts) == ranks.size else 0
-    reader.start_opening_chain(checkpoint.parts[rank])
+    reader.prepare_restore(checkpoint.parts[rank])
     return CheckpointReader(reader, checkpoint, rank)
 
 
