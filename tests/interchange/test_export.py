@@ -148,7 +148,7 @@ def test_safetensors_are_written_in_bounded_memory(folder, tmp_path, monkeypatch
         tracemalloc.stop()
 
     assert written > 64 << 20
-    assert peak < 48 << 20
+    assert peak < (48 + 32) << 20  # Reading runs up to 32 MiB ahead.
 
 
 def test_dcp_loads_what_restore_writes(trained, tmp_path):

@@ -35,6 +35,7 @@ _MAX_ATTEMPTS = 100
 _IO_THREADS = 20
 # Parts that come to no more than this take less time to read than several round trips do.
 _SMALL_BYTES = 4 << 20
+_SMALL_PART_BYTES = 256 << 10
 # A state of this size costs little more to fetch whole from a cache than in part.
 _SMALL_STATE_BYTES = 1 << 20
 # An index seldom takes more than this many bytes, plus one for every `_STATE_PER_INDEX_BYTE`.
@@ -119,14 +120,14 @@ class PartReader:
     ) -> None:
         self.head, self.checkpoints = head, checkpoints
         sizes = plan.needed_sizes(head.catalog, checkpoints)
-        self.needed, is_small = sorted(sizes), sum(sizes.values()) <= _SMALL_BYTES
-        self.skips_lease = optimistic and is_small
+        self.needed, self._is_small = sorted(sizes), sum(sizes.values()) <= _SMALL_BYTES
+        self.skips_lease = optimistic and self._is_small
         self.lease = ReadLease(run, [] if self.skips_lease else self.needed)
         # The threads that wait for the repository, so that the codec's threads need not.
         self.io = ThreadPoolExecutor(_IO_THREADS, thread_name_prefix="wdcp-read")
         # The parts that a server may hold decoded.
         self.may_be_cached = set(self.needed if run.has_cache else ())
-        self._run, self._reads_whole_parts = run, is_small and not run.has_cache
+        self._run = run
         self._opened: dict[str, Future[OpenPart]] = {}
         # The last bytes of each part that has been opened.
         self._tails: dict[str, bytes] = {}
@@ -169,18 +170,22 @@ class PartReader:
         self.start_opening([part])
         return self._opened[part].result()
 
-    def start_opening(self, parts: Iterable[str]) -> None:
-        """Open these parts in the background, all at once. Only `open` reports a failure."""
+    def start_opening(self, parts: Iterable[str], *, whole: bool = False) -> None:
+        """Open these parts in the background, all at once. Only `open` reports a failure.
+
+        With `whole`, a small part's chunks are read by the same request, and kept in memory.
+        """
         for part in parts:
             if part not in self._opened:
-                self._opened[part] = self.io.submit(self._open, part)
+                self._opened[part] = self.io.submit(self._open, part, whole)
 
     def start_opening_chain(self, part: str) -> None:
         self.start_opening(reversed(plan.chain(self.catalog, part)))
 
     def prepare_restore(self, part: str) -> None:
         """Request what restoring a part is going to need, so that its round trips overlap."""
-        self.start_opening_chain(part)
+        whole = self._is_small and not self._run.has_cache
+        self.start_opening(reversed(plan.chain(self.catalog, part)), whole=whole)
         entry = self.catalog.parts[part]
         if part in self.may_be_cached and entry.parent and entry.state_bytes <= _SMALL_STATE_BYTES:
             self._small_states[part] = self.io.submit(self._read_small_state, part)
@@ -210,11 +215,13 @@ class PartReader:
                 ) from None
             raise
 
-    def _open(self, part: str) -> OpenPart:
+    def _open(self, part: str, whole: bool) -> OpenPart:
         """Read a part's summary and index, usually with one request."""
         entry = self.catalog.parts[part]
         guess = _MIN_TAIL_BYTES + entry.state_bytes // _STATE_PER_INDEX_BYTE
-        size = entry.size if self._reads_whole_parts else min(guess, entry.size, MAX_RECORD_BYTES)
+        size = min(guess, entry.size, MAX_RECORD_BYTES)
+        if whole and entry.size <= _SMALL_PART_BYTES:
+            size = entry.size
         self._tails[part] = self._read_range(part, entry.size - size, size)
         summary = self.summary(part)
         if (summary.parent, summary.sources) != (entry.parent, entry.sources):
