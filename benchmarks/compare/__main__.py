@@ -31,17 +31,7 @@ _LENGTHS = {
 def _makers(
     job: Job, folder: Path, server: Server, options: dict[str, Any]
 ) -> dict[str, Callable[[], savers.Saver]]:
-    kinds: dict[str, Callable[..., savers.Saver]] = {
-        "wdcp": partial(savers.Wdcp, window=1, **options),
-        "wdcp, overlap": partial(savers.Wdcp, window=1, overlap=True, **options),
-        "wdcp, server": partial(savers.Wdcp, url=server.url("timed"), window=1, **options),
-        "plain copy": savers.PlainCopy,
-        "dcp.async_save": savers.AsyncDcp,
-        "dcp.save": savers.Dcp,
-        "torch.save": savers.TorchSave,
-        "safetensors": savers.Safetensors,
-        "XOR + zstd": savers.XorZstd,
-    }
+    kinds = savers.kinds(server.url("timed"), window=1, **options)
     return {name: partial(kind, job.state, folder / name) for name, kind in kinds.items()}
 
 

@@ -19,11 +19,6 @@ def _table(title: str, results: Results, rows: Mapping[str, Cell]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def _slowdown(result: Result, saver: str, interval: int) -> float:
-    cost = result["costs"][saver]["cost_consecutive" if interval == 1 else "cost_apart"]
-    return float(100 * cost / (interval * result["step"]))
-
-
 def _per_save(result: Result, interval: int) -> float:
     """The bytes of a save in a run that has settled. Its first base holds the frozen weights."""
     added = result["sizes"]["added"][f"every-{interval}"]
@@ -75,11 +70,7 @@ def tables(results: Results) -> str:
             "Step, ms": lambda one: f"{one['step'] * 1e3:.0f}",
         },
         "Stall per save, ms": each(
-            first["costs"], lambda one, name: f"{one['costs'][name]['stall_consecutive'] * 1e3:.1f}"
-        ),
-        "Slowdown in %, every 1 / 10 / 50": each(
-            first["costs"],
-            lambda one, name: " / ".join(f"{_slowdown(one, name, n):.1f}" for n in INTERVALS),
+            first["costs"], lambda one, name: f"{one['costs'][name]['stall'] * 1e3:.1f}"
         ),
         "State over bytes written": _size_rows(),
         "Restore, s": each(restored, lambda one, name: f"{one['restore'][name]:.2f}"),
@@ -105,7 +96,7 @@ def plot(results: Results, path: Path) -> None:
     figure = Figure(figsize=(12, 3.4), layout="constrained")
     stall, size, restore = figure.subplots(1, 3)
 
-    stalls = {saver: one["stall_consecutive"] * 1e3 for saver, one in result["costs"].items()}
+    stalls = {saver: one["stall"] * 1e3 for saver, one in result["costs"].items()}
     ordered = sorted(stalls, key=stalls.__getitem__, reverse=True)
     colours = ["C0" if saver.startswith("wdcp") else "0.6" for saver in ordered]
     stall.barh(ordered, [stalls[saver] for saver in ordered], color=colours)

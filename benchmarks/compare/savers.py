@@ -2,7 +2,8 @@
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +40,7 @@ def flat_tensors(state: State) -> dict[str, torch.Tensor]:
 
 
 class Saver:
-    """Keeps only its newest checkpoint, at `path`. Deleting the one before is not timed."""
+    """Keeps only its newest checkpoint, at `path`. `tidy` deletes the one before."""
 
     def __init__(self, state: State, path: Path) -> None:
         self.state, self.path = state, path
@@ -51,12 +52,16 @@ class Saver:
         raise NotImplementedError
 
     def wait(self) -> None:
+        """Return once the last save is on disk."""
+
+    def tidy(self) -> None:
+        self.wait()
         for path in sorted(self.path.parent.glob(f"{self.path.name}.*"), key=os.path.getmtime):
             shutil.rmtree(self.path, ignore_errors=True)
             path.replace(self.path)
 
     def close(self) -> None:
-        self.wait()
+        self.tidy()
 
     def size(self) -> int:
         return sum(one.stat().st_size for one in (self.path, *self.path.glob("*")) if one.is_file())
@@ -100,15 +105,11 @@ class AsyncDcp(Saver):
     _pending: Any = None
 
     def write(self, path: Path) -> None:
-        self._finish()
+        self.wait()
         writer = dcp.FileSystemWriter(path)
         self._pending = dcp.async_save(state_dicts(self.state), storage_writer=writer, no_dist=True)
 
     def wait(self) -> None:
-        self._finish()
-        super().wait()
-
-    def _finish(self) -> None:
         if self._pending:
             self._pending.result()
         self._pending = None
@@ -157,3 +158,18 @@ class Wdcp(Saver):
 
     def close(self) -> None:
         self.checkpoints.close()
+
+
+def kinds(server_url: str, **options: Any) -> dict[str, Callable[[State, Path], Saver]]:
+    """Return the savers that are compared, by name. `options` go to each Checkpointer."""
+    return {
+        "wdcp": partial(Wdcp, **options),
+        "wdcp, overlap": partial(Wdcp, overlap=True, **options),
+        "wdcp, server": partial(Wdcp, url=server_url, **options),
+        "plain copy": PlainCopy,
+        "dcp.async_save": AsyncDcp,
+        "dcp.save": Dcp,
+        "torch.save": TorchSave,
+        "safetensors": Safetensors,
+        "XOR + zstd": XorZstd,
+    }

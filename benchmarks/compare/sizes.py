@@ -41,7 +41,7 @@ def measure(job: Job, folder: Path, server: Server, steps: int, **options: Any) 
         # XOR is slow, and one delta at each interval is enough.
         for interval in (n for n in INTERVALS if step in (0, n)):
             xors[interval].save(step)
-            xors[interval].wait()
+            xors[interval].tidy()
 
     stats = served.checkpoints.stats
     for saver in filter(None, (served, alone, *runs.values())):

@@ -1,7 +1,6 @@
-"""What each saver costs the loop, in time and in memory, all interleaved in one training run."""
+"""Each saver's stall and memory, all interleaved in one training run."""
 
 import time
-from collections import defaultdict
 from collections.abc import Callable, Mapping
 from itertools import count
 from statistics import median
@@ -29,29 +28,25 @@ def measure(
         saver = savers[name] = make()
         for _ in range(3):
             saver.save(next(steps))
-            saver.wait()
+            saver.tidy()
             job.state["optimizer"].step()
         peaks[name] = memory("VmHWM") - before
 
     undisturbed: list[float] = []
-    seconds: dict[str, dict[str, list[float]]] = {name: defaultdict(list) for name in savers}
+    stalls: dict[str, list[float]] = {name: [] for name in savers}
     for _ in range(rounds):
         for name, saver in savers.items():
             undisturbed.append(timed(job.step))
-            # The first save follows a gap, as at any interval but 1. The next two do not.
-            for kind in ("apart", "consecutive", "consecutive"):
-                stall = timed(saver.save, next(steps))
-                seconds[name][f"stall_{kind}"].append(stall)
-                seconds[name][f"cost_{kind}"].append(stall + timed(job.step))
-                if kind == "apart":
-                    saver.wait()
+            saver.save(next(steps))  # This save follows a gap, so it is not timed.
+            job.step()
             saver.wait()
+            for _ in range(2):
+                stalls[name].append(timed(saver.save, next(steps)))
+                job.step()
+            saver.tidy()
     for saver in savers.values():
         saver.close()
 
-    step = median(undisturbed)
-    return step, {
-        name: {"peak_bytes": peaks[name]}
-        | {what: median(all_) - step * what.startswith("cost") for what, all_ in found.items()}
-        for name, found in seconds.items()
+    return median(undisturbed), {
+        name: {"peak_bytes": peaks[name], "stall": median(stalls[name])} for name in savers
     }
