@@ -16,6 +16,7 @@ class Link:
 
     def __init__(self, run):
         self.down, self.refused, self.seconds_per_part, self.written = False, 0, 0.0, []
+        self.error = ConnectionResetError("the link is down")
         write = LocalStore._write
 
         def through_link(store, target, *rest, **options):
@@ -23,7 +24,7 @@ class Link:
                 return write(store, target, *rest, **options)
             if self.down:
                 self.refused += 1
-                raise ConnectionResetError("the link is down")
+                raise self.error
             time.sleep(self.seconds_per_part if target.endswith(".part") else 0)
             write(store, target, *rest, **options)
             return self.written.append(target)

@@ -1,5 +1,7 @@
 """Saves go to the staging folder, and the store trails."""
 
+import errno
+
 import numpy as np
 import pytest
 
@@ -152,3 +154,42 @@ def test_what_cannot_be_a_staging_folder_is_refused(folder, staging):
 
     with pytest.raises(wdcp.UsageError, match="staging must be a folder"):
         wdcp.Checkpointer(folder, {}, staging=given)
+
+
+def test_a_base_never_points_into_a_part_that_the_store_holds_compacted(folder, fast, link):
+    rng = np.random.default_rng(0)
+    state = {"weights": rng.integers(1 << 30, size=5000)}
+
+    def save(*numbers):
+        for step in numbers:
+            state["weights"] += rng.integers(1 << 26, size=5000)
+            checkpoints.save(step).result()
+
+    with wdcp.Checkpointer(folder, state, staging=fast, keep_every=11) as checkpoints:
+        link.seconds_per_part = 1.0
+        save(0)
+        checkpoints.wait()  # This shows how slow the link is.
+        link.seconds_per_part = 0.0
+        save(*range(1, 10))
+        state["added"] = rng.integers(1 << 30, size=5000)
+        save(10)
+        checkpoints.wait()
+        assert replays(folder)[10] == 0
+        save(11)  # A base, which reuses the added tensor from the staged step 10.
+        checkpoints.wait()
+        checkpoints.resume()
+        save(*range(12, 23))
+    assert_same(wdcp.load(folder), state)
+    assert not verified(folder).damaged
+
+
+def test_forwarding_goes_on_once_the_store_stops_refusing(folder, fast, link):
+    with Trainer(folder, staging=fast) as trainer:
+        trainer.store(1)
+        link.down, link.error = True, PermissionError(errno.EACCES, "Permission denied")
+        with pytest.raises(wdcp.StorageError, match="Permission denied"):
+            trainer.store(2)
+        link.down = False
+        trainer.wait()
+        trainer.store(3)
+    assert steps(folder) == [1, 2, 3]

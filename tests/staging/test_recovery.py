@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import wdcp
-from tests.helpers import replays, steps, verified, warnings_in
+from tests.helpers import catalog, replays, steps, verified, warnings_in
 from tests.repository.runs import Trainer, assert_restores, resumed, train
 from tests.staging.links import live_and_die, stage
 from wdcp.repository.stores.local import LocalStore
@@ -73,8 +73,8 @@ def test_a_rollback_between_a_resume_and_its_first_save_is_a_conflict(folder, fa
 
     with pytest.raises(wdcp.ConflictError):
         trainer.store(4)
-    with pytest.raises(wdcp.StorageError, match="not durable"):
-        trainer.close()
+    assert trainer.resume() == 1
+    trainer.close()
     assert resumed(folder, staging=fast) == (1, 0)
 
 
@@ -174,3 +174,51 @@ def test_a_damaged_copy_of_a_stored_part_is_read_from_the_store(folder, fast):
     with Trainer(folder, staging=fast) as trainer:
         assert trainer.resume() == 3
     assert_restores(folder, 3)
+
+
+def test_a_writer_can_resume_after_a_conflict(folder, fast):
+    with Trainer(folder, staging=fast) as trainer:
+        trainer.store(1, 2)
+        wdcp.rollback(folder, 1)
+        with pytest.raises(wdcp.ConflictError):
+            trainer.store(3)
+        assert trainer.durable_step == 2
+        assert trainer.resume() == 1
+        trainer.store(2, version=1)
+    assert resumed(folder) == (2, 1)
+
+
+def test_a_wait_says_when_the_resumed_step_was_lost_with_its_folder(folder, fast):
+    live_and_die(folder, [1], [2], staging=fast)
+    with Trainer(folder, staging=fast) as trainer:
+        assert trainer.resume() == 2
+        shutil.rmtree(fast)
+        with pytest.raises(wdcp.StorageError, match="not durable"):
+            trainer.wait()
+        assert trainer.resume() == 1
+
+
+def test_a_folder_that_is_lost_between_a_resume_and_its_first_save_is_no_conflict(folder, fast):
+    live_and_die(folder, [1], [2, 3], staging=fast)
+    with Trainer(folder, staging=fast) as trainer:
+        assert trainer.resume() == 3
+        shutil.rmtree(fast)
+        stage(trainer, 4)
+    assert resumed(folder) == (4, 0)
+
+
+def test_a_later_life_forwards_with_the_settings_of_the_one_that_staged(folder, fast):
+    train(folder, [1], window=2)
+    live_and_die(folder, [], [2, 3, 4, 5], staging=fast, window=9, keep_every=2)
+
+    assert resumed(folder, staging=fast) == (5, 0)
+    settings = catalog(folder).settings
+    assert (settings.window, settings.keep_every) == (9, 2)
+
+
+def test_a_stale_folder_is_removed_by_a_life_that_saves_nothing(folder, fast):
+    live_and_die(folder, [1], [2], staging=fast)
+    train(folder, [2], version=1)
+
+    assert resumed(folder, staging=fast) == (2, 1)
+    assert not list(fast.iterdir())

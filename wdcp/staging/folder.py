@@ -4,9 +4,11 @@ import os
 import re
 import secrets
 import shutil
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -16,6 +18,7 @@ from wdcp.format.names import COMMITS, PARTS, commit_name, unfinished_name
 from wdcp.format.part import Summary, read_summary
 from wdcp.format.records import DIGEST_BYTES, Hasher
 from wdcp.history.changes import Change
+from wdcp.repository import progress
 from wdcp.repository.interface import Durable, Range
 from wdcp.repository.store_backed import StoreBackedRepository
 from wdcp.repository.stores.local import LocalStore
@@ -36,22 +39,32 @@ class Status(msgspec.Struct, frozen=True):
     writer: str
     stored: Position
     durable: Durable
-    # The parts to upload now, and whether to compact each. A compacted one may reuse `sources`.
-    wanted: dict[str, bool] = {}
+    # The settings that the run's writers have given, which the store may not have yet.
+    settings: dict[str, Any] = {}
+    # The parts to upload now, and for those made by compaction, the staged part that each replaces.
+    wanted: tuple[str, ...] = ()
+    compacted: dict[str, str] = {}
+    # The sizes of the stored parts whose chunks a compacted part may reuse.
     sources: dict[str, int] = {}
     # This grows while forwarding makes progress.
     progress: int = 0
-    # The name of the error that has ended forwarding, and its message.
+    # How many attempts have failed. If the last one did, its error's name and message.
+    failures: int = 0
     error: tuple[str, str] | None = None
 
 
 class Folder:
+    """The folder under `root` for one run. Its failures are all raised as `FolderError`."""
+
     def __init__(self, root: str, identity: str) -> None:
         label = re.sub(r"[^A-Za-z0-9_-]+", "-", identity.rpartition("/")[2])[-40:]
         digest = Hasher(identity.encode(errors="surrogatepass")).hexdigest()[:16]
         self.identity, self.path = identity, Path(root, f"{label}-{digest}")
         self._notes, self._store = self.path / ".notes", LocalStore(str(self.path))
         self.run = StoreBackedRepository(self._store)
+        # Whether each part that has been checked is intact.
+        self._intact: dict[str, bool] = {}
+        self._check_lock = threading.Lock()
 
     @staticmethod
     def identities_in(root: str) -> list[str]:
@@ -170,6 +183,21 @@ class Folder:
 
     def has(self, part: str) -> bool:
         return os.path.exists(self.path / PARTS / part)
+
+    def has_intact(self, part: str) -> bool:
+        """Return whether a part is here and undamaged. Each part is checked only once."""
+        if not self.has(part):
+            return False
+        with self._check_lock:
+            if part not in self._intact:
+                self._intact = {one: ok for one, ok in self._intact.items() if self.has(one)}
+                try:
+                    for _ in progress.noting(self.checked_blocks(part)):
+                        pass
+                    self._intact[part] = True
+                except FolderError:
+                    self._intact[part] = False
+            return self._intact[part]
 
     def read(self, part: str, ranges: Sequence[Range]) -> bytes:
         with self.failing_as_folder():

@@ -1,5 +1,6 @@
 """The leader's background thread, which brings the store up to date with the staging folder."""
 
+import logging
 import time
 from collections.abc import Mapping, Set
 from contextlib import suppress
@@ -8,7 +9,7 @@ from typing import Any
 from msgspec import structs
 
 from wdcp.codec.workers import Workers
-from wdcp.errors import BaseRequiredError, ConflictError, UnavailableError, WdcpError
+from wdcp.errors import BaseRequiredError, ConflictError, StorageError, UnavailableError, WdcpError
 from wdcp.format.catalog import Catalog
 from wdcp.history import plan
 from wdcp.reader.leases import ReadLease
@@ -27,9 +28,11 @@ _SPARE_URGENT_SECONDS = 2.0
 # A rank leaves this note to say that it is waiting.
 HURRY = "hurry"
 
+logger = logging.getLogger("wdcp")
+
 
 class Forwarder:
-    """Forwards staged checkpoints until it is stopped, or `error` ends it.
+    """Forwards staged checkpoints until it is stopped, or the folder or a rival's save ends it.
 
     `stored` is the store's catalog. `own_ranks` are the ranks whose parts this process uploads.
     """
@@ -38,13 +41,12 @@ class Forwarder:
         self, folder: Folder, store: Run, workers: Workers, stored: Catalog, own_ranks: Set[int]
     ) -> None:
         self.stored = stored
+        # Why the last attempt failed, if it did. After a `StorageError` there is another attempt.
         self.error: WdcpError | None = None
-        # Whether any part in the store is laid out differently from its staged copy.
-        self.has_compacted = False
         self._folder, self._store, self._own_ranks = folder, store, own_ranks
-        self._uploader, self._settings = Uploader(folder, store, workers), dict[str, Any]()
+        self._uploader = Uploader(folder, store, workers)
         self._status = Status(folder.identity, "", stored.position, Durable.of(stored))
-        self._bytes_per_second, self._may_compact = 0.0, True
+        self._bytes_per_second = 0.0
         # These count the commits to the folder: all, those forwarded, and those that are awaited.
         self._staged, self._forwarded, self._awaited = 1, 0, 0
         self._stop = Flag()
@@ -55,18 +57,16 @@ class Forwarder:
         return self._status
 
     @property
-    def is_running(self) -> bool:
-        return self._thread is not None and not self._stop.is_set
-
-    @property
     def is_idle(self) -> bool:
         """Whether there is nothing more that it can forward."""
-        return bool(self.error) or self._forwarded == self._staged
+        return self._stop.is_set or self._forwarded == self._staged
 
     def serve(self, writer: str, settings: Mapping[str, Any]) -> None:
-        """Stage this writer's saves from now on, and forward them with its settings."""
-        self._settings = dict(settings)
-        self._publish(writer=writer)
+        """Stage this writer's saves from now on. Its settings are added to earlier writers'."""
+        earlier = self._folder.status() or self._status
+        settings = {**earlier.settings, **settings}
+        self._status = structs.replace(self._status, writer=writer, settings=settings)
+        self._folder.publish(self._status)
         self._thread = self._thread or Task(self._run, "wdcp-forwarder")
 
     def note_commit(self) -> None:
@@ -81,25 +81,34 @@ class Forwarder:
         self._stop.is_set = True
 
     def _run(self) -> None:
+        with suppress(WdcpError):  # An earlier life may have died in the middle of an upload.
+            self._store.sweep()
         due = 0.0
-        try:
-            with suppress(WdcpError):  # An earlier life may have died in the middle of an upload.
-                self._store.sweep()
-            while not self._stop.wait(POLL_SECONDS / 2):
-                if self.is_idle:
-                    continue
-                if self._folder.read_note(HURRY) is not None:
-                    self._folder.forget(HURRY)
-                    self.hurry()
-                if self._is_urgent or time.monotonic() >= due:
-                    began = time.monotonic()
-                    # The store's client warns of an outage. Saves go on, and so does this.
-                    with suppress(UnavailableError):
-                        due = began + INTERVAL_SECONDS * self._forward()
-        except Exception as error:
-            self.error = error if isinstance(error, WdcpError) else FolderError(repr(error))
-            if not self._stop.is_set:
-                self._publish(wanted={}, error=(type(self.error).__name__, str(self.error)))
+        while not self._stop.wait(POLL_SECONDS / 2):
+            if self.is_idle:
+                continue
+            if self._folder.read_note(HURRY) is not None:
+                self._folder.forget(HURRY)
+                self.hurry()
+            if self._is_urgent or time.monotonic() >= due:
+                began = time.monotonic()
+                try:
+                    due = began + INTERVAL_SECONDS * self._forward()
+                except Exception as error:
+                    due = began + INTERVAL_SECONDS
+                    self._fail(error if isinstance(error, WdcpError) else FolderError(repr(error)))
+
+    def _fail(self, error: WdcpError) -> None:
+        """Tell those who wait. Only a failure of the store is worth another attempt."""
+        # The store's client warns of an outage itself.
+        is_refusal = isinstance(error, StorageError) and not isinstance(error, UnavailableError)
+        if is_refusal and not (self.error or self._stop.is_set):
+            logger.warning("Steps are only staged until the store takes them again. %s", error)
+        self.error, self._awaited = error, 0
+        described = type(error).__name__, str(error)
+        self._publish(wanted=(), failures=self._status.failures + 1, error=described)
+        if not isinstance(error, StorageError):
+            self.stop()
 
     @property
     def _is_urgent(self) -> bool:
@@ -109,20 +118,20 @@ class Forwarder:
         """Make one commit to the store. Return False if it should be tried again at once."""
         commits, urgent, staged = self._staged, self._is_urgent, self._folder.catalog()
         spare = self._bytes_per_second * (_SPARE_URGENT_SECONDS if urgent else INTERVAL_SECONDS)
-        local = self._folder.parts() if self._may_compact else ()
+        local = self._folder.parts()
         shipment = shipments.next_shipment(staged, self.stored, spare, urgent=urgent, local=local)
-        is_empty = not shipment.checkpoints
-        if not (
-            is_empty or (self._upload(shipment, staged, urgent) and self._commit(shipment, staged))
+        if shipment.checkpoints and not (
+            self._upload(shipment, staged, urgent) and self._commit(shipment, staged)
         ):
             return False
         if not shipments.pending(staged, self.stored):
             self._forwarded = commits
-        return not is_empty
+        return bool(shipment.checkpoints)
 
     def _upload(self, shipment: Shipment, staged: Catalog, urgent: bool) -> bool:
         """See to it that a shipment's parts are in the store. Return False if it is out of date."""
-        needed = plan.needed_parts(staged, shipment.checkpoints)
+        ids = {checkpoint.id for checkpoint in shipment.checkpoints}
+        needed = plan.needed_parts(staged, [one for one in staged.timeline if one.id in ids])
         lease = ReadLease(Run(self._folder.run, str(self._folder.path), timeout=5), sorted(needed))
         try:
             with self._folder.failing_as_folder():
@@ -130,9 +139,8 @@ class Forwarder:
             if not needed <= self._folder.catalog().parts.keys():
                 return False
             self._uploader.sent &= shipment.parts.keys()
-            self.has_compacted |= bool(shipment.compacted)
-            wanted = {part: part in shipment.compacted for part in shipment.parts}
-            self._publish(wanted=wanted, sources=self._reusable(staged))
+            sources = {part: self.stored.parts[part].size for part in needed & {*self.stored.parts}}
+            self._publish(wanted=(*shipment.parts,), compacted=shipment.compacted, sources=sources)
             began, watch = time.monotonic(), Watch(self._folder)
             nbytes = sum(shipment.parts[part] for part in self._unsent())
             while unsent := self._unsent():
@@ -155,17 +163,10 @@ class Forwarder:
         notes, sent = set(self._folder.notes()), self._uploader.sent
         return [p for p in self._status.wanted if p not in sent and sent_note(p) not in notes]
 
-    def _reusable(self, staged: Catalog) -> dict[str, int]:
-        """Return the stored parts that a compacted part may point into, with their sizes."""
-        stored = self.stored.parts
-        return {
-            part: entry.size
-            for part, entry in staged.parts.items()
-            if part in stored and stored[part].digest == entry.digest
-        }
-
     def _commit(self, shipment: Shipment, staged: Catalog) -> bool:
-        change = shipments.as_change(shipment, staged, self.stored, self._settings)
+        if self._stop.is_set:  # The folder may hold another writer's run by now.
+            return False
+        change = shipments.as_change(shipment, staged, self.stored, self._status.settings)
         # Noted first, so that the staged run stays valid wherever this process dies.
         self._folder.may_follow(change.end)
         try:
@@ -177,23 +178,17 @@ class Forwarder:
                 raise
             self.stored, is_stored = stored, False
         except BaseRequiredError as error:
-            # A part that was uploaded as a delta cannot be replaced by its compacted form.
-            if not (shipment.compacted and self._may_compact):
-                raise FolderError(f"the store cannot take its checkpoints. {error}") from error
-            self._may_compact = False
-            return False
+            raise FolderError(f"the store cannot take its checkpoints. {error}") from error
         self._folder.has_followed(self.stored.position)
-        self._publish(
-            stored=self.stored.position,
-            durable=Durable.of(self.stored, since=time.time()),
-            wanted={},
-        )
+        self.error, durable = None, Durable.of(self.stored, since=time.time())
+        self._publish(stored=self.stored.position, durable=durable, wanted=(), error=None)
         for note in self._folder.notes():
             if note.startswith(sent_note("")):
                 self._folder.forget(note)
-        self._may_compact = True
         return is_stored
 
     def _publish(self, **changes: Any) -> None:
-        self._status = structs.replace(self._status, **changes)
-        self._folder.publish(self._status)
+        """Update the status, and tell the other ranks unless a later writer has the folder."""
+        self._status, shown = structs.replace(self._status, **changes), self._folder.status()
+        if not self._stop.is_set and (not shown or shown.writer == self._status.writer):
+            self._folder.publish(self._status)

@@ -7,11 +7,11 @@ ids when they are forwarded. `docs/architecture.md` explains why that is safe.
 import logging
 import secrets
 import threading
-import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from wdcp import errors
 from wdcp.codec.workers import Workers
@@ -25,7 +25,7 @@ from wdcp.repository.client import Run
 from wdcp.repository.interface import Durable, Found, Head, Range
 from wdcp.repository.tasks import Flag, Task
 from wdcp.staging import shipment
-from wdcp.staging.folder import Folder, FolderError
+from wdcp.staging.folder import Folder, FolderError, Status
 from wdcp.staging.forwarder import HURRY, Forwarder
 from wdcp.staging.shipment import STAGED_SETTINGS, holds, is_reached
 from wdcp.staging.uploads import POLL_SECONDS, Uploader, rank_of, upload_for_leader
@@ -45,18 +45,14 @@ class StagedRepository:
         self.newest: Checkpoint | None = None
         # The ranks whose parts this process stages.
         self._ranks = {0} if is_leader else set()
-        # The writer that has had to go on without the folder.
-        self._unstaged_writer = ""
-        # The store's catalog as last seen, and the epoch of the last head if that was staged.
-        self._stored, self._staged_epoch = Catalog(), -1
-        # The digests of the parts in the last head, and of those in the folder that are intact.
-        self._digests: dict[str, bytes] = {}
-        self._intact: dict[str, bytes | None] = {}
-        self._commit_lock, self._check_lock, self._closed = (
-            threading.Lock(),
-            threading.Lock(),
-            Flag(),
-        )
+        # The last writer for which the folder failed, and the last that has finished leaving it.
+        self._unstaged_writer = self._handed_over_writer = ""
+        # The store's catalog as last seen, and the folder's status just before that was read.
+        self._stored = Catalog()
+        self._status_at_head: Status | None = None
+        # If the last head was ahead of the store: the store's position then, and the folder's.
+        self._lead: tuple[Position, Position] | None = None
+        self._commit_lock, self._closed = threading.Lock(), Flag()
 
     @property
     def durable(self) -> Durable:
@@ -84,11 +80,9 @@ class StagedRepository:
     def head(self, *, check_all: bool = False) -> Head:
         """Return the store's head, with any staged checkpoints that continue it."""
         head, staged = self._read_both(check_all)
-        self._staged_epoch = staged.epoch if staged and staged.epoch > head.catalog.epoch else -1
-        if staged:
-            head = Head(shipment.combined(staged, head.catalog))
-        self._digests = {part: entry.digest for part, entry in head.catalog.parts.items()}
-        return head
+        is_ahead = staged and staged.epoch > head.catalog.epoch
+        self._lead = (head.catalog.position, staged.position) if staged and is_ahead else None
+        return Head(shipment.combined(staged, head.catalog)) if staged else head
 
     def upload(self, part: str, blocks: Iterable[bytes]) -> None:
         parsed, status = parse_part(part), self._folder.status()
@@ -111,19 +105,9 @@ class StagedRepository:
     def commit(self, change: Change) -> Catalog:
         with self._commit_lock:
             if not isinstance(change, Claim | Save):
-                self.drain()
-            elif change.id.writer != self._unstaged_writer:
-                try:
-                    if (
-                        catalog := self._claim(change)
-                        if type(change) is Claim
-                        else self._save(change)
-                    ):
-                        return catalog
-                except FolderError as error:
-                    self._stop_staging(change.id.writer, error)
-            if isinstance(change, Claim | Save) and change.id.writer == self._unstaged_writer:
-                self._hand_over(change)
+                self.drain()  # Any other change is made in the store, after the staged saves.
+            elif staged := self._try_to_stage(change):
+                return staged
             self._stored = self._inner.commit(change)
             return self._stored
 
@@ -135,7 +119,8 @@ class StagedRepository:
             self.forward_leftovers()
             self.drain()
         else:
-            self._wait_for_leader(save)
+            hurry = partial(self._folder.note, HURRY)
+            self._wait(hurry, self._folder.status, lambda status: is_reached(status.stored, save))
         forwarder = self._forwarder
         self._stored = forwarder.stored if forwarder else self._inner.head().catalog
         if not holds(self._stored, save):
@@ -143,14 +128,8 @@ class StagedRepository:
 
     def drain(self) -> None:
         """Wait until all that can be forwarded has been. Raise if the store has refused it."""
-        if not (forwarder := self._forwarder):
-            return
-        forwarder.hurry()
-        seen = None
-        while forwarder.is_running and not forwarder.is_idle:
-            seen = self._pause(seen, forwarder.status.progress)
-        if forwarder.error and not isinstance(forwarder.error, FolderError):
-            raise forwarder.error
+        if forwarder := self._forwarder:
+            self._wait(forwarder.hurry, lambda: forwarder.status, lambda _: forwarder.is_idle)
 
     def forward_leftovers(self) -> None:
         """Start to forward what an earlier process staged, unless forwarding is under way."""
@@ -159,7 +138,7 @@ class StagedRepository:
 
     def read(self, part: str, ranges: Sequence[Range]) -> bytes:
         with suppress(FolderError):
-            if self._has_good_copy(part):
+            if self._folder.has_intact(part):
                 return self._folder.read(part, ranges)
         return self._inner.read(part, ranges)
 
@@ -177,15 +156,13 @@ class StagedRepository:
 
     def finish(self, writer: str | None = None) -> None:
         """Remove the staged run if the store has all of it, and no other writer is using it."""
-        with self._commit_lock:
-            forwarder, status = self._forwarder, self._folder.status()
-            if not (forwarder and status and status.writer == forwarder.status.writer):
+        with self._commit_lock, suppress(FolderError):
+            status = self._folder.status()
+            if not (self._is_leader and status) or (writer and status.writer not in (writer, "")):
                 return
-            with suppress(FolderError):
-                is_done = not shipment.pending(self._folder.catalog(), forwarder.stored)
-                if is_done and (writer is None or status.writer in (writer, "")):
-                    self._end_forwarding()
-                    self._folder.remove()
+            if self._is_spent(status):
+                self._end_forwarding()
+                self._folder.remove()
 
     def close(self) -> None:
         self._closed.is_set = True
@@ -199,8 +176,9 @@ class StagedRepository:
     def _read_both(self, check_all: bool = False) -> tuple[Head, Catalog | None]:
         """Return the store's head, and the staged catalog if that continues it."""
         # A forwarder may move the store on, and drop a note, while the head is on its way.
-        followed, head = self._folder.followed(), self._inner.head(check_all=check_all)
-        self._stored = head.catalog
+        followed, status = self._folder.followed(), self._folder.status()
+        head = self._inner.head(check_all=check_all)
+        self._stored, self._status_at_head = head.catalog, None if head.damaged else status
         if head.damaged or not self._folder.follows(head.catalog.position, followed):
             return head, None
         try:
@@ -210,48 +188,62 @@ class StagedRepository:
             return head, None
         return head, staged if staged.epoch >= head.catalog.epoch else None
 
+    def _try_to_stage(self, change: Claim | Save) -> Catalog | None:
+        """Commit to the folder. Return None if the change must go to the store instead."""
+        writer = change.id.writer
+        if writer != self._unstaged_writer:
+            try:
+                return self._claim(change) if isinstance(change, Claim) else self._save(change)
+            except FolderError as error:
+                self._stop_staging(writer, error)
+        if writer != self._handed_over_writer:
+            self._hand_over(change)
+            self._handed_over_writer = writer
+        return None
+
     def _claim(self, change: Claim) -> Catalog:
-        head, staged = self._read_both()
-        if staged and not (self._forwarder and self._forwarder.error):
-            self._forwarder = self._forwarder or self._new_forwarder(head.catalog)
-            catalog = self._folder.commit(_for_folder(change))
-        else:
-            if not staged and change.id.after == self._staged_epoch:
-                raise changes.conflict()  # It resumed from steps that the store has overruled.
-            catalog = self._start_afresh(change, staged)
-        forwarder = self._forwarder
-        assert forwarder
-        if [one.id for one in catalog.timeline[-1:]] not in ([change.resumed], []):
+        """Begin to stage a new writer's saves."""
+        _, staged = self._read_both()
+        catalog = self._folder.commit(_for_folder(change)) if staged else self._start_afresh(change)
+        self._end_forwarding()
+        if catalog.timeline and catalog.timeline[-1].id > change.resumed:
             # The resume met damage. Only the checkpoints up to the one it chose are forwarded.
             for resumed in (one for one in catalog.timeline if one.id == change.resumed):
                 self._folder.commit(Rollback(SaveId(0, secrets.token_hex(8), 0), resumed.step))
             raise FolderError("the newest checkpoint is damaged")
-        forwarder.serve(change.id.writer, change.settings)
+        self._start_forwarding(change.id.writer, change.settings)
         return catalog
 
-    def _start_afresh(self, change: Claim, staged: Catalog | None) -> Catalog:
-        self._end_forwarding()
-        if staged:  # Forwarding had failed, and gets another try.
-            self._forwarder = self._new_forwarder(self._stored)
-            return self._folder.commit(_for_folder(change))
+    def _start_afresh(self, change: Claim) -> Catalog:
+        """Claim the run in the store, and replace the folder by a run that continues from there."""
+        stored, lead = self._stored, self._lead
+        if lead and change.id.after == lead[1].epoch:
+            # The writer resumed from the folder, which has since been lost or overruled.
+            forwarded = [self._forwarder.stored.position] if self._forwarder else []
+            if stored.position not in (*lead, *forwarded, Position(change.id.after, None)):
+                raise changes.conflict()
+            self._skip_lost_steps(change, stored)
+        stored = self._stored = self._inner.commit(change)
         try:
-            stored = self._stored = self._inner.commit(change)
             self._inner.commit(Forward(stored.position, stored.position))
         except UsageError as error:
             raise FolderError("the server is too old to take staged steps") from error
+        self._end_forwarding()
         self._folder.start_from(seed := shipment.seed(stored))
-        self._forwarder = self._new_forwarder(stored)
         return seed
 
     def _save(self, change: Save) -> Catalog | None:
-        """Commit a save to the folder. Return None if its writer never used that."""
+        """Commit a save to the folder. Return None if its writer is not using that."""
         status = self._folder.status()
-        if status and status.writer == change.id.writer:
+        is_staged = status is not None and status.writer == change.id.writer
+        if is_staged:
             self._take_over_leftovers()  # A server may have restarted since the last save.
         if not (forwarder := self._forwarder):
+            if is_staged and changes.may_commit(change.id, self._stored):
+                raise FolderError("its steps cannot be used")
             return None
-        if forwarder.error:
-            raise forwarder.error
+        if (error := forwarder.error) and not isinstance(error, UnavailableError):
+            raise error
         if not status:
             raise FolderError("it is gone")
         if not all(map(self._folder.has, change.parts)):
@@ -262,28 +254,11 @@ class StagedRepository:
         catalog = self._folder.commit(_for_folder(change))
         forwarder.note_commit()
         self.newest = catalog.timeline[-1]
+        # Milestones that have reached the store can leave the folder.
         for checkpoint in catalog.timeline[:-1]:
             if checkpoint.pinned and checkpoint.id <= forwarder.stored.epoch:
                 self._folder.commit(Pin(checkpoint.step, pinned=False))
-        self._digests = {part: entry.digest for part, entry in catalog.parts.items()}
         return catalog
-
-    def _take_over_leftovers(self) -> None:
-        if not self._forwarder and (status := self._folder.status()):
-            head, staged = self._read_both()
-            if staged:
-                self._forwarder = self._new_forwarder(head.catalog)
-                self._forwarder.serve(status.writer, {})
-                self.newest = next(reversed(staged.timeline), None)
-
-    def _new_forwarder(self, stored: Catalog) -> Forwarder:
-        return Forwarder(self._folder, self._store, self._workers, stored, self._ranks)
-
-    def _end_forwarding(self) -> None:
-        if forwarder := self._forwarder:
-            forwarder.stop()
-            self._forwarder = self.newest = None
-            self._stored = max(self._stored, forwarder.stored, key=lambda one: one.number)
 
     def _stop_staging(self, writer: str, error: FolderError) -> None:
         if writer != self._unstaged_writer:
@@ -295,56 +270,80 @@ class StagedRepository:
 
     def _hand_over(self, change: Claim | Save) -> None:
         """Forward what can be forwarded, and let this writer go on without the folder."""
-        if not (forwarder := self._forwarder):
-            return
-        forwarder.serve("", change.settings)  # The other ranks now upload to the store too.
-        self.drain()
-        stored, after = forwarder.stored, change.id.after
-        if not changes.may_commit(change.id, stored) and stored.epoch < after:
-            # The writer resumed from a step that will never reach the store.
-            forwarder.stored = self._inner.commit(Forward(stored.position, Position(after, None)))
+        self._take_over_leftovers()
+        if forwarder := self._forwarder:
+            forwarder.serve("", {})  # The other ranks now upload to the store too.
+            self.drain()
+            self._skip_lost_steps(change, forwarder.stored)
         uploader = Uploader(self._folder, self._store, self._workers)
         for part in filter(self._folder.has, change.parts if isinstance(change, Save) else ()):
             with suppress(FolderError):  # The commit then asks for the save to be sent again.
                 uploader.upload(part)
         self._end_forwarding()
         self._folder.remove()
-        if forwarder.has_compacted and isinstance(change, Save):
-            raise BaseRequiredError("The store's chunks are not where the staged ones were.")
 
-    def _wait_for_leader(self, save: SaveId) -> None:
-        self._folder.note(HURRY)
-        seen = None
-        while (status := self._folder.status()) and not is_reached(status.stored, save):
+    def _skip_lost_steps(self, change: Claim | Save, stored: Catalog) -> None:
+        """Let a writer past the store's fence, if it resumed from a step that never got there."""
+        if not changes.may_commit(change.id, stored) and stored.epoch < change.id.after:
+            self._inner.commit(Forward(stored.position, Position(change.id.after, None)))
+
+    def _take_over_leftovers(self) -> None:
+        if not self._forwarder and (status := self._folder.status()):
+            _, staged = self._read_both()
+            if staged:
+                self._start_forwarding(status.writer, {})
+                self.newest = next(reversed(staged.timeline), None)
+
+    def _start_forwarding(self, writer: str, settings: Mapping[str, Any]) -> None:
+        forwarder = Forwarder(self._folder, self._store, self._workers, self._stored, self._ranks)
+        forwarder.serve(writer, settings)
+        self._forwarder = forwarder
+
+    def _end_forwarding(self) -> None:
+        if forwarder := self._forwarder:
+            forwarder.stop()
+            self._forwarder = self.newest = None
+            self._stored = max(self._stored, forwarder.stored, key=lambda one: one.number)
+
+    def _is_spent(self, status: Status) -> bool:
+        """Return whether the folder has nothing more for the store, and no later writer has it."""
+        if forwarder := self._forwarder:
+            return status.writer == forwarder.status.writer and (
+                isinstance(forwarder.error, errors.ConflictError)
+                or not shipment.pending(self._folder.catalog(), forwarder.stored)
+            )
+        position = self._stored.position
+        return status == self._status_at_head and (
+            not self._folder.follows(position) or self._folder.catalog().position == position
+        )
+
+    def _wait(
+        self,
+        hurry: Callable[[], None],
+        read_status: Callable[[], Status | None],
+        is_done: Callable[[Status], bool],
+    ) -> None:
+        """Wait for the forwarder, and raise if it fails, unless it is the folder that has."""
+        first = seen = read_status()
+        hurry()
+        while first and seen and (status := read_status()):
+            # A forwarder that ends counts as idle, but has published its error before.
+            was_done, status = is_done(status), read_status() or status
             if status.error:
-                kind, message = status.error
-                if kind == FolderError.__name__:
+                name, message = status.error
+                if name == FolderError.__name__:
                     return
-                raise getattr(errors, kind, StorageError)(message)
-            seen = self._pause(seen, status.progress)
-
-    def _pause(self, seen: int | None, count: int) -> int:
-        """Wait a moment. The caller's timeout is restarted if the forwarder's count has grown."""
-        if count != seen:
-            progress.note()
-        if self._closed.is_set:
-            raise StorageError("The wait for the store was cancelled.")
-        time.sleep(POLL_SECONDS / 5)
-        return count
-
-    def _has_good_copy(self, part: str) -> bool:
-        """Check a staged part once, so that the store's copy is read in place of a damaged one."""
-        if not self._folder.has(part):
-            return False
-        with self._check_lock:
-            if part not in self._intact:
-                self._intact = {p: d for p, d in self._intact.items() if p in self._digests}
-                self._intact[part] = None
-                for _ in progress.noting(self._folder.checked_blocks(part)):
-                    pass
-                self._intact[part] = self._folder.summary(part)[1]
-            digest = self._intact[part]
-        return digest is not None and self._digests.get(part, digest) == digest
+                kind = getattr(errors, name, StorageError)
+                # An earlier failure of the store may not happen again.
+                if status.failures > first.failures or not issubclass(kind, StorageError):
+                    raise kind(message)
+            if was_done:
+                return
+            if status.progress != seen.progress:
+                progress.note()  # This restarts the caller's timeout.
+            if self._closed.wait(POLL_SECONDS / 5):
+                raise StorageError("The wait for the store was cancelled.")
+            seen = status
 
 
 def _for_folder(change: Claim | Save) -> Claim | Save:

@@ -7,13 +7,16 @@ from typing import Any
 from msgspec import structs
 
 from wdcp.format.catalog import Catalog, Checkpoint, Position
-from wdcp.format.names import SaveId, parse_part
+from wdcp.format.names import SaveId, parse_part, part_name
 from wdcp.history import changes, garbage, plan
 from wdcp.history.changes import Forward
 from wdcp.history.retention import retain
 
 # Older bases are kept at the store only, so that the folder stays small.
 STAGED_SETTINGS = {"keep_older": 0}
+# A compacted part is named as an attempt that no writer makes. It must not share the name of the
+# staged part, because later bases point at offsets in that, which compaction does not keep.
+_COMPACTED_ATTEMPT = 1_000_000
 
 
 @dataclass
@@ -21,8 +24,8 @@ class Shipment:
     checkpoints: list[Checkpoint] = field(default_factory=list)
     # The parts to upload, each after those that it needs, with an estimate of its size.
     parts: dict[str, int] = field(default_factory=dict)
-    # The parts that are to be compacted: decoded, and uploaded as a base under the same name.
-    compacted: set[str] = field(default_factory=set)
+    # Those of the parts that are made by compaction, each with the staged part that it replaces.
+    compacted: dict[str, str] = field(default_factory=dict)
 
     @property
     def nbytes(self) -> int:
@@ -84,7 +87,7 @@ def as_change(
         tuple(shipment.parts),
         # The chains were made to this bound, perhaps by an earlier writer.
         settings | {"max_replay": staged.settings.max_replay},
-        finished=staged.finished and last == staged.timeline[-1],
+        finished=staged.finished and last.id == staged.timeline[-1].id,
     )
 
 
@@ -94,12 +97,14 @@ def combined(staged: Catalog, stored: Catalog) -> Catalog:
     if waiting := pending(staged, stored):
         steps = {checkpoint.step for checkpoint in waiting}
         earlier = [one for one in stored.checkpoints if one.abandoned or one.step not in steps]
-        missing = _missing(staged, set(stored.parts), [p for one in waiting for p in one.parts])
+        # Either catalog may keep a part only for its chunks, and so omit what that part needs.
+        needed, chained = plan.needed_parts(staged, waiting), plan.chained_parts(staged, waiting)
+        taken = chained | (needed - stored.parts.keys())
         catalog = structs.replace(
             stored,
             settings=structs.replace(staged.settings, keep_older=stored.settings.keep_older),
             checkpoints=(*earlier, *waiting),
-            parts=stored.parts | {part: staged.parts[part] for part in missing},
+            parts=stored.parts | {p: entry for p, entry in staged.parts.items() if p in taken},
             finished=staged.finished,
         )
     return structs.replace(catalog, epoch=staged.epoch, last_writer=staged.last_writer)
@@ -131,17 +136,12 @@ def _shipment(
     stored_chains = plan.chained_parts(stored, stored.checkpoints)
 
     def can_go_as_it_is(part: str) -> bool:
-        entry = staged.parts[part]
-        # A compacted part keeps its values, but not the places of its chunks.
-        moved = (
-            source in shipment.compacted
-            or stored.parts.get(source, staged.parts[source]).digest != staged.parts[source].digest
-            for source in entry.sources
-        )
-        has_parent = entry.parent not in stored.parts or entry.parent in stored_chains
+        parent = staged.parts[part].parent
+        has_parent = parent not in stored.parts or parent in stored_chains
         # If the store has dropped a part, it may be deleting it at this moment.
         is_dropped = garbage.part_is_garbage(part, stored)
-        return part in chained and has_parent and not is_dropped and not any(moved)
+        is_replaced = part in shipment.compacted.values()
+        return part in chained and has_parent and not is_dropped and not is_replaced
 
     for target in targets:
         held = {*stored.parts, *shipment.parts}
@@ -149,15 +149,23 @@ def _shipment(
         if all(map(can_go_as_it_is, missing)) and not (compact_last and target is targets[-1]):
             shipment.parts |= {part: staged.parts[part].size for part in missing}
             continue
-        for part in target.parts:
+        for part, name in zip(target.parts, _compacted(target).parts, strict=True):
             base = plan.chain(staged, part)[0]
             inlined = [base, *(one for one in staged.parts[base].sources if one not in held)]
-            shipment.parts[part] = sum(staged.parts[one].size for one in inlined)
-            shipment.compacted.add(part)
-    shipment.checkpoints = [
-        one for one in pending(staged, stored) if shipment.parts.keys() >= {*one.parts}
-    ]
+            shipment.parts[name] = sum(staged.parts[one].size for one in inlined)
+            shipment.compacted[name] = part
+    for checkpoint in pending(staged, stored):
+        if checkpoint.parts[0] in shipment.compacted.values():
+            shipment.checkpoints.append(_compacted(checkpoint))
+        elif shipment.parts.keys() >= {*checkpoint.parts}:
+            shipment.checkpoints.append(checkpoint)
     return shipment
+
+
+def _compacted(checkpoint: Checkpoint) -> Checkpoint:
+    save, ranks = save_of(checkpoint), range(len(checkpoint.parts))
+    parts = tuple(part_name(save, rank, _COMPACTED_ATTEMPT) for rank in ranks)
+    return structs.replace(checkpoint, parts=parts)
 
 
 def _missing(staged: Catalog, held: Collection[str], parts: Sequence[str]) -> list[str]:

@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -43,30 +43,35 @@ class Uploader:
         """Upload more of these wanted parts, and wait a moment for that."""
         for part in parts:
             # Compaction holds a rank's whole state in memory, so it runs alone.
-            room = 1 if status.wanted[part] else _AT_ONCE
+            if part in status.compacted:
+                room, upload = 1, partial(self._compact, part, status)
+            else:
+                room, upload = _AT_ONCE, partial(self.upload, part)
             if part not in self.sent and part not in self._running and len(self._running) < room:
-                sources = status.sources if status.wanted[part] else None
-                self._running[part] = Task(partial(self.upload, part, sources), "wdcp-forward")
+                self._running[part] = Task(upload, "wdcp-forward")
         if not self._running:
             time.sleep(POLL_SECONDS)
         for at, (part, task) in enumerate(list(self._running.items())):
             if task.ends_within(0 if at else POLL_SECONDS):
                 del self._running[part]
-                task.result()
-                self.sent.add(part)
+                # A part that is no longer wanted may have left the folder, which is no failure.
+                if part in status.wanted:
+                    task.result()
+                    self.sent.add(part)
 
-    def upload(self, part: str, sources: dict[str, int] | None = None) -> None:
-        """Upload a part as it is or, given the `sources` that it may reuse, as a base."""
-        state = None if sources is None else self._decoded(part)
+    def upload(self, part: str) -> None:
+        self._send(part, partial(self._folder.checked_blocks, part))
 
-        def blocks() -> Iterator[bytes]:
-            if state is None or sources is None:
-                return self._folder.checked_blocks(part)
-            return iter(state.as_base(sources, self._workers))
+    def _compact(self, part: str, status: Status) -> None:
+        """Decode the staged part that `part` replaces, and upload its state as a base."""
+        state = self._decoded(status.compacted[part])
+        state.name = part
+        self._send(part, partial(state.as_base, status.sources, self._workers))
 
+    def _send(self, part: str, make_blocks: Callable[[], Iterable[bytes]]) -> None:
         # If the part exists, an earlier attempt or an earlier life has uploaded it.
         with suppress(UsageError):
-            self._store.upload_again(part, blocks)
+            self._store.upload_again(part, make_blocks)
 
     def _decoded(self, part: str) -> DecodedState:
         chain = [self._folder.summary(part)]
@@ -82,7 +87,7 @@ class Uploader:
         return state
 
     def _read(self, part: str, ranges: Sequence[Range]) -> bytes:
-        return (self._folder if self._folder.has(part) else self._store).read(part, ranges)
+        return (self._folder if self._folder.has_intact(part) else self._store).read(part, ranges)
 
     def _read_range(self, part: str, offset: int, size: int) -> bytes:
         return self._folder.read(part, [(offset, size)])

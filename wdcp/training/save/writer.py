@@ -4,7 +4,7 @@ import itertools
 import logging
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -91,6 +91,8 @@ class Writer:
         self._staged = save_of(resumed) if resumed and self._run.durable else None
         self._staged_job: tuple[SaveJob, float] | None = None
         self._leaders_durable = Durable()
+        # Whether the caller has been told that this save can never be durable.
+        self._is_given_up = False
 
     @property
     def durable(self) -> Durable | None:
@@ -108,22 +110,37 @@ class Writer:
 
     def write(self, job: SaveJob, parent: Parent) -> tuple[Parent, PartEncoder, int]:
         """Commit a save. Return the next parent, the part, and the bytes stored for it."""
-        if self.coordinator.is_leader and not self._has_claimed:
-            self._claim(self.coordinator.session)
-        if job.exchange.number == 1:
-            # No rank starts its first upload until the leader has made room.
-            job.exchange.gather(True, bool)
-            job.exchange.broadcast(True, bool)
-        job, tolerance = self._apply_tolerance(job, parent)
-        return self._store(job, parent, tolerance)
+        with self._giving_up_on_conflict():
+            if self.coordinator.is_leader and not self._has_claimed:
+                self._claim(self.coordinator.session)
+            if job.exchange.number == 1:
+                # No rank starts its first upload until the leader has made room.
+                job.exchange.gather(True, bool)
+                job.exchange.broadcast(True, bool)
+            job, tolerance = self._apply_tolerance(job, parent)
+            return self._store(job, parent, tolerance)
 
     def flush(self) -> None:
         """Wait until the newest save is durable. If staging has lost it, store it again."""
+        if self._staged and not self._is_given_up:
+            with self._giving_up_on_conflict():
+                self._flush(self._staged)
+
+    @contextmanager
+    def _giving_up_on_conflict(self) -> Iterator[None]:
+        """Raise a conflict only once, so that it does not fail the `resume()` that it advises."""
         try:
-            if self._staged:
-                self._run.flush(self._staged)
+            yield
+        except ConflictError:
+            self._is_given_up = True
+            raise
+
+    def _flush(self, save: SaveId) -> None:
+        try:
+            self._run.flush(save)
         except BaseRequiredError as error:
             if not self._staged_job:
+                self._is_given_up = True
                 raise StorageError(f"The newest step is not durable. {error}") from error
             (job, tolerance), exchange = self._staged_job, self.coordinator.exchange("save")
             self._store(
@@ -215,7 +232,7 @@ class Writer:
             answers = self._commit(proposals) if self.coordinator.is_leader else []
             committed, self._settings, stored_bytes, durable = exchange.scatter(answers, _Answer)
         self._staged, self._staged_job = (save_id, (job, tolerance)) if durable else (None, None)
-        self._leaders_durable = durable or Durable()
+        self._leaders_durable, self._is_given_up = durable or Durable(), False
         self._scrubber.note_written(part.size)
         compacted = job.is_base and part.parent_name
         chunks = _without_locations(part) if compacted else part.chunks
