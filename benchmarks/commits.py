@@ -31,10 +31,10 @@ _LOOP_STEPS = 100
 
 
 class _Job:
-    def __init__(self, url: str, **options: object) -> None:
+    def __init__(self, url: str, storage_options: dict[str, str] | None = None) -> None:
         noise = np.random.default_rng(0)
         self._state = {"weights": noise.standard_normal(_STATE_BYTES // 4, np.float32)}
-        self.checkpoints = wdcp.Checkpointer(url, self._state, **options)
+        self.checkpoints = wdcp.Checkpointer(url, self._state, storage_options=storage_options)
         self._step = self.checkpoints.resume()
 
     def train(self, steps: int, step_seconds: float = 0.0) -> None:
