@@ -230,7 +230,8 @@ class StoreBackedRepository:
             return tail[start:][:length] if start >= 0 else self.read(part, [(offset, length)])
 
         try:
-            size, tail = self._tails.pop(part, None) or (self._store.size(_part_path(part)), b"")
+            uploaded = self._tails.pop(part, None)
+            size, tail = uploaded or (self._store.size(_part_path(part)), b"")
             summary, digest = read_summary(part, size, read)
         except (FileNotFoundError, DamagedError) as error:
             raise BaseRequiredError(
