@@ -16,6 +16,7 @@ from wdcp.cli.demo.model import GPT, TEXT, next_byte_loss, random_rows
 Factory = Callable[..., torch.optim.Optimizer]
 ADAMW: Factory = partial(torch.optim.AdamW, lr=6e-4, betas=(0.9, 0.95), weight_decay=0.1)
 ADAM_L2: Factory = partial(torch.optim.Adam, lr=6e-4, weight_decay=1e-4)
+NADAM: Factory = partial(torch.optim.NAdam, lr=6e-4)
 SGD: Factory = partial(torch.optim.SGD, lr=0.05, momentum=0.9, weight_decay=1e-4)
 
 
@@ -42,6 +43,7 @@ RECIPES = {
     "fp16": Recipe(autocast=torch.float16, clip=True),
     "bf16": Recipe(dtype=torch.bfloat16),
     "adam-l2-amp": Recipe(ADAM_L2, autocast=torch.bfloat16, clip=True),
+    "nadam-amp": Recipe(NADAM, autocast=torch.bfloat16, clip=True),
     "sgd": Recipe(SGD),
     "sgd-amp": Recipe(SGD, autocast=torch.bfloat16, clip=True),
     "ema": Recipe(average=True),
