@@ -54,8 +54,12 @@ lint: .venv/has-linters
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-bench: .venv/has-test-tools
-	$(INSTALL) -r benchmarks/requirements.txt transformers peft
+bench: .venv/has-test-tools test-programs
+	$(INSTALL) -e ".[s3]" -r benchmarks/requirements.txt transformers peft
+	$(BIN)/python -m benchmarks.finish --plot docs/finish.png
+	$(BIN)/python -m benchmarks.staging
+	$(BIN)/python -m benchmarks.commits
+	$(BIN)/python -m benchmarks.restore
 	$(BIN)/python -m benchmarks.codec
 	$(BIN)/python -m benchmarks.optimizers
 	$(BIN)/python -m benchmarks.overhead

@@ -9,7 +9,7 @@ WORKDIR /source
 COPY pyproject.toml README.md LICENSE ./
 COPY wdcp wdcp
 COPY server/wdcp_server server/wdcp_server
-RUN python -m venv /opt/wdcp && /opt/wdcp/bin/pip install --no-cache-dir ".[server,s3]"
+RUN python -m venv /opt/wdcp && /opt/wdcp/bin/pip install --no-cache-dir ".[server,s3,gcs,azure]"
 
 FROM python:3.11-slim
 RUN groupadd --gid 10001 wdcp \

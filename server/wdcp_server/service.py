@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from functools import lru_cache, partial
 from itertools import chain
+from weakref import WeakSet
 
 from grpc import ServicerContext as Context
 
@@ -55,6 +56,7 @@ class Service:
         self._root, self._cache, self._newest = root, cache, newest
         self._upload_bytes, self._run_bytes = upload_bytes, run_bytes
         self._workers, self._rebuilds = ReportingWorkers(), Rebuilds()
+        self._opened = WeakSet[StoreBackedRepository]()
         self._repository = lru_cache(maxsize=1024)(self._open)
         self._runs, self._leases = RunLimit(root, runs), LeaseLimit(self._repository, leases)
         self.staged = (
@@ -162,6 +164,8 @@ class Service:
 
     def close(self) -> None:
         self._rebuilds.close()
+        for repository in list(self._opened):
+            repository.close()
 
     def _for_call(self, run: str, context: Context) -> CachedRepository:
         staged = self._staged_for(run, context)
@@ -181,7 +185,8 @@ class Service:
     def _open(self, run: str) -> CachedRepository:
         check_run_name(run)
         store = self._root.within(run)
-        repository: Repository = StoreBackedRepository(store)
+        self._opened.add(stored := StoreBackedRepository(store))
+        repository: Repository = stored
         if self._run_bytes:
             repository = QuotaRepository(repository, store, self._run_bytes)
         return CachedRepository(repository, store.root, self._cache, self._workers, self._rebuilds)

@@ -63,6 +63,9 @@ class QuotaRepository(RepositoryWrapper):
                 is_due = self._total() > self._recount_at_bytes
                 if is_due or len(self._stored) > self._recount_at_parts:
                     self._recount()
+                if self._total() > self._max_bytes:
+                    self._inner.close()  # This finishes the deletions that were left for later.
+                    self._recount()
                 total = self._total()
             if total > self._max_bytes:
                 raise LimitError(

@@ -277,7 +277,7 @@ class Writer:
         check_replicas([digests for _, digests in proposals], members)
         catalog = self._run.commit(merged)
         self._on_commit(catalog)
-        for checkpoint in catalog.checkpoints:
+        for checkpoint in reversed(catalog.checkpoints):
             if checkpoint.parts == merged.parts:
                 self._warn_on_divergence(catalog, checkpoint, merged)
                 sizes = [catalog.parts[part].size for part in checkpoint.parts]
