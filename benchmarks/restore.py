@@ -105,9 +105,7 @@ def from_disk(folder: Path, nbytes: int, repeats: int) -> None:
         f"depth {_DEPTH}": partial(wdcp.load, folder / "run"),
     }
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(
-        ["benchmarks.restore", "wdcp.training.load", "wdcp.training.adapters.torch"]
-    )
+    context.set_forkserver_preload(["wdcp.training.load", "wdcp.training.adapters.torch"])
     found: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(repeats):
         for name, call in calls.items():
