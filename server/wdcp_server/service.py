@@ -179,7 +179,9 @@ class Service:
     def _open_staged(self, folder: str, run: str) -> StagedRun:
         store = Run(self._repository(run), self._root.within(run).root)
         staged = StagedRepository(folder, store, self._workers)
-        cached = CachedRepository(staged, store.name, self._cache, self._workers, self._rebuilds)
+        cached = CachedRepository(
+            staged, store.name, self._cache, self._workers, self._rebuilds, staged.is_remote
+        )
         return StagedRun(staged, cached)
 
     def _open(self, run: str) -> CachedRepository:

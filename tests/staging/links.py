@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 import time
 from contextlib import contextmanager
 from unittest import mock
@@ -17,11 +18,15 @@ class Link:
     def __init__(self, run):
         self.down, self.refused, self.seconds_per_part, self.written = False, 0, 0.0, []
         self.error = ConnectionResetError("the link is down")
+        # Writes hang while this is cleared.
+        self.answers = threading.Event()
+        self.answers.set()
         write = LocalStore._write
 
         def through_link(store, target, *rest, **options):
             if store.root != str(run):
                 return write(store, target, *rest, **options)
+            self.answers.wait()
             if self.down:
                 self.refused += 1
                 raise self.error

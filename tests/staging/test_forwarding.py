@@ -19,6 +19,7 @@ from tests.helpers import (
 )
 from tests.repository.runs import Trainer, assert_restores, resumed, train
 from tests.staging.links import stage, until
+from wdcp.repository.stores.local import LocalStore
 from wdcp.staging import forwarder
 
 
@@ -193,3 +194,35 @@ def test_forwarding_goes_on_once_the_store_stops_refusing(folder, fast, link):
         trainer.wait()
         trainer.store(3)
     assert steps(folder) == [1, 2, 3]
+
+
+def test_a_base_after_a_resume_from_the_store_does_not_read_from_it(folder, fast, monkeypatch):
+    train(folder, [1], max_replay=2)
+    (first,) = catalog(folder).parts
+    with Trainer(folder, staging=fast) as trainer:
+        trainer.resume()
+        trainer.store(2)
+        read, parts_read = LocalStore.read, []
+
+        def noting(store, path, ranges):
+            if store.root == str(folder) and path == f"parts/{first}":
+                parts_read.append(path)
+            return read(store, path, ranges)
+
+        monkeypatch.setattr(LocalStore, "read", noting)
+        stage(trainer, *range(3, 9))
+        assert not parts_read
+    assert 0 in [*replays(folder).values()][1:]
+    assert_restores(folder, 8)
+    assert parts_read, "The last step should have reused the first base's frozen tensor."
+
+
+def test_a_wait_for_a_silent_store_ends_and_says_what_is_durable(folder, fast, link):
+    with Trainer(folder, staging=fast, timeout=1) as trainer:
+        trainer.store(1)
+        link.answers.clear()
+        stage(trainer, 2)
+        with pytest.raises(wdcp.UnavailableError, match=r"Step 2 is not durable.* has step 1"):
+            trainer.wait()
+        link.answers.set()
+    assert steps(folder) == [1, 2]

@@ -1,7 +1,8 @@
 """Checks the stored chunks that a new base reuses, so that later bases do not inherit damage."""
 
 import secrets
-from functools import partial
+from collections.abc import Callable
+from functools import cache, partial
 
 from wdcp.codec.chunks import CHUNK_ELEMENTS
 from wdcp.codec.encoder import PartEncoder
@@ -14,7 +15,10 @@ _BATCH_CHUNKS = 4
 
 
 class Scrubber:
-    """Checks chunks in rotation, reading about as many bytes as were saved since the last base."""
+    """Checks chunks in rotation, reading about as many bytes as were saved since the last base.
+
+    It leaves out the parts for which `skips` holds: a staged save must not wait for the store.
+    """
 
     def __init__(self) -> None:
         self._next, self._budget = secrets.randbits(32), 0
@@ -22,12 +26,15 @@ class Scrubber:
     def note_written(self, size: int) -> None:
         self._budget += size
 
-    def scrub(self, base: PartEncoder, read: Read, workers: Workers) -> None:
+    def scrub(
+        self, base: PartEncoder, read: Read, workers: Workers, skips: Callable[[str], bool]
+    ) -> None:
+        skips = cache(skips)
         reused = [
             ChunkChain.of_chunk(pieces, number, CHUNK_ELEMENTS, [record])
             for pieces, records in base.chunks.items()
             for number, record in enumerate(records)
-            if record.part != base.name
+            if record.part != base.name and not skips(record.part)
         ]
         budget, self._budget = max(self._budget, _MIN_BUDGET_BYTES), 0
         due: list[ChunkChain] = []

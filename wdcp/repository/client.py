@@ -72,6 +72,8 @@ class _Staging(Protocol):
 
     def flush(self, save: SaveId) -> None: ...
 
+    def is_remote(self, part: str) -> bool: ...
+
 
 class Run:
     def __init__(self, repository: Repository, name: str, timeout: float = DEFAULT_TIMEOUT) -> None:
@@ -187,7 +189,12 @@ class Run:
     def flush(self, save: SaveId) -> None:
         """Wait until a committed save is durable. Raise `BaseRequiredError` if it was lost."""
         if staging := self._staging:
-            self.retrier.call(lambda _: staging.flush(save))
+            # A server may be restarting. A local forwarder has done its own retrying.
+            self.retrier.call(lambda _: staging.flush(save), retry_for=None if self._server else 0)
+
+    def is_remote(self, part: str) -> bool:
+        """Return whether saves are staged, and reading this part could wait for the store."""
+        return bool(self._staging and self._staging.is_remote(part))
 
     def commit(self, change: Change, *, retry_for: float | None = None) -> Catalog:
         @self._naming_the_run()

@@ -20,6 +20,10 @@ _MAX_RENEWALS = 3
 logger = logging.getLogger("wdcp")
 
 
+class TryAgainError(UnavailableError):
+    """The call cannot go on, but would work if it were made again. This is no outage."""
+
+
 class Attempt(Progress):
     """One try at a call, which is abandoned after a whole timeout without progress."""
 
@@ -79,6 +83,8 @@ class Retrier:
             attempt = Attempt(failing_since or time.monotonic(), self._link)
             try:
                 result = self._attempt(function, attempt, cancelled)
+            except TryAgainError:
+                continue
             except UnavailableError as error:
                 if failing_since and renewals and attempt.last_progress > failing_since + retry_for:
                     # The retry made progress for longer than the timeout, so this outage is new.

@@ -7,6 +7,7 @@ ids when they are forwarded. `docs/architecture.md` explains why that is safe.
 import logging
 import secrets
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -23,12 +24,15 @@ from wdcp.history.changes import Change, Claim, Forward, Pin, Rollback, Save, Tr
 from wdcp.repository import progress
 from wdcp.repository.client import Run
 from wdcp.repository.interface import Durable, Found, Head, Range
+from wdcp.repository.retry import TryAgainError
 from wdcp.repository.tasks import Flag, Task
 from wdcp.staging import shipment
 from wdcp.staging.folder import Folder, FolderError, Status
 from wdcp.staging.forwarder import HURRY, Forwarder
 from wdcp.staging.shipment import STAGED_SETTINGS, holds, is_reached
 from wdcp.staging.uploads import POLL_SECONDS, Uploader, rank_of, upload_for_leader
+
+_FRESH_SECONDS = 0.5
 
 logger = logging.getLogger("wdcp")
 
@@ -100,7 +104,7 @@ class StagedRepository:
         except FolderError as error:
             self._stop_staging(status.writer, error)
             # The blocks are used up, so the caller has to encode the part again.
-            raise UnavailableError(f"{self._folder.path} failed: {error}.") from error
+            raise TryAgainError(f"{self._folder.path} failed: {error}.") from error
 
     def commit(self, change: Change) -> Catalog:
         with self._commit_lock:
@@ -124,7 +128,9 @@ class StagedRepository:
         forwarder = self._forwarder
         self._stored = forwarder.stored if forwarder else self._inner.head().catalog
         if not holds(self._stored, save):
-            raise BaseRequiredError(f"{self._folder.path} lost it before it reached the store.")
+            raise BaseRequiredError(
+                f"Either {self._folder.path} has lost it, or another writer has taken the run over."
+            )
 
     def drain(self) -> None:
         """Wait until all that can be forwarded has been. Raise if the store has refused it."""
@@ -141,6 +147,9 @@ class StagedRepository:
             if self._folder.has_intact(part):
                 return self._folder.read(part, ranges)
         return self._inner.read(part, ranges)
+
+    def is_remote(self, part: str) -> bool:
+        return bool(self._folder.status()) and not self._folder.has(part)
 
     def lease(self, parts: Sequence[str]) -> str | None:
         return self._inner.lease(parts)
@@ -325,8 +334,17 @@ class StagedRepository:
     ) -> None:
         """Wait for the forwarder, and raise if it fails, unless it is the folder that has."""
         first = seen = read_status()
+        began = time.monotonic()
         hurry()
         while first and seen and (status := read_status()):
+            is_outage = status.error and status.error[0] == UnavailableError.__name__
+            if (
+                is_outage
+                and status.failures > first.failures
+                and time.monotonic() < began + _FRESH_SECONDS
+            ):
+                first = status  # That attempt began long before this wait, which gets its own.
+                hurry()
             # A forwarder that ends counts as idle, but has published its error before.
             was_done, status = is_done(status), read_status() or status
             if status.error:

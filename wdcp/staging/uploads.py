@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -31,16 +31,22 @@ def sent_note(part: str) -> str:
     return f"sent-{part}"
 
 
+class _UnwantedError(WdcpError):
+    """Ends an upload that the leader no longer wants, so that it leaves the link to others."""
+
+
 class Uploader:
     """Runs a few uploads at a time. Call `advance` often, to start more and to hear of failures."""
 
     def __init__(self, folder: Folder, store: Run, workers: Workers) -> None:
         self._folder, self._store, self._workers = folder, store, workers
         self._running: dict[str, Task[None]] = {}
+        self._unwanted: set[str] = set()
         self.sent: set[str] = set()
 
     def advance(self, parts: Iterable[str], status: Status) -> None:
         """Upload more of these wanted parts, and wait a moment for that."""
+        self._unwanted = self._running.keys() - status.wanted
         for part in parts:
             # Compaction holds a rank's whole state in memory, so it runs alone.
             if part in status.compacted:
@@ -55,7 +61,7 @@ class Uploader:
             if task.ends_within(0 if at else POLL_SECONDS):
                 del self._running[part]
                 # A part that is no longer wanted may have left the folder, which is no failure.
-                if part in status.wanted:
+                if part in status.wanted and not isinstance(task.exception(), _UnwantedError):
                     task.result()
                     self.sent.add(part)
 
@@ -69,9 +75,15 @@ class Uploader:
         self._send(part, partial(state.as_base, status.sources, self._workers))
 
     def _send(self, part: str, make_blocks: Callable[[], Iterable[bytes]]) -> None:
+        def while_wanted() -> Iterator[bytes]:
+            for block in make_blocks():
+                if part in self._unwanted:
+                    raise _UnwantedError(part)
+                yield block
+
         # If the part exists, an earlier attempt or an earlier life has uploaded it.
         with suppress(UsageError):
-            self._store.upload_again(part, make_blocks)
+            self._store.upload_again(part, while_wanted)
 
     def _decoded(self, part: str) -> DecodedState:
         chain = [self._folder.summary(part)]

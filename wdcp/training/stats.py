@@ -51,7 +51,7 @@ class StatsRecorder:
         # The steps that saves have covered since the last two consecutive ones.
         self._steps_apart = 0
         self._stalled = self._waited = self._warm_since = self._step_started = 0.0
-        self._warned = False
+        self._warned = self.is_staging = False
         self._steps, self._copies, self._stores_consecutive, self._stores_apart = (
             deque[float](maxlen=_SAMPLES) for _ in range(4)
         )
@@ -89,8 +89,9 @@ class StatsRecorder:
             self._warned = True
             logger.warning(
                 "Training spends %.0f%% of its time waiting for earlier saves to be stored. "
-                "Give wdcp more cores, or if the store is slow, a fast folder with staging=FOLDER.",
+                "Give wdcp more cores, or %s.",
                 100 * fraction,
+                "a faster staging folder" if self.is_staging else "a fast folder as staging=FOLDER",
             )
 
     def record_deferred_wait(self, seconds: float) -> None:

@@ -6,7 +6,7 @@ serves the newest step without a replay. Saving and loading also work without it
 
 import math
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 
 from wdcp.codec.workers import Workers
@@ -31,9 +31,16 @@ _REBUILD_PASSES = 8
 
 class CachedRepository(RepositoryWrapper):
     def __init__(
-        self, inner: Repository, root: str, pool: CachePool, workers: Workers, rebuilds: Rebuilds
+        self,
+        inner: Repository,
+        root: str,
+        pool: CachePool,
+        workers: Workers,
+        rebuilds: Rebuilds,
+        is_remote: Callable[[str], bool] = lambda _: False,
     ) -> None:
         super().__init__(inner)
+        self._is_remote = is_remote
         self._root, self._pool, self._workers, self._rebuilds = root, pool, workers, rebuilds
         # The catalog of the last head or commit that passed through, and when it did.
         self._catalog, self._catalog_time = Catalog(), -math.inf
@@ -188,7 +195,7 @@ class CachedRepository(RepositoryWrapper):
         catalog = self.catalog_with([offer.parent])
         base = state.as_base(plan.needed_sizes(catalog, catalog.timeline[-1:]), self._workers)
         self._inner.upload(state.name, base)
-        entry.scrubber.scrub(base, self._read_stored, self._workers)
+        entry.scrubber.scrub(base, self._read_stored, self._workers, self._is_remote)
         state.stored_as(base)
         return pb.UploadReply(replicated=True, folded=True)
 

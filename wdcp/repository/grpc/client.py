@@ -84,6 +84,9 @@ class GrpcRepository:
         self._saved = change.id if isinstance(change, Save) else self._saved
         return catalog
 
+    def is_remote(self, part: str) -> bool:
+        return self.durable is not None  # Only the server knows what its folder holds.
+
     def flush(self, save: SaveId, *, last: bool = False) -> None:
         with self._calling() as call:
             replies = list(call("Flush", pb.FlushRequest(run=self._run, save=str(save), last=last)))

@@ -140,6 +140,7 @@ class AsyncSaver:
                     step, metrics, exact, finished, is_base, snapshot, digests, deferred, exchange
                 )
                 copied = self._stats.clock()
+                self._stats.is_staging = writer.is_staging
                 self._stats.record_stall(waited=started - called, copied=copied - started)
                 store = partial(self._store, writer, job, parent, flat.optimizer_specs, copied)
                 return self._start(step, store)
@@ -189,8 +190,11 @@ class AsyncSaver:
 
     def cancel_after_grace(self) -> None:
         """After Ctrl-C, give the save in flight a few seconds, and then give it up."""
+        deadline = time.monotonic() + _GRACE_SECONDS
         if pending := self._pending:
             pending.ends_within(_GRACE_SECONDS)
+        if self.writer:
+            self.writer.flush_briefly(max(deadline - time.monotonic(), 0))
         self._retrier.cancel()
 
     def close(self) -> None:
@@ -201,8 +205,15 @@ class AsyncSaver:
         self._pool, self._deferred = SnapshotPool(), None
 
     def _flush_staged(self) -> None:
-        if self.writer:
-            self.writer.flush()
+        try:
+            if self.writer:
+                self.writer.flush()
+        except StorageError as error:
+            stored = "no step" if self.durable.step is None else f"step {self.durable.step}"
+            raise type(error)(
+                f"Step {self.staged_step} is not durable, and the store has {stored}. A resume "
+                f"with the same staging folder forwards what that still holds. {error}"
+            ) from error
 
     def _wait_or_skip(self, exchange: Exchange) -> bool:
         """Wait for the save in flight. Return True as soon as any rank meets an outage."""

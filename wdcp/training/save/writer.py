@@ -28,6 +28,7 @@ from wdcp.reader.parts import DamagedPartError, read_part
 from wdcp.reader.scrubbing import Scrubber
 from wdcp.repository.client import Run
 from wdcp.repository.interface import Durable
+from wdcp.repository.tasks import Task
 from wdcp.staging.shipment import save_of
 from wdcp.training.distributed.coordinator import Coordinator, Exchange
 from wdcp.training.distributed.sharding import check_replicas
@@ -141,7 +142,7 @@ class Writer:
         except BaseRequiredError as error:
             if not self._staged_job:
                 self._is_given_up = True
-                raise StorageError(f"The newest step is not durable. {error}") from error
+                raise StorageError(str(error)) from error
             (job, tolerance), exchange = self._staged_job, self.coordinator.exchange("save")
             self._store(
                 replace(job, is_base=True, deferred=None, exchange=exchange), Parent(), tolerance
@@ -149,6 +150,15 @@ class Writer:
             self.release_snapshot()
             self.flush()
         self._staged = None
+
+    def flush_briefly(self, seconds: float) -> None:
+        """Give the newest save some seconds to become durable, and ignore any failure."""
+        if staged := self._staged:
+            Task(partial(self._run.flush, staged), "wdcp-flush").ends_within(seconds)
+
+    @property
+    def is_staging(self) -> bool:
+        return self._run.durable is not None
 
     def release_snapshot(self) -> None:
         """Let go of the last save's buffers, which are about to be overwritten or freed."""
@@ -256,7 +266,8 @@ class Writer:
         if parent.chunks:
             try:
                 part = send(parent.without_values())
-                self._scrubber.scrub(part, partial(read_part, self._run), self._workers)
+                read = partial(read_part, self._run)
+                self._scrubber.scrub(part, read, self._workers, self._run.is_remote)
                 return part
             except (BaseRequiredError, DamagedPartError) as error:
                 logger.warning("%s Step %d is stored in full, without it.", error, job.step)
