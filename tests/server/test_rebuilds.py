@@ -26,7 +26,7 @@ def drift_until_cached(checkpoints, state, url):
         checkpoints.wait()
         restored, decodes = load_counting_decodes(url)
         assert_same(restored, state)
-        return checkpoints._run._repository.can_compact and decodes == 0
+        return checkpoints._run.repository.can_compact and decodes == 0
 
     until(is_cached_after_a_save)
 

@@ -13,6 +13,7 @@ from tests.helpers import (
     no_warnings,
     replays,
     saved_form,
+    snippets,
     steps,
     tiny,
     verified,
@@ -226,3 +227,12 @@ def test_a_wait_for_a_silent_store_ends_and_says_what_is_durable(folder, fast, l
             trainer.wait()
         link.answers.set()
     assert steps(folder) == [1, 2]
+
+
+@no_warnings()
+def test_the_snippet_on_staging_runs(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    exec(*snippets("docs/storage.md", "python"), {})
+
+    assert capsys.readouterr().out.split()[::2] == ["100", "100"]
+    assert wdcp.load("runs/slow")["weights"][0] == 100

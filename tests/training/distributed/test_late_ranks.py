@@ -48,7 +48,7 @@ def meet_an_outage_on_the_leader(_, url):
     over = threading.Event()
     with wdcp.Checkpointer(url, {"own": torch.ones(9)}, on_error="warn") as checkpoints:
         checkpoints.save(1).result()
-        repository = checkpoints._run._repository
+        repository = checkpoints._run.repository
         commit = repository.commit
         repository.commit = lambda *given, **options: over.wait() and commit(*given, **options)
         stalled = checkpoints.save(2)

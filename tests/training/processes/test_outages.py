@@ -229,7 +229,7 @@ def test_with_warn_an_outage_is_logged_at_its_start_and_its_end(
     over = threading.Event()
     with wdcp.Checkpointer(on_disk.url, state, on_error="warn") as checkpoints:
         train(checkpoints, state, 1).result()
-        repository = checkpoints._run._repository
+        repository = checkpoints._run.repository
         commit = repository.commit
 
         def failing(*arguments, **options):

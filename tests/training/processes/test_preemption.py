@@ -99,7 +99,7 @@ def test_after_a_signal_the_saves_in_an_outage_share_one_timeout(script, on_disk
                 if step == 1:
                     checkpoints.wait()
                     checkpoints._run.retrier.timeout = 2
-                    checkpoints._run._repository.commit = unavailable
+                    checkpoints._run.repository.commit = unavailable
                 if step == 2:
                     os.killpg(os.getpid(), signal.SIGTERM)
     """
