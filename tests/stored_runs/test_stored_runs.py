@@ -41,9 +41,11 @@ def test_the_stored_runs_use_every_codec_mode(tmp_path):
     for stored in RUNS:
         folder = shutil.copytree(stored / "run", tmp_path / stored.name)
         with Run.open(folder) as run, reading(run, lambda head: head.catalog.checkpoints) as reader:
+            seen |= {"forwarded"} if reader.catalog.lead else set()
             for index in (reader.open(part).index for part in reader.needed):
                 terms = [term for recipe in index.recipes for term in recipe]
                 seen |= {term.predictor.removeprefix("regrouped-") for term in terms}
+                seen |= {"regrouped" for term in terms if term.predictor.startswith("regrouped-")}
                 seen |= {op for term in terms if term.predictor == "formula" for op in ops(term)}
                 seen |= {"raw" for recipe in index.recipes if not recipe}
                 chunks = [chunk for bundle in index.bundles for chunk in bundle.chunks]
@@ -51,4 +53,13 @@ def test_the_stored_runs_use_every_codec_mode(tmp_path):
                     "pointer" if one else "unchanged" for one in chunks if not one or one.source
                 }
 
-    assert seen == {*PREDICTORS, *Op, "formula", "raw", "unchanged", "pointer"}
+    assert seen == {
+        *PREDICTORS,
+        *Op,
+        "formula",
+        "forwarded",
+        "regrouped",
+        "raw",
+        "unchanged",
+        "pointer",
+    }

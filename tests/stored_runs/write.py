@@ -6,6 +6,7 @@ Add one whenever the format or the predictors grow. Never write over one that ha
 import hashlib
 import json
 import sys
+import tempfile
 from collections import Counter, deque
 from functools import partial
 from itertools import product
@@ -77,7 +78,10 @@ def write(folder, tolerance=0.0):
     }
     expected = {}
     options = {"max_replay": 4, "window": 3, "tolerance": tolerance}
-    with wdcp.Checkpointer(folder / "run", state, **options) as checkpoints:
+    with (
+        tempfile.TemporaryDirectory() as staging,
+        wdcp.Checkpointer(folder / "run", state, staging=staging, **options) as checkpoints,
+    ):
         for step in checkpoints.steps(7):
             for name, weight in weights.items():
                 gradient = torch.randn_like(weight) * (torch.rand(weight.shape) > 0.1)
