@@ -345,8 +345,6 @@ class StagedRepository:
             ):
                 first = status  # That attempt began long before this wait, which gets its own.
                 hurry()
-            # A forwarder that ends counts as idle, but has published its error before.
-            was_done, status = is_done(status), read_status() or status
             if status.error:
                 name, message = status.error
                 if name == FolderError.__name__:
@@ -355,7 +353,7 @@ class StagedRepository:
                 # An earlier failure of the store may not happen again.
                 if status.failures > first.failures or not issubclass(kind, StorageError):
                     raise kind(message)
-            if was_done:
+            if is_done(status):
                 return
             if status.progress != seen.progress:
                 progress.note()  # This restarts the caller's timeout.
