@@ -1,13 +1,18 @@
 """Kill trainers and servers at random moments, and check after each kill that nothing is lost.
 
+Half of the runs stage their saves. Some of their kills also lose the staging folder, put an old
+copy of it back, or are followed by a rollback.
+
 python -m benchmarks.crashes --kills 200 --seed 1
 """
 
 import argparse
 import hashlib
+import itertools
 import logging
 import multiprocessing
 import random
+import shutil
 import signal
 import tempfile
 import time
@@ -15,6 +20,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -30,11 +36,15 @@ from wdcp.format.catalog import Catalog
 from wdcp.history.changes import may_commit
 from wdcp.history.garbage import COMMITS_KEPT
 from wdcp.repository.client import Run
+from wdcp.staging import forwarder
 
 # Small, so that bases, deltas and deletions all happen between two kills.
 WINDOW, MAX_REPLAY, KEEP_OLDER = 4, 3, 2
 KILLS_PER_RUN = 10
 HANG_SECONDS = 120
+# A trainer waits for the store at every so many steps, so that kills land in waits too.
+WAIT_EVERY = 13
+MOST_LOST = "steps lost to one kill, at most, if the run's folders were left alone"
 
 # Importing these takes seconds, so every trainer is forked from a process that has done it.
 PROCESSES = multiprocessing.get_context("forkserver")
@@ -94,42 +104,77 @@ class Unbroken:
         return self._fingerprints[step]
 
 
-def train(url: str, seed: int, pipe: Connection) -> None:
-    """Save every step until told to stop, and report each the moment that it is durable."""
+def train(url: str, staging: Path | None, seed: int, pipe: Connection) -> None:
+    """Save every step until told to stop, and report each the moment that it is committed."""
 
     def report(saved: Future[int]) -> None:
         if not saved.exception():
-            pipe.send(("durable", saved.result()))
+            pipe.send(("saved", (saved.result(), checkpoints.durable_step or 0)))
 
     logging.getLogger("wdcp").setLevel(logging.ERROR)
+    # A life is short, and the store should still get a few commits in it.
+    forwarder.INTERVAL_SECONDS = 0.15
     training = new_training(seed)
-    with wdcp.Checkpointer(
-        url, training.state, window=WINDOW, max_replay=MAX_REPLAY, keep_older=KEEP_OLDER
-    ) as checkpoints:
+    options: dict[str, Any] = {"window": WINDOW, "max_replay": MAX_REPLAY, "keep_older": KEEP_OLDER}
+    with wdcp.Checkpointer(url, training.state, staging=staging, **options) as checkpoints:
         pipe.send(("resuming", None))
         step = first = checkpoints.resume()
+        pipe.send(("resumed", step))
         while not pipe.poll():
             training.step()
-            step += 1
+            pipe.send(("trained", step := step + 1))
             try:
-                saved = checkpoints.save(step)
+                checkpoints.save(step).add_done_callback(report)
+                if step % WAIT_EVERY == 0:
+                    checkpoints.wait()
             except wdcp.ConflictError:
-                # A server may still have been committing the last save of the trainer before.
-                if not url.startswith("wdcp://") or (checkpoints.durable_step or 0) != first:
+                # A server may still have been committing the last save of the trainer before. Or
+                # it may have lost its folder, and with it the step that this trainer resumed from.
+                if not url.startswith("wdcp://") or (checkpoints.durable_step or 0) > first:
                     raise
                 step, first = checkpoints.resume(), -1
-                continue
-            saved.add_done_callback(report)
+                pipe.send(("resumed", step))
     pipe.send(("ended", (step, fingerprint(training.state))))
 
 
+@dataclass
+class Progress:
+    """How far a run has come by its trainers' reports, and so where the next may resume."""
+
+    trained: int = 0
+    staged: int = 0
+    durable: int = 0
+    # Since the last resume: whether the staged steps were lost on purpose, and any rollback.
+    is_harmed: bool = False
+    rolled_back_to: int | None = None
+    most_lost: int = 0
+
+    def note(self, kind: str, value: Any) -> None:
+        if kind == "trained":
+            self.trained = value
+        elif kind == "saved":
+            self.staged, self.durable = value[0], max(self.durable, value[1])
+        elif kind == "resumed":
+            self._note_resume(value)
+
+    def _note_resume(self, step: int) -> None:
+        saved = self.durable if self.is_harmed else self.staged
+        require(step >= saved, f"Step {saved} was saved, but the run resumed from {step}.")
+        require(self.rolled_back_to in (None, step), f"A rollback was ignored, for step {step}.")
+        if not self.is_harmed:
+            self.most_lost = max(self.most_lost, self.trained - step)
+        self.trained = self.staged = step
+        self.is_harmed, self.rolled_back_to = False, None
+
+
 class Trainer:
-    def __init__(self, url: str, seed: int) -> None:
-        self._pipe, theirs = PROCESSES.Pipe()
-        self.process = PROCESSES.Process(target=train, args=(url, seed, theirs), daemon=True)
+    def __init__(self, url: str, staging: Path | None, progress: Progress) -> None:
+        self._progress, (self._pipe, theirs) = progress, PROCESSES.Pipe()
+        # Once there is something to resume, nothing may depend on how the trainer starts.
+        arguments = url, staging, int(progress.durable > 0), theirs
+        self.process = PROCESSES.Process(target=train, args=arguments, daemon=True)
         self.process.start()
         theirs.close()
-        self._durable = 0
         self.await_report("resuming")
 
     def await_report(self, wanted: str) -> Any:
@@ -139,17 +184,15 @@ class Trainer:
                 kind, value = self._pipe.recv()
             except EOFError:
                 raise CheckFailed("The trainer failed.") from None
-            if kind == "durable":
-                self._durable = value
+            self._progress.note(kind, value)
             if kind == wanted:
                 return value
 
-    def durable(self) -> int:
-        """The newest step that it has reported, whether it is alive or dead."""
+    def read_reports(self) -> None:
+        """Take in all that it has reported so far, whether it is alive or dead."""
         with suppress(EOFError, ConnectionResetError):
             while self._pipe.poll():
-                _, self._durable = self._pipe.recv()
-        return self._durable
+                self._progress.note(*self._pipe.recv())
 
     def kill(self) -> None:
         self.process.kill()
@@ -164,43 +207,59 @@ class Trainer:
 
 
 class Victim:
-    """One run, which is killed again and again and then allowed to finish."""
+    """One run, which is killed again and again and then allowed to finish.
+
+    `staging` is the folder in which its trainer or its server stages saves, if either does.
+    """
 
     def __init__(
-        self, folder: Path, server: Server | None, unbroken: Unbroken, counts: Counter[str]
+        self,
+        folder: Path,
+        server: Server | None,
+        staging: Path | None,
+        unbroken: Unbroken,
+        counts: Counter[str],
     ) -> None:
-        self._folder, self._server, self._unbroken, self._counts = folder, server, unbroken, counts
+        self._folder, self._server, self._staging = folder, server, staging
+        self._unbroken, self._counts = unbroken, counts
         self._url = server.url(folder.name) if server else str(folder)
-        self._durable, self._left_behind = 0, set[str]()
-        self._trainer = Trainer(self._url, seed=0)
+        self._progress, self._left_behind = Progress(), set[str]()
+        self._trainer = self._start_trainer()
 
     def kill(self, chance: random.Random) -> None:
         server = self._server if chance.random() < 0.5 else None
         # With no save to wait for, the kill lands in the resume or the first save.
         for _ in range(saves := chance.randrange(6)):
-            self._trainer.await_report("durable")
+            self._trainer.await_report("saved")
         time.sleep(chance.uniform(0, 0.04 if saves else 0.3))
         if chance.random() < 0.3:
             self._stop_inside_a_save((server or self._trainer).process.pid)
         (server or self._trainer).kill()
 
         where = "through a server" if self._server else "on a folder"
-        self._counts["kills of a server" if server else f"kills of a trainer {where}"] += 1
+        who = "a server" if server else f"a trainer {where}"
+        self._counts[f"kills of {who}{', with staging' if self._staging else ''}"] += 1
         self._counts["kills that left a half-done save"] += bool(half_done := self._half_done())
         self._left_behind |= half_done
         self._check()
+        if self._staging:
+            self._harm(self._staging, chance.random(), chance.random())
         if server:
             server.start()
-        else:
-            # Once there is something to resume, nothing may depend on how the trainer starts.
-            self._trainer = Trainer(self._url, seed=int(self._durable > 0))
+        if not self._trainer.process.is_alive():
+            require(self._trainer.process.exitcode == -signal.SIGKILL, "The trainer failed.")
+            self._trainer = self._start_trainer()
 
     def finish(self) -> None:
+        self._trainer.read_reports()
         for _ in range(2):
-            self._trainer.await_report("durable")
+            self._trainer.await_report("saved")
         step, ended_as = self._trainer.finish()
         require(ended_as == self._unbroken.at(step), f"The run ended differently, at step {step}.")
-        self._durable = step
+        self._progress.durable, deadline = step, time.monotonic() + HANG_SECONDS
+        while self._staged_runs():  # A server may remove it just after the trainer has ended.
+            require(time.monotonic() < deadline, "The staging folder was left behind.")
+            time.sleep(0.05)
         self._expire_leases()
         with Run.open(self._url) as run:
             self._counts["files that gc deleted"] += len(run.sweep())
@@ -212,15 +271,67 @@ class Victim:
         require(found == needed, f"After gc, these are extra or missing: {found ^ needed}")
         self._counts["runs that ended equal to the unbroken one, without garbage"] += 1
         self._counts["steps trained"] += step
+        self._counts[MOST_LOST] = max(self._counts[MOST_LOST], self._progress.most_lost)
+
+    def _start_trainer(self) -> Trainer:
+        return Trainer(self._url, None if self._server else self._staging, self._progress)
+
+    def _staged_runs(self) -> list[Path]:
+        """List this run's folder under the staging folder, if it has one now."""
+        return [*self._staging.glob(f"{self._folder.name}-*")] if self._staging else []
+
+    def _harm(self, staging: Path, which: float, how_far: float) -> None:
+        """After some kills, roll back, lose the staged run, or put an earlier copy of it back."""
+        progress, copy = self._progress, staging.with_name(f"copy-of-{self._folder.name}")
+        is_in_use = self._server and self._server.process.poll() is None
+        if which < 0.15 and (timeline := self._catalog().timeline):
+            self._end_trainer()
+            step = timeline[int(how_far * len(timeline))].step
+            with suppress(wdcp.MissingStepError):  # A server may have moved the window on.
+                wdcp.rollback(self._folder, step)
+                progress.durable = progress.rolled_back_to = step
+                progress.is_harmed = True
+                self._counts["kills followed by a rollback"] += 1
+        elif is_in_use:
+            return
+        elif which < 0.35:
+            self._lose_staged_run()
+            self._counts["kills that also lost the staging folder"] += 1
+        elif which < 0.6 and copy.exists():
+            self._end_trainer()
+            self._lose_staged_run()
+            shutil.copytree(copy, staging, dirs_exist_ok=True)
+            self._counts["kills after which a stale staging folder came back"] += 1
+        elif not copy.exists() or which > 0.85:
+            shutil.rmtree(copy, ignore_errors=True)
+            for staged in self._staged_runs():
+                shutil.copytree(staged, copy / staged.name)
+
+    def _end_trainer(self) -> None:
+        self._trainer.kill()
+        self._trainer.read_reports()
+
+    def _lose_staged_run(self) -> None:
+        for staged in self._staged_runs():
+            shutil.rmtree(staged)
+        self._progress.is_harmed = True
 
     def _check(self) -> None:
-        self._durable = max(self._durable, self._trainer.durable())
+        self._trainer.read_reports()
+        progress = self._progress
+        # The staging folder is read first, since steps move from there to the store.
+        staged = [one.step for run in self._staged_runs() for one in _catalog_of(run).timeline]
         listed = [one.step for one in self._catalog().timeline]
         newest = max(listed, default=0)
-        window = list(range(1, newest + 1)[-WINDOW:])
+        # A store that trails may skip steps.
+        is_whole = self._staging or listed[-WINDOW:] == list(range(1, newest + 1)[-WINDOW:])
         require(
-            newest >= self._durable and listed[-WINDOW:] == window,
-            f"Step {self._durable} was durable, but the run holds {listed}.",
+            newest >= progress.durable and is_whole,
+            f"Step {progress.durable} was durable, but the run holds {listed}.",
+        )
+        require(
+            progress.is_harmed or max([newest, *staged]) >= progress.staged,
+            f"Step {progress.staged} was staged, but the folder holds {staged}.",
         )
         for step in listed:
             try:
@@ -233,18 +344,21 @@ class Victim:
             self._counts["checkpoints restored and compared"] += 1
 
     def _catalog(self) -> Catalog:
-        with Run.open(self._folder) as run:
-            return run.head().catalog
+        return _catalog_of(self._folder)
 
     def _half_done(self) -> set[str]:
         """The files, finished or not, of a save that has not committed. Only this kill's count."""
-        files, catalog = {path.name for path in self._folder.glob("parts/*")}, self._catalog()
-        return {
-            file
-            for file in files - self._left_behind
-            if (part := names.parse_part(names.finished_name(file)))
-            and may_commit(part[0], catalog)
-        }
+        found = set[str]()
+        for run in (self._folder, *self._staged_runs()):
+            files = {path.name for path in run.glob("parts/*")} - self._left_behind
+            catalog = _catalog_of(run)
+            found |= {
+                file
+                for file in files
+                if (part := names.parse_part(names.finished_name(file)))
+                and may_commit(part[0], catalog)
+            }
+        return found
 
     def _stop_inside_a_save(self, pid: int | None) -> None:
         process, deadline = psutil.Process(pid), time.monotonic() + HANG_SECONDS
@@ -264,15 +378,22 @@ class Victim:
             lease.rename(lease.with_name(f"1-{lease.name.partition('-')[2]}"))
 
 
+def _catalog_of(folder: Path) -> Catalog:
+    """Return a run's catalog, or an empty one for a staged run that is being removed."""
+    with suppress(wdcp.DamagedError), Run.open(folder) as run:
+        return run.head().catalog
+    return Catalog()
+
+
 def campaign(kills: int, seed: int, root: Path) -> Counter[str]:
     PROCESSES.set_forkserver_preload(PRELOADED)
     chance, unbroken, counts = random.Random(seed), Unbroken(), Counter[str]()
-    per_run = max(min(KILLS_PER_RUN, kills // 2), 1)
-    with Server(root) as server:
-        for number, first in enumerate(range(0, kills, per_run)):
-            victim = Victim(
-                root / f"run-{number}", server if number % 2 else None, unbroken, counts
-            )
+    store, trainers, servers = root / "store", root / "trainer-staging", root / "server-staging"
+    with Server(store) as plain, Server(store, "--staging", str(servers)) as staging:
+        setups = [(None, None), (plain, None), (None, trainers), (staging, servers)]
+        per_run = max(min(KILLS_PER_RUN, kills // len(setups)), 1)
+        for first, setup in zip(range(0, kills, per_run), itertools.cycle(setups)):
+            victim = Victim(store / f"run-{first // per_run}", *setup, unbroken, counts)
             for _ in range(min(per_run, kills - first)):
                 victim.kill(chance)
             victim.finish()
