@@ -44,6 +44,8 @@ KILLS_PER_RUN = 10
 HANG_SECONDS = 120
 # A trainer waits for the store at every so many steps, so that kills land in waits too.
 WAIT_EVERY = 13
+# What follows the first kills of a run with staging. After later kills it is drawn by chance.
+MISHAPS = ("copy", "loss", "stale", "rollback")
 MOST_LOST = "steps lost to one kill, at most, if the run's folders were left alone"
 
 # Importing these takes seconds, so every trainer is forked from a process that has done it.
@@ -224,10 +226,18 @@ class Victim:
         self._unbroken, self._counts = unbroken, counts
         self._url = server.url(folder.name) if server else str(folder)
         self._progress, self._left_behind = Progress(), set[str]()
+        self._first_mishaps = iter(MISHAPS)
         self._trainer = self._start_trainer()
 
     def kill(self, chance: random.Random) -> None:
-        server = self._server if chance.random() < 0.5 else None
+        mishap = None
+        if self._staging:
+            mishap = next(self._first_mishaps, chance.choice([*MISHAPS, None, None, None, None]))
+        # Only a folder whose owner is dead is copied or replaced.
+        hits_server = mishap in ("copy", "loss", "stale") or chance.random() < 0.5
+        server = self._server if hits_server else None
+        while mishap in ("copy", "rollback") and not self._progress.durable:
+            self._trainer.await_report("saved")
         # With no save to wait for, the kill lands in the resume or the first save.
         for _ in range(saves := chance.randrange(6)):
             self._trainer.await_report("saved")
@@ -242,8 +252,10 @@ class Victim:
         self._counts["kills that left a half-done save"] += bool(half_done := self._half_done())
         self._left_behind |= half_done
         self._check()
-        if self._staging:
-            self._harm(self._staging, chance.random(), chance.random())
+        if mishap == "rollback":
+            self._roll_back(chance.random())
+        elif mishap and self._staging:
+            self._meddle(self._staging, mishap)
         if server:
             server.start()
         if not self._trainer.process.is_alive():
@@ -280,32 +292,31 @@ class Victim:
         """List this run's folder under the staging folder, if it has one now."""
         return [*self._staging.glob(f"{self._folder.name}-*")] if self._staging else []
 
-    def _harm(self, staging: Path, which: float, how_far: float) -> None:
-        """After some kills, roll back, lose the staged run, or put an earlier copy of it back."""
-        progress, copy = self._progress, staging.with_name(f"copy-of-{self._folder.name}")
-        is_in_use = self._server and self._server.process.poll() is None
-        if which < 0.15 and (timeline := self._catalog().timeline):
-            self._end_trainer()
-            step = timeline[int(how_far * len(timeline))].step
-            with suppress(wdcp.MissingStepError):  # A server may have moved the window on.
-                wdcp.rollback(self._folder, step)
-                progress.durable = progress.rolled_back_to = step
-                progress.is_harmed = True
-                self._counts["kills followed by a rollback"] += 1
-        elif is_in_use:
-            return
-        elif which < 0.35:
+    def _roll_back(self, how_far: float) -> None:
+        self._end_trainer()
+        progress, timeline = self._progress, self._catalog().timeline
+        step = timeline[int(how_far * len(timeline))].step
+        with suppress(wdcp.MissingStepError):  # A server may have moved the window on.
+            wdcp.rollback(self._folder, step)
+            progress.durable = progress.rolled_back_to = step
+            progress.is_harmed = True
+            self._counts["kills followed by a rollback"] += 1
+
+    def _meddle(self, staging: Path, mishap: str) -> None:
+        """Lose the staged run, copy it, or replace it by the last copy."""
+        copy = staging.with_name(f"copy-of-{self._folder.name}")
+        if mishap == "loss":
             self._lose_staged_run()
             self._counts["kills that also lost the staging folder"] += 1
-        elif which < 0.6 and copy.exists():
+        elif mishap == "copy":
+            shutil.rmtree(copy, ignore_errors=True)
+            for staged in self._staged_runs():
+                shutil.copytree(staged, copy / staged.name)
+        elif copy.exists():
             self._end_trainer()
             self._lose_staged_run()
             shutil.copytree(copy, staging, dirs_exist_ok=True)
             self._counts["kills after which a stale staging folder came back"] += 1
-        elif not copy.exists() or which > 0.85:
-            shutil.rmtree(copy, ignore_errors=True)
-            for staged in self._staged_runs():
-                shutil.copytree(staged, copy / staged.name)
 
     def _end_trainer(self) -> None:
         self._trainer.kill()
