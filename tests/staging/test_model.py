@@ -8,7 +8,6 @@ import itertools
 import random
 import shutil
 import threading
-from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -41,7 +40,7 @@ class Saved:
     step: int
     version: int
     loss: float
-    # It was only staged when its folder came to harm, or a pin on it was removed.
+    # It was only staged when its folder came to harm, or had expired before a rollback.
     may_be_lost: bool = False
 
 
@@ -53,7 +52,7 @@ class World:
         self.options = {"window": chance.randint(1, 4), "max_replay": chance.choice([2, 5])}
         self.options |= {"keep_every": EVERY, "keep_best": ("loss", "min", 1), "timeout": 30}
         self.line, self.durable, self.versions = [], 0, itertools.count(1)
-        self.threads, self.seen = set(threading.enumerate()), Counter()
+        self.threads, self.backlogs = set(threading.enumerate()), 0
         self.start()
         self.save()
         self.wait()
@@ -111,7 +110,7 @@ class World:
             self.trainer.__exit__(KeyboardInterrupt, None, None)
         until(lambda: set(threading.enumerate()) <= self.threads)
         self.link.down = False
-        self.seen["deaths with a backlog"] += self.stored < self.newest
+        self.backlogs += self.stored < self.newest
 
     def close(self):
         self.trainer.close()
@@ -206,7 +205,6 @@ class World:
         for step, version in versions.items():
             with suppress(wdcp.MissingStepError):  # The forwarder may have moved the window on.
                 assert_same(wdcp.load(self.url, step), state_of(int(version)))
-        self.seen["compactions"] += any("-a1000000" in part for part in held.parts)
 
 
 EVENTS = [
@@ -237,7 +235,7 @@ def test_the_store_holds_what_the_model_says(folder, fast, monkeypatch, seed):
             world.check()
         world.close()
 
-    assert world.seen["deaths with a backlog"]
+    assert world.backlogs
     with Run.open(folder) as run:
         run.sweep()
     assert listed(folder, "parts") == {*catalog(folder).parts}

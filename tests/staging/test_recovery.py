@@ -222,3 +222,19 @@ def test_a_stale_folder_is_removed_by_a_life_that_saves_nothing(folder, fast):
 
     assert resumed(folder, staging=fast) == (2, 1)
     assert not list(fast.iterdir())
+
+
+def test_an_earlier_writer_that_is_still_forwarding_leaves_the_folder_to_the_later(
+    folder, fast, caplog
+):
+    first = Trainer(folder, staging=fast)
+    first.store(1)
+    stage(first, 2)
+    with Trainer(folder, staging=fast) as second:
+        assert second.resume() == 2
+        stage(second, 3)
+        first.close()
+        stage(second, 4)
+
+    assert resumed(folder) == (4, 0)
+    assert not any("Cannot stage" in text for text in warnings_in(caplog.records))

@@ -63,14 +63,16 @@ def test_a_reply_to_a_client_that_does_not_ask_for_staging_means_durable(server,
     assert not list(fast.iterdir())
 
 
-@pytest.mark.parametrize("folder_is_lost", [False, True])
-def test_a_trainer_outlasts_a_kill_of_the_server(server, fast, folder_is_lost):
+@pytest.mark.parametrize("harm", [None, "lost", "damaged"])
+def test_a_trainer_outlasts_a_kill_of_the_server(server, fast, harm):
     with Trainer(server.url("run")) as trainer:
         trainer.store(1)
         stage(trainer, 2, 3)
         server.kill()
-        if folder_is_lost:
+        if harm == "lost":
             shutil.rmtree(fast)
+        elif harm == "damaged":
+            max(fast.glob("*/commits/*.commit")).write_bytes(b"damage")
         server.start()
         trainer.wait()
         assert stored_steps(server)[-1] == 3
