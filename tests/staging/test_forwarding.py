@@ -18,10 +18,15 @@ from tests.helpers import (
     tiny,
     verified,
 )
-from tests.repository.runs import Trainer, assert_restores, resumed, train
+from tests.repository.runs import Trainer, assert_restores, decoded, resumed, train
 from tests.staging.links import stage, until
+from wdcp.codec.workers import Workers
+from wdcp.reader.checkpoint import opened
+from wdcp.repository.client import Run
+from wdcp.repository.interface import Selection
 from wdcp.repository.stores.local import LocalStore
 from wdcp.staging import forwarder
+from wdcp.staging.repository import StagedRepository
 
 
 @no_warnings()
@@ -167,7 +172,7 @@ def test_a_base_never_points_into_a_part_that_the_store_holds_compacted(folder, 
             state["weights"] += rng.integers(1 << 26, size=5000)
             checkpoints.save(step).result()
 
-    with wdcp.Checkpointer(folder, state, staging=fast, keep_every=11) as checkpoints:
+    with wdcp.Checkpointer(folder, state, staging=fast, keep_every=11, timeout=15) as checkpoints:
         link.seconds_per_part = 1.0
         save(0)
         checkpoints.wait()  # This shows how slow the link is.
@@ -177,7 +182,13 @@ def test_a_base_never_points_into_a_part_that_the_store_holds_compacted(folder, 
         save(10)
         checkpoints.wait()
         assert replays(folder)[10] == 0
+        link.down = True
         save(11)  # A base, which reuses the added tensor from the staged step 10.
+        with Run.open(folder) as store, Workers(1) as workers:
+            both = Run(StagedRepository(str(fast), store, workers), str(folder))
+            with opened(both, Selection(11)) as contents:
+                assert_same(decoded(contents), state)
+        link.down = False
         checkpoints.wait()
         checkpoints.resume()
         save(*range(12, 23))
