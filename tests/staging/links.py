@@ -18,6 +18,7 @@ class Link:
     def __init__(self, run):
         self.down, self.refused, self.seconds_per_part, self.written = False, 0, 0.0, []
         self.error = ConnectionResetError("the link is down")
+        self.sizes = []
         # Writes hang while this is cleared.
         self.answers = threading.Event()
         self.answers.set()
@@ -32,6 +33,7 @@ class Link:
                 raise self.error
             time.sleep(self.seconds_per_part if target.endswith(".part") else 0)
             write(store, target, *rest, **options)
+            self.sizes.append(os.path.getsize(target))
             return self.written.append(target)
 
         self.patch = mock.patch.object(LocalStore, "_write", through_link)

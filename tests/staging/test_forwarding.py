@@ -247,3 +247,19 @@ def test_the_snippet_on_staging_runs(tmp_path, monkeypatch, capsys):
 
     assert capsys.readouterr().out.split()[::2] == ["100", "100"]
     assert wdcp.load("runs/slow")["weights"][0] == 100
+
+
+def test_frozen_weights_go_up_once_though_the_store_was_down_at_first(folder, fast, link):
+    state = {"frozen": np.random.default_rng(0).random(50_000), "weights": np.zeros(100)}
+    link.down = True
+    with wdcp.Checkpointer(folder, state, staging=fast, window=2, max_replay=2) as checkpoints:
+        for step in range(20):
+            state["weights"] += 1
+            checkpoints.save(step).result()
+            until(lambda: link.refused)
+            link.down = step < 10
+            if step in (10, 15):
+                checkpoints.wait()
+
+    assert sum(nbytes > 100_000 for nbytes in link.sizes) == 1
+    assert_same(wdcp.load(folder), state)

@@ -18,7 +18,7 @@ from wdcp.repository.interface import Durable
 from wdcp.repository.tasks import Flag, Task
 from wdcp.staging import shipment as shipments
 from wdcp.staging.folder import Folder, FolderError, Status
-from wdcp.staging.shipment import Shipment
+from wdcp.staging.shipment import LocalParts, Shipment
 from wdcp.staging.uploads import POLL_SECONDS, Uploader, Watch, rank_of, sent_note
 
 # A lost machine costs more time than this to replace, so more commits would gain little.
@@ -118,8 +118,8 @@ class Forwarder:
         """Make one commit to the store. Return False if it should be tried again at once."""
         commits, urgent, staged = self._staged, self._is_urgent, self._folder.catalog()
         spare = self._bytes_per_second * (_SPARE_URGENT_SECONDS if urgent else INTERVAL_SECONDS)
-        local = self._folder.parts()
-        shipment = shipments.next_shipment(staged, self.stored, spare, urgent=urgent, local=local)
+        local = self._local_parts(staged)
+        shipment = shipments.next_shipment(staged, self.stored, spare, local, urgent=urgent)
         if shipment.checkpoints and not (
             self._upload(shipment, staged, urgent) and self._commit(shipment, staged)
         ):
@@ -127,6 +127,16 @@ class Forwarder:
         if not shipments.pending(staged, self.stored):
             self._forwarded = commits
         return bool(shipment.checkpoints)
+
+    def _local_parts(self, staged: Catalog) -> LocalParts:
+        present, standalone = self._folder.parts(), set()
+        reused = {source for entry in staged.parts.values() for source in entry.sources}
+        for part in (reused & present) - self.stored.parts.keys():
+            with suppress(FolderError):  # A later save may have dropped it.
+                summary, _ = self._folder.summary(part)
+                if not (summary.parent or summary.sources):
+                    standalone.add(part)
+        return LocalParts(present, standalone)
 
     def _upload(self, shipment: Shipment, staged: Catalog, urgent: bool) -> bool:
         """See to it that a shipment's parts are in the store. Return False if it is out of date."""
@@ -144,7 +154,9 @@ class Forwarder:
             began, watch = time.monotonic(), Watch(self._folder)
             nbytes = sum(shipment.parts[part] for part in self._unsent())
             while unsent := self._unsent():
-                if self._stop.is_set or (self._is_urgent and not urgent):
+                # A wait may call for another shipment, but only the link's speed can tell.
+                is_overtaken = self._is_urgent and not urgent and self._bytes_per_second > 0
+                if self._stop.is_set or is_overtaken:
                     return False
                 others = {*map(rank_of, unsent)} - self._own_ranks
                 busy = {rank for rank in others if watch.is_alive(rank)}

@@ -1,8 +1,9 @@
 """Decides which staged checkpoints to forward to the store next, and in what form."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Sequence, Set
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from msgspec import structs
 
@@ -17,6 +18,15 @@ STAGED_SETTINGS = {"keep_older": 0}
 # A compacted part is named as an attempt that no writer makes. It must not share the name of the
 # staged part, because later bases point at offsets in that, which compaction does not keep.
 _COMPACTED_ATTEMPT = 1_000_000
+# Compaction takes time and memory, and later deltas cannot follow it, so it must save this much.
+_WORTH_COMPACTING = 0.8
+
+
+class LocalParts(NamedTuple):
+    """The parts that are in the staging folder, and those of them that need no other part."""
+
+    present: Set[str]
+    standalone: Set[str]
 
 
 @dataclass
@@ -54,25 +64,26 @@ def pending(staged: Catalog, stored: Catalog) -> list[Checkpoint]:
 
 
 def next_shipment(
-    staged: Catalog, stored: Catalog, spare_bytes: float, *, urgent: bool, local: Collection[str]
+    staged: Catalog, stored: Catalog, spare_bytes: float, local: LocalParts, *, urgent: bool
 ) -> Shipment:
     """Choose what to forward. `spare_bytes` is how much may go on checkpoints that could wait.
 
-    If `urgent`, the shipment ends with the newest checkpoint. `local` are the parts that may be
-    decoded for compaction.
+    If `urgent`, the shipment ends with the newest checkpoint.
     """
     waiting = pending(staged, stored)
     needed = _never_skipped(staged, waiting)
-    least = _shipment(staged, stored, needed)
-    if urgent and waiting and {*plan.needed_parts(staged, waiting[-1:])} <= {*local}:
-        least = min(least, _shipment(staged, stored, needed, compact_last=True), key=_size)
+    ship = partial(_shipment, staged, stored, local.standalone)
+    least = ship(needed)
+    if urgent and waiting and {*plan.needed_parts(staged, waiting[-1:])} <= local.present:
+        compacted = ship(needed, compact_last=True)
+        least = compacted if compacted.nbytes < _WORTH_COMPACTING * least.nbytes else least
     elif not urgent and (bases := [one for one in waiting if not plan.replay(staged, one)]):
-        least = _shipment(staged, stored, [*(c for c in needed if c.id < bases[-1].id), bases[-1]])
+        least = ship([*(c for c in needed if c.id < bases[-1].id), bases[-1]])
 
-    choices = [_shipment(staged, stored, needed)]
+    choices = [ship(needed)]
     # Once the window has moved past the store, older steps would expire there almost at once.
     if urgent or len(waiting) < staged.settings.window:
-        choices.insert(0, _shipment(staged, stored, waiting))
+        choices.insert(0, ship(waiting))
     return next((one for one in choices if one.nbytes - least.nbytes <= spare_bytes), least)
 
 
@@ -117,10 +128,6 @@ def seed(stored: Catalog) -> Catalog:
     return retain(structs.replace(stored, checkpoints=newest, settings=settings))
 
 
-def _size(shipment: Shipment) -> int:
-    return shipment.nbytes
-
-
 def _never_skipped(staged: Catalog, waiting: Sequence[Checkpoint]) -> list[Checkpoint]:
     """Select the newest, and what a run keeps beyond its window: milestones, the best and so on."""
     settings = structs.replace(staged.settings, window=1)
@@ -129,7 +136,12 @@ def _never_skipped(staged: Catalog, waiting: Sequence[Checkpoint]) -> list[Check
 
 
 def _shipment(
-    staged: Catalog, stored: Catalog, targets: Sequence[Checkpoint], *, compact_last: bool = False
+    staged: Catalog,
+    stored: Catalog,
+    standalone: Set[str],
+    targets: Sequence[Checkpoint],
+    *,
+    compact_last: bool = False,
 ) -> Shipment:
     """List the parts that the store needs for these checkpoints, and all that they bring along."""
     shipment, chained = Shipment(), plan.chained_parts(staged, staged.checkpoints)
@@ -141,7 +153,9 @@ def _shipment(
         # If the store has dropped a part, it may be deleting it at this moment.
         is_dropped = garbage.part_is_garbage(part, stored)
         is_replaced = part in shipment.compacted.values()
-        return part in chained and has_parent and not is_dropped and not is_replaced
+        # The catalog omits what a part needs if that part is kept only for its chunks.
+        is_known = part in chained or part in standalone
+        return is_known and has_parent and not is_dropped and not is_replaced
 
     for target in targets:
         held = {*stored.parts, *shipment.parts}
