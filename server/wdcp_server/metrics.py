@@ -24,8 +24,8 @@ _RUN_GAUGES: dict[str, tuple[str, Callable[[RunSummary], float]]] = {
     "diverged": ("1 if that step holds NaN or infinity.", lambda run: run.diverged),
     "finished": ("1 if training came to its planned end at that step.", lambda run: run.finished),
 }
-_STAGED_GAUGES: dict[str, tuple[str, Callable[[Checkpoint], float]]] = {
-    "staged_step": ("The newest step in the staging folder.", lambda newest: newest.step),
+_STAGED_GAUGES: dict[str, tuple[str, Callable[[Checkpoint | RunSummary], float]]] = {
+    "staged_step": ("The newest step that is staged or durable.", lambda newest: newest.step),
     "staged_step_age_seconds": ("How long ago that was saved.", lambda one: time.time() - one.time),
 }
 
@@ -75,7 +75,7 @@ class NewestSteps(Collector):
         runs = self._runs.copy()
         recent = {name: run for name, run in runs.items() if now - run.time < _REMEMBERED_SECONDS}
         yield from _gauges(_RUN_GAUGES, recent)
-        yield from _gauges(_STAGED_GAUGES, self.staged)
+        yield from _gauges(_STAGED_GAUGES, {**recent, **self.staged})
 
 
 def _gauges(

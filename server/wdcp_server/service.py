@@ -82,10 +82,10 @@ class Service:
         return self._report_head(request.run, interface.Head(catalog), context)
 
     def Flush(self, request: pb.FlushRequest, context: Context) -> Iterator[pb.HeadReply]:
-        save = SaveId.parse(request.save)
+        stored, save = self._repository(request.run), SaveId.parse(request.save)
         if not (run := self._staged_for(request.run, context)):
             # The save may have been staged before this server was restarted without a folder.
-            if not holds(self._repository(request.run).head().catalog, save):
+            if not holds(stored.head().catalog, save):
                 raise BaseRequiredError("The server no longer stages saves, and has lost this one.")
             return iter(())
         run.staged.flush(save)

@@ -74,6 +74,7 @@ def requests_for(server, rpc, run):
         return list(remote._upload_requests(start, [files(f"{server.store}/{RUN}")[stored]]))
     fields = {
         "Commit": {"pin": {"step": 1, "pinned": True}},
+        "Flush": {"save": part.partition("-r0")[0]},
         "Read": {"part": part, "ranges": [{"size": 8}]},
         "ReadDecoded": {"part": part},
         "Lease": {"parts": [part]},
