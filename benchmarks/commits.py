@@ -1,11 +1,9 @@
-"""What a commit costs: `python -m benchmarks.commits [s3://BUCKET]`.
+"""What a commit costs: `python -m benchmarks.commits`.
 
-It measures a save's CPU time in a folder, with few pins and with many. If a bucket is named, it
-also measures a loop that saves every step to it, through a slow link. AWS_ENDPOINT_URL must then
-be a plain HTTP address on loopback. Run this on a quiet machine.
+It measures a save's CPU time in a folder, with few pins and with many. It also measures a loop
+that saves every step to S3, through a slow link. Run this on a quiet machine.
 """
 
-import argparse
 import os
 import secrets
 import tempfile
@@ -18,6 +16,7 @@ import numpy as np
 from msgspec import structs
 
 import wdcp
+from benchmarks.servers import loopback_bucket
 from benchmarks.slow_link import SlowLink
 from wdcp.format import names
 from wdcp.format.catalog import read_catalog, seal_catalog
@@ -116,11 +115,8 @@ def _measure_loop(bucket: str) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("bucket", nargs="?")
-    bucket = parser.parse_args().bucket
     _measure_pins()
-    if bucket:
+    with loopback_bucket() as bucket:
         _measure_loop(bucket)
 
 

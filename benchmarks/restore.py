@@ -1,7 +1,6 @@
 """Measures a restore's round trips, its use of connections, and its speed from disk, as ratios.
 
-Run `python -m benchmarks.restore [s3://BUCKET]` on a quiet machine. Without a bucket, S3 is left
-out. With one, AWS_ENDPOINT_URL must be a plain HTTP address on loopback.
+Run `python -m benchmarks.restore` on a quiet machine.
 """
 
 import argparse
@@ -20,7 +19,7 @@ import numpy as np
 import torch
 
 import wdcp
-from benchmarks.servers import Server
+from benchmarks.servers import Server, loopback_bucket
 from benchmarks.slow_link import SlowLink
 
 _DEPTH = 16
@@ -119,15 +118,14 @@ def from_disk(folder: Path, nbytes: int, repeats: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("bucket", nargs="?", help="Measure this bucket too.")
     parser.add_argument("--disk-megabytes", type=int, default=1000, help="0 leaves the disk out.")
     parser.add_argument("--bucket-megabytes", type=int, default=400)
     parser.add_argument("--repeats", type=int, default=5)
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         from_server(folder, given.repeats)
-    if given.bucket:
-        from_bucket(given.bucket, given.bucket_megabytes * 10**6, given.repeats)
+    with loopback_bucket() as bucket:
+        from_bucket(bucket, given.bucket_megabytes * 10**6, given.repeats)
     if given.disk_megabytes:
         with tempfile.TemporaryDirectory() as folder:
             from_disk(Path(folder), given.disk_megabytes * 10**6, given.repeats)

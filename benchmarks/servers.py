@@ -1,11 +1,14 @@
-"""A real `wdcp-server` process on loopback, for the benchmarks and the tests."""
+"""A real `wdcp-server` and a real S3 server on loopback, for the benchmarks and the tests."""
 
+import importlib
 import os
 import signal
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import IO, Self
 
 
@@ -55,3 +58,15 @@ class Server:
 
     def __exit__(self, *_: object) -> None:
         self.kill()
+
+
+@contextmanager
+def loopback_bucket() -> Iterator[str]:
+    """Start the tests' S3 server, put its address in the environment, and yield a bucket's URL."""
+    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+    # Importing it by name keeps the tests out of type checking.
+    s3_server = importlib.import_module("tests.s3_server")
+    if not s3_server.PROGRAM.exists():
+        sys.exit("There is no S3 server. Install one with `make test-programs`.")
+    with tempfile.TemporaryDirectory() as folder, s3_server.running(Path(folder)) as url:
+        yield url

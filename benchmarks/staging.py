@@ -13,8 +13,9 @@ from typing import NamedTuple
 
 import wdcp
 from benchmarks.compare.sizes import CHAIN
-from benchmarks.finish.processes import Pipe, forked, loopback_bucket, preload
+from benchmarks.finish.processes import Pipe, forked, preload
 from benchmarks.overhead import STEADY_ALLOCATOR, cpu_seconds
+from benchmarks.servers import loopback_bucket
 from benchmarks.slow_link import SlowLink
 from benchmarks.workloads import Training
 

@@ -9,8 +9,9 @@ from pathlib import Path
 
 from benchmarks.finish import lives, plan, report, tools
 from benchmarks.finish.lives import Job, Setup
-from benchmarks.finish.processes import loopback_bucket, preload
+from benchmarks.finish.processes import preload
 from benchmarks.finish.tools import Intervals, Tool
+from benchmarks.servers import loopback_bucket
 from benchmarks.slow_link import SlowLink
 
 _TOOLS = {

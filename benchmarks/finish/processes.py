@@ -1,18 +1,14 @@
 """The processes around a benchmark: an S3 server, and trainers that start quickly."""
 
-import importlib
 import logging
 import multiprocessing
 import os
 import signal
-import sys
-import tempfile
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any, TypeAlias
 
 import torch
@@ -65,15 +61,3 @@ def forked(function: Callable[..., None], *arguments: object) -> Iterator[Pipe]:
             process.join()
     if process.exitcode not in (0, -signal.SIGKILL):
         raise RuntimeError(f"{function.__name__} exited with status {process.exitcode}.")
-
-
-@contextmanager
-def loopback_bucket() -> Iterator[str]:
-    """Start the tests' S3 server, put its address in the environment, and yield a bucket's URL."""
-    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
-    # Importing it by name keeps the tests out of type checking.
-    s3_server = importlib.import_module("tests.s3_server")
-    if not s3_server.PROGRAM.exists():
-        sys.exit("There is no S3 server. Install one with `make test-programs`.")
-    with tempfile.TemporaryDirectory() as folder, s3_server.running(Path(folder)) as url:
-        yield url
