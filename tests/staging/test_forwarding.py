@@ -27,6 +27,7 @@ from wdcp.repository.interface import Selection
 from wdcp.repository.stores.local import LocalStore
 from wdcp.staging import forwarder
 from wdcp.staging.repository import StagedRepository
+from wdcp.staging.shipment import LocalParts, next_shipment
 
 
 @no_warnings()
@@ -263,3 +264,20 @@ def test_frozen_weights_go_up_once_though_the_store_was_down_at_first(folder, fa
 
     assert sum(nbytes > 100_000 for nbytes in link.sizes) == 1
     assert_same(wdcp.load(folder), state)
+
+
+def test_a_link_that_cannot_carry_every_delta_skips_to_the_newest_base(folder, fast, link):
+    with Trainer(folder, staging=fast, max_replay=3) as trainer:
+        trainer.store(1)
+        link.down = True
+        stage(trainer, *range(2, 12))
+        staged, stored = catalog(*fast.iterdir()), catalog(folder)
+        link.down = False
+
+    def steps_sent(bytes_per_second):
+        local = LocalParts(set(), set())
+        sent = next_shipment(staged, stored, bytes_per_second, local, urgent=False)
+        return [checkpoint.step for checkpoint in sent.checkpoints]
+
+    assert steps_sent(1) == [9]
+    assert steps_sent(1e12) == [*range(2, 12)]

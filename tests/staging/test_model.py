@@ -20,7 +20,7 @@ from tests.repository.runs import listed
 from tests.staging.links import link_to, until
 from wdcp.history import plan
 from wdcp.repository.client import Run
-from wdcp.staging import forwarder
+from wdcp.staging import forwarder, shipment
 
 EVERY = 7
 
@@ -225,7 +225,7 @@ EVENTS = [
 def test_the_store_holds_what_the_model_says(folder, fast, monkeypatch, seed):
     # The store either follows closely or only at a wait, and a wait sends as little as it can.
     monkeypatch.setattr(forwarder, "INTERVAL_SECONDS", [0.01, 1000.0][seed % 2])
-    monkeypatch.setattr(forwarder, "_SPARE_URGENT_SECONDS", 0.0)
+    monkeypatch.setattr(shipment, "_SPARE_SECONDS", 0.0)
     chance = random.Random(seed)
     with link_to(folder) as link:
         world = World(folder, fast, link, chance)

@@ -23,8 +23,6 @@ from wdcp.staging.uploads import POLL_SECONDS, Uploader, Watch, rank_of, sent_no
 
 # A lost machine costs more time than this to replace, so more commits would gain little.
 INTERVAL_SECONDS = 5.0
-# How much longer `wait()` may take in order to store the whole window, and not only its end.
-_SPARE_URGENT_SECONDS = 2.0
 # A rank leaves this note to say that it is waiting.
 HURRY = "hurry"
 
@@ -117,9 +115,8 @@ class Forwarder:
     def _forward(self) -> bool:
         """Make one commit to the store. Return False if it should be tried again at once."""
         commits, urgent, staged = self._staged, self._is_urgent, self._folder.catalog()
-        spare = self._bytes_per_second * (_SPARE_URGENT_SECONDS if urgent else INTERVAL_SECONDS)
-        local = self._local_parts(staged)
-        shipment = shipments.next_shipment(staged, self.stored, spare, local, urgent=urgent)
+        speed, local = self._bytes_per_second, self._local_parts(staged)
+        shipment = shipments.next_shipment(staged, self.stored, speed, local, urgent=urgent)
         if shipment.checkpoints and not (
             self._upload(shipment, staged, urgent) and self._commit(shipment, staged)
         ):

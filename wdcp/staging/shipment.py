@@ -20,6 +20,10 @@ STAGED_SETTINGS = {"keep_older": 0}
 _COMPACTED_ATTEMPT = 1_000_000
 # Compaction takes time and memory, and later deltas cannot follow it, so it must save this much.
 _WORTH_COMPACTING = 0.8
+# How much longer a wait may take in order to store the whole window, and not only its end.
+_SPARE_SECONDS = 2.0
+# Even a link that is behind takes the steps that it can carry in this time.
+_QUICK_SECONDS = 0.5
 
 
 class LocalParts(NamedTuple):
@@ -64,27 +68,31 @@ def pending(staged: Catalog, stored: Catalog) -> list[Checkpoint]:
 
 
 def next_shipment(
-    staged: Catalog, stored: Catalog, spare_bytes: float, local: LocalParts, *, urgent: bool
+    staged: Catalog, stored: Catalog, bytes_per_second: float, local: LocalParts, *, urgent: bool
 ) -> Shipment:
-    """Choose what to forward. `spare_bytes` is how much may go on checkpoints that could wait.
+    """Choose what to forward over a link of this speed.
 
     If `urgent`, the shipment ends with the newest checkpoint.
     """
-    waiting = pending(staged, stored)
+    if not (waiting := pending(staged, stored)):
+        return Shipment()
     needed = _never_skipped(staged, waiting)
     ship = partial(_shipment, staged, stored, local.standalone)
     least = ship(needed)
-    if urgent and waiting and {*plan.needed_parts(staged, waiting[-1:])} <= local.present:
+    if urgent and {*plan.needed_parts(staged, waiting[-1:])} <= local.present:
         compacted = ship(needed, compact_last=True)
         least = compacted if compacted.nbytes < _WORTH_COMPACTING * least.nbytes else least
     elif not urgent and (bases := [one for one in waiting if not plan.replay(staged, one)]):
         least = ship([*(c for c in needed if c.id < bases[-1].id), bases[-1]])
 
-    choices = [ship(needed)]
+    if urgent:
+        spare_bytes = bytes_per_second * _SPARE_SECONDS
+        choices = ship(waiting), ship(needed)
+        return next((one for one in choices if one.nbytes - least.nbytes <= spare_bytes), least)
     # Once the window has moved past the store, older steps would expire there almost at once.
-    if urgent or len(waiting) < staged.settings.window:
-        choices.insert(0, ship(waiting))
-    return next((one for one in choices if one.nbytes - least.nbytes <= spare_bytes), least)
+    most = ship(waiting if len(waiting) < staged.settings.window else needed)
+    is_quick = most.nbytes - least.nbytes <= bytes_per_second * _QUICK_SECONDS
+    return most if is_quick or _keeps_up(staged, bytes_per_second) else least
 
 
 def as_change(
@@ -126,6 +134,13 @@ def seed(stored: Catalog) -> Catalog:
     newest = tuple(structs.replace(one, pinned=False) for one in stored.timeline[-1:])
     settings = changes.with_overrides(stored.settings, STAGED_SETTINGS)
     return retain(structs.replace(stored, checkpoints=newest, settings=settings))
+
+
+def _keeps_up(staged: Catalog, bytes_per_second: float) -> bool:
+    """Return whether the link carries saves as fast as the window's have been made."""
+    first, *later = staged.timeline[-max(staged.settings.window, 2) :]
+    nbytes = sum(staged.parts[part].size for one in later for part in one.parts)
+    return not later or nbytes <= bytes_per_second * (later[-1].time - first.time)
 
 
 def _never_skipped(staged: Catalog, waiting: Sequence[Checkpoint]) -> list[Checkpoint]:

@@ -363,7 +363,7 @@ class Checkpointer:
     def _start_writing(self, parent: Parent) -> Writer:
         self._has_begun = True
         self._saver.restart_from(parent, self._start)
-        self._writer = self._saver.writer = Writer(
+        self._writer = Writer(
             self._run,
             self._workers,
             self._coordinator,
@@ -371,6 +371,7 @@ class Checkpointer:
             self._tolerance,
             self._metric_advisor.check_commit,
         )
+        self._saver.durability = self._writer.durability
         return self._writer
 
     def _start_loop(self, total: Any, every: Any, overhead: Any, signals: Any) -> Loop:

@@ -24,6 +24,7 @@ from wdcp.training.distributed.sharding import count_holders
 from wdcp.training.loop.preemption import Preemption
 from wdcp.training.parameters import Parameters, Setup, Start
 from wdcp.training.save.diagnostics import why_not_predicted
+from wdcp.training.save.durability import Durability
 from wdcp.training.save.flatten import Flattener
 from wdcp.training.save.snapshots import DeferredCopy, SnapshotPool, explain_out_of_memory
 from wdcp.training.save.writer import SaveJob, Writer
@@ -60,7 +61,7 @@ class AsyncSaver:
         self._warn_on_error = warn_on_error
         # The newest step that is committed. Without staging, that step is durable.
         self.staged_step: int | None = None
-        self.writer: Writer | None = None
+        self.durability: Durability | None = None
         self._script_start: Start | None = None
         # The loop's signals. After one, the saves that an outage holds up share one timeout.
         self.preemption: Preemption | None = None
@@ -78,9 +79,7 @@ class AsyncSaver:
 
     @property
     def durable(self) -> Durable:
-        staged, durable = self.staged_step, self.writer.durable if self.writer else None
-        # The store is ahead only if a resume has passed over damaged checkpoints.
-        return durable if durable and (durable.step or 0) <= (staged or 0) else Durable(step=staged)
+        return self.durability.newest(self.staged_step) if self.durability else Durable()
 
     def free_buffers(self) -> None:
         """Make room for a resume to decode in."""
@@ -131,7 +130,7 @@ class AsyncSaver:
                 flat.tree += SETTINGS, flat.flatten(advisor.settings, ())
             is_base = writer.base_is_due(step, self._pool.parent)
             trust_frozen = self._trust_frozen and not is_base
-            writer.release_snapshot()
+            writer.durability.release_snapshot()
             snapshot, parent, deferred = self._pool.take(flat, trust_frozen=trust_frozen)
             try:
                 self._hold_optimizers_for(deferred)
@@ -140,7 +139,7 @@ class AsyncSaver:
                     step, metrics, exact, finished, is_base, snapshot, digests, deferred, exchange
                 )
                 copied = self._stats.clock()
-                self._stats.is_staging = writer.is_staging
+                self._stats.is_staging = writer.durability.is_staging
                 self._stats.record_stall(waited=started - called, copied=copied - started)
                 store = partial(self._store, writer, job, parent, flat.optimizer_specs, copied)
                 return self._start(step, store)
@@ -193,21 +192,21 @@ class AsyncSaver:
         deadline = time.monotonic() + _GRACE_SECONDS
         if pending := self._pending:
             pending.ends_within(_GRACE_SECONDS)
-        if self.writer:
-            self.writer.flush_briefly(max(deadline - time.monotonic(), 0))
+        if self.durability:
+            self.durability.flush_briefly(max(deadline - time.monotonic(), 0))
         self._retrier.cancel()
 
     def close(self) -> None:
         for remove_hook in self._remove_hooks:
             remove_hook()
-        if self.writer:
-            self.writer.release_snapshot()
+        if self.durability:
+            self.durability.release_snapshot()
         self._pool, self._deferred = SnapshotPool(), None
 
     def _flush_staged(self) -> None:
         try:
-            if self.writer:
-                self.writer.flush()
+            if self.durability:
+                self.durability.flush()
         except StorageError as error:
             stored = "no step" if self.durable.step is None else f"step {self.durable.step}"
             raise type(error)(

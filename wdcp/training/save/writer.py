@@ -4,7 +4,7 @@ import itertools
 import logging
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -28,10 +28,10 @@ from wdcp.reader.parts import DamagedPartError, read_part
 from wdcp.reader.scrubbing import Scrubber
 from wdcp.repository.client import Run
 from wdcp.repository.interface import Durable
-from wdcp.repository.tasks import Task
 from wdcp.staging.shipment import save_of
 from wdcp.training.distributed.coordinator import Coordinator, Exchange
 from wdcp.training.distributed.sharding import check_replicas
+from wdcp.training.save.durability import Durability
 from wdcp.training.save.snapshots import DeferredCopy
 
 # What each rank sends to the leader: a save that names only its own part, and its replica digests.
@@ -80,7 +80,7 @@ class Writer:
         self.coordinator, self._run, self._workers = coordinator, run, workers
         self._overrides, self._tolerance = overrides, tolerance
         self._scrubber, self._on_commit = Scrubber(), on_commit
-        self._planner = Planner()
+        self._planner, self.durability = Planner(), Durability(run)
         self.continue_from(Catalog(), None)
 
     def continue_from(self, catalog: Catalog, resumed: Checkpoint | None) -> None:
@@ -88,19 +88,8 @@ class Writer:
         self._epoch, self._resumed, self._has_claimed = catalog.epoch, resumed, False
         self._settings = with_overrides(catalog.settings, self._overrides)
         self._diverged = bool(resumed and resumed.non_finite)
-        # The newest save, while it may only be staged. Its job is kept in case staging loses it.
-        self._staged = save_of(resumed) if resumed and self._run.durable else None
-        self._staged_job: tuple[SaveJob, float] | None = None
-        self._leaders_durable = Durable()
-        # Whether the caller has been told that this save can never be durable.
-        self._is_given_up = False
-
-    @property
-    def durable(self) -> Durable | None:
-        """The newest checkpoint in the store, or None if that is known to be the newest save."""
-        if not self._staged:
-            return None
-        return max(self._leaders_durable, self._run.durable or Durable(), key=lambda one: one.id)
+        if resumed:
+            self.durability.note(save_of(resumed), self._run.durable)
 
     def base_is_due(self, step: int, parent: Parent) -> bool:
         return (
@@ -111,7 +100,7 @@ class Writer:
 
     def write(self, job: SaveJob, parent: Parent) -> tuple[Parent, PartEncoder, int]:
         """Commit a save. Return the next parent, the part, and the bytes stored for it."""
-        with self._giving_up_on_conflict():
+        with self.durability.giving_up_on_conflict():
             if self.coordinator.is_leader and not self._has_claimed:
                 self._claim(self.coordinator.session)
             if job.exchange.number == 1:
@@ -120,59 +109,6 @@ class Writer:
                 job.exchange.broadcast(True, bool)
             job, tolerance = self._apply_tolerance(job, parent)
             return self._store(job, parent, tolerance)
-
-    def flush(self) -> None:
-        """Wait until the newest save is durable. If staging has lost it, store it again."""
-        if self._staged and not self._is_given_up:
-            with self._giving_up_on_conflict():
-                self._flush(self._staged)
-
-    @contextmanager
-    def _giving_up_on_conflict(self) -> Iterator[None]:
-        """Raise a conflict only once, so that it does not fail the `resume()` that it advises."""
-        try:
-            yield
-        except ConflictError:
-            self._is_given_up = True
-            raise
-
-    def _flush(self, save: SaveId) -> None:
-        try:
-            self._run.flush(save)
-        except BaseRequiredError as error:
-            if not self._staged_job:
-                self._is_given_up = True
-                raise StorageError(str(error)) from error
-            (job, tolerance), exchange = self._staged_job, self.coordinator.exchange("save")
-            self._store(
-                replace(job, is_base=True, deferred=None, exchange=exchange), Parent(), tolerance
-            )
-            self.release_snapshot()
-            self.flush()
-        self._staged = None
-
-    def flush_briefly(self, seconds: float) -> None:
-        """Give the newest save some seconds to become durable, and ignore any failure."""
-        if staged := self._staged:
-            Task(partial(self._run.flush, staged), "wdcp-flush").ends_within(seconds)
-
-    @property
-    def is_staging(self) -> bool:
-        return self._run.durable is not None
-
-    def release_snapshot(self) -> None:
-        """Let go of the last save's buffers, which are about to be overwritten or freed."""
-        self._staged_job = None
-
-    def _store(
-        self, job: SaveJob, parent: Parent, tolerance: float
-    ) -> tuple[Parent, PartEncoder, int]:
-        try:
-            return self._upload_and_commit(job, parent, tolerance, serial=2 * job.exchange.number)
-        except BaseRequiredError as error:
-            # The leader's commit was refused, and so every rank gets here.
-            logger.info("Step %d is sent again, in full. %s", job.step, error)
-        return self._upload_and_commit(job, Parent(), tolerance, serial=2 * job.exchange.number + 1)
 
     def write_all_ranks(
         self,
@@ -227,6 +163,21 @@ class Writer:
             return job, self._resumed.tolerance  # Saving it again does not undo its error.
         return job, self._tolerance if job.snapshot.quantised else 0.0
 
+    def _store(
+        self, job: SaveJob, parent: Parent, tolerance: float
+    ) -> tuple[Parent, PartEncoder, int]:
+        try:
+            return self._upload_and_commit(job, parent, tolerance, serial=2 * job.exchange.number)
+        except BaseRequiredError as error:
+            # The leader's commit was refused, and so every rank gets here.
+            logger.info("Step %d is sent again, in full. %s", job.step, error)
+        return self._upload_and_commit(job, Parent(), tolerance, serial=2 * job.exchange.number + 1)
+
+    def _store_again(self, job: SaveJob, tolerance: float) -> None:
+        """Store a save that staging has lost. Its snapshot is intact until the next save."""
+        job = replace(job, is_base=True, deferred=None, exchange=self.coordinator.exchange("save"))
+        self._store(job, Parent(), tolerance)
+
     def _upload_and_commit(
         self, job: SaveJob, parent: Parent, tolerance: float, serial: int
     ) -> tuple[Parent, PartEncoder, int]:
@@ -241,8 +192,7 @@ class Writer:
             proposals = exchange.gather((save, job.replica_digests), _Proposal)
             answers = self._commit(proposals) if self.coordinator.is_leader else []
             committed, self._settings, stored_bytes, durable = exchange.scatter(answers, _Answer)
-        self._staged, self._staged_job = (save_id, (job, tolerance)) if durable else (None, None)
-        self._leaders_durable, self._is_given_up = durable or Durable(), False
+        self.durability.note(save_id, durable, partial(self._store_again, job, tolerance))
         self._scrubber.note_written(part.size)
         compacted = job.is_base and part.parent_name
         chunks = _without_locations(part) if compacted else part.chunks
