@@ -130,6 +130,12 @@ class World:
             with suppress(FileNotFoundError), victim.open("r+b") as file:
                 file.write(b"damage")
 
+    def save_before_harm_is_noticed(self):
+        harmed_at = self.newest
+        self.save()
+        for one in self.line[harmed_at:]:
+            one.may_be_lost = True
+
     def overrule(self):
         """Roll the store back, or save to it from another machine."""
         steps = [one.step for one in catalog(self.url).timeline]
@@ -163,7 +169,7 @@ class World:
         self.die()
         self.harm_the_folder(self.chance.choice(["parts", "commits"]))
         assert self.stored <= self.start()
-        self.save()
+        self.save_before_harm_is_noticed()
 
     def die_and_be_overruled(self):
         self.die()
@@ -173,7 +179,7 @@ class World:
     def harm_the_folder_in_use(self):
         self.save()
         self.harm_the_folder(self.chance.choice(["all", "parts", "commits"]))
-        self.save()
+        self.save_before_harm_is_noticed()
         self.wait()
 
     def meet_a_rival(self):
