@@ -64,10 +64,14 @@ def time_encoding(part: PartEncoder) -> float:
 
 
 def time_decoding(part: PartEncoder, data: bytes, old: Snapshot, workers: Workers) -> float:
-    state = {
-        pieces: [one.copy() for one in old.bundles.get(pieces, arrays).words]
-        for pieces, arrays in part.snapshot.bundles.items()
+    # A piece may have moved to another bundle since the old snapshot.
+    before = {
+        piece: words
+        for snapshot in (part.snapshot, old)
+        for pieces, arrays in snapshot.bundles.items()
+        for piece, words in zip(pieces, arrays.words, strict=True)
     }
+    state = {pieces: [before[one].copy() for one in pieces] for pieces in part.snapshot.bundles}
     started = time.perf_counter()
     task = partial(_decode, part, memoryview(data), state)
     for _ in workers.map(task, batches(state, CHUNK_ELEMENTS)):
