@@ -21,15 +21,6 @@ from wdcp.training.adapters.wrappers import unwrap
 from wdcp.training.distributed.coordinator import Coordinator
 from wdcp.training.distributed.sharding import PresumedShard
 
-# These shard their state without saying so in their `state_dict`, so it cannot be reassembled.
-_UNSUPPORTED_PACKAGES = {"deepspeed": "DeepSpeed", "fairscale": "FairScale"}
-_UNSUPPORTED_CLASSES = {
-    "ZeroRedundancyOptimizer",
-    "FullyShardedDataParallel",
-    "DistributedOptimizer",
-    "DistributedFusedAdam",
-}
-
 
 def is_running() -> bool:
     return dist.is_available() and dist.is_initialized()
@@ -48,26 +39,6 @@ def coordinator(group: Any) -> Coordinator | None:
     # A connection of our own is not held up when training blocks on the store.
     own: Any = dist.PrefixStore(prefix, store.clone() if hasattr(store, "clone") else store)
     return Coordinator(members, members.index(dist.get_rank()), own)
-
-
-def check_supported(value: Any, path: Path) -> None:
-    inside: Any = value.modules() if isinstance(value, nn.Module) and is_running() else [value]
-    for one in inside:
-        kind: type = type(one)
-        partitioned = any(hasattr(p, "ds_id") for p in getattr(one, "_parameters", {}).values())
-        if name := "DeepSpeed" if partitioned else _unsupported(kind):
-            hint = "Use DDP, or FSDP2 (fully_shard), with an ordinary optimizer."
-            raise unstorable(path, f"sharded by {name}, which wdcp cannot put together", hint)
-
-
-@lru_cache(maxsize=1024)
-def _unsupported(kind: type) -> str | None:
-    for base in kind.__mro__:
-        if base.__name__ in _UNSUPPORTED_CLASSES:
-            return base.__name__
-        if name := _UNSUPPORTED_PACKAGES.get(base.__module__.partition(".")[0]):
-            return name
-    return None
 
 
 def shards(objects: Sequence[Any], tensors: Mapping[str, Any]) -> list[tuple[Any, Shard]]:

@@ -8,7 +8,7 @@ from torch.optim import lr_scheduler
 
 from wdcp.format.tree import Path
 from wdcp.training.adapters.base import SavedObject
-from wdcp.training.adapters.torch import distributed, generators, modules, optimizers, tensors
+from wdcp.training.adapters.torch import generators, modules, optimizers, refusals, tensors
 from wdcp.training.adapters.wrappers import unwrap
 from wdcp.training.restore.load_plan import LoadPlan
 
@@ -16,7 +16,7 @@ random_state, set_random_state = generators.get_global, generators.set_global
 
 
 def state_of(value: Any, path: Path) -> Any | None:
-    distributed.check_supported(unwrap(value), path)
+    refusals.check_supported(unwrap(value), path)
     return modules.state_of(value) if isinstance(value, torch.nn.Module) else None
 
 
