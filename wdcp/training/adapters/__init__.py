@@ -31,8 +31,8 @@ def active_adapters() -> dict[str, Adapter]:
 
 def find_coordinator(group: object) -> Coordinator:
     """Return the coordinator of the ranks in `group`, which by default are all of the job's."""
-    for layout in filter(None, (each.layout for each in active_adapters().values())):
-        if coordinator := layout.coordinator(group):
+    for ranks in filter(None, (each.ranks for each in active_adapters().values())):
+        if coordinator := ranks.coordinator(group):
             return coordinator
     if group not in (None, "local"):
         raise UsageError('group must be "local", unless torch.distributed has been started.')

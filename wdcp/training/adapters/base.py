@@ -1,4 +1,4 @@
-"""What wdcp needs from an array library: four roles, and the records that they exchange."""
+"""What wdcp needs from an array library: five roles, and the records that they exchange."""
 
 from __future__ import annotations
 
@@ -140,11 +140,15 @@ class OptimizerAdapter(Protocol):
         """Call `callback` before every optimizer step, until the returned function is called."""
 
 
-class LayoutAdapter(Protocol):
-    """Knows which ranks there are, and how tensors lie across them."""
+class RanksAdapter(Protocol):
+    """Knows which ranks a library has started."""
 
     def coordinator(self, group: Any) -> Coordinator | None:
         """Return the coordinator for `group`, or None if this library has started no ranks."""
+
+
+class LayoutAdapter(Protocol):
+    """Knows how tensors lie across the ranks."""
 
     def shards(self, objects: Sequence[Any], tensors: Mapping[str, Any]) -> list[tuple[Any, Shard]]:
         """Return those of a state's tensors that other ranks hold too, each with its shard."""
@@ -166,6 +170,7 @@ class Adapter(NamedTuple):
     objects: ObjectAdapter
     optimizers: OptimizerAdapter
     layout: LayoutAdapter | None = None
+    ranks: RanksAdapter | None = None
 
 
 def is_instance(value: object, module: str, name: str) -> bool:

@@ -1,7 +1,6 @@
-"""torch.distributed: which ranks there are, and how DDP and DTensors lay tensors across them."""
+"""torch.distributed: how DDP and DTensors lay tensors across them."""
 
 import math
-import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any
@@ -10,7 +9,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from wdcp.errors import UsageError
 from wdcp.format.part import Box
 from wdcp.format.records import Hasher
 from wdcp.format.tree import Path, dotted
@@ -18,27 +16,11 @@ from wdcp.training.adapters.base import Region, Shard, unstorable
 from wdcp.training.adapters.torch import modules
 from wdcp.training.adapters.torch.tensors import as_bytes, is_dtensor
 from wdcp.training.adapters.wrappers import unwrap
-from wdcp.training.distributed.coordinator import Coordinator
 from wdcp.training.distributed.sharding import PresumedShard
 
 
 def is_running() -> bool:
     return dist.is_available() and dist.is_initialized()
-
-
-def coordinator(group: Any) -> Coordinator | None:
-    if not is_running():
-        return None
-    if group == "local":
-        return Coordinator([dist.get_rank()])
-    if group is not None and not isinstance(group, dist.ProcessGroup):
-        raise UsageError(f'group must be "local" or a process group with this rank, not {group!r}.')
-    members = dist.get_process_group_ranks(group or dist.GroupMember.WORLD)
-    prefix = f"wdcp/{zlib.crc32(repr(members).encode())}"
-    store: Any = dist.distributed_c10d._get_default_store()
-    # A connection of our own is not held up when training blocks on the store.
-    own: Any = dist.PrefixStore(prefix, store.clone() if hasattr(store, "clone") else store)
-    return Coordinator(members, members.index(dist.get_rank()), own)
 
 
 def shards(objects: Sequence[Any], tensors: Mapping[str, Any]) -> list[tuple[Any, Shard]]:
