@@ -27,6 +27,7 @@ from wdcp.errors import (
 from wdcp.messages import shorten_log_record
 
 if TYPE_CHECKING:
+    from wdcp.history.info import CheckpointInfo
     from wdcp.training.checkpointer import Checkpointer
     from wdcp.training.data.batches import Batches
     from wdcp.training.data.workers import protect_workers
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
 __all__ = [
     "AccessError",
     "Batches",
+    "CheckpointInfo",
     "Checkpointer",
     "ConflictError",
     "DamagedError",
@@ -61,22 +63,23 @@ __all__ = [
 
 logging.getLogger("wdcp").addFilter(shorten_log_record)
 
-# These bring in Numba, which `wdcp list` should not wait for.
+# Each name's module is imported on first use. Most bring in Numba, which `wdcp list` does not need.
 _LAZY = {
-    "Batches": "data.batches",
-    "Checkpointer": "checkpointer",
-    "Preview": "restore.resume",
-    "Stats": "stats",
-    "load": "load",
-    "protect_workers": "data.workers",
-    "rollback": "load",
+    "Batches": "training.data.batches",
+    "CheckpointInfo": "history.info",
+    "Checkpointer": "training.checkpointer",
+    "Preview": "training.restore.resume",
+    "Stats": "training.stats",
+    "load": "training.load",
+    "protect_workers": "training.data.workers",
+    "rollback": "training.load",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'wdcp' has no attribute {name!r}")
-    return getattr(import_module(f"wdcp.training.{_LAZY[name]}"), name)
+    return getattr(import_module(f"wdcp.{_LAZY[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -2,11 +2,13 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from wdcp.cli.output import finite, iso_time, size
 from wdcp.format.catalog import Catalog, Checkpoint
 from wdcp.history import plan
+from wdcp.history.info import CheckpointInfo, checkpoint_info
 from wdcp.repository.client import Run
 from wdcp.repository.interface import Head
 
@@ -23,32 +25,18 @@ def read_head(run: Run) -> Head:
     return head
 
 
-def checkpoint_json(catalog: Catalog, checkpoint: Checkpoint) -> dict[str, Any]:
-    replay = plan.replay(catalog, checkpoint)
-    return {
-        "step": checkpoint.step,
-        "id": checkpoint.id,
-        "kind": "delta" if replay else "base",
-        "replay": replay,
-        "exact": checkpoint.exact,
-        "tolerance": checkpoint.tolerance,
-        "finite": checkpoint.finite,
-        "state_bytes": plan.state_bytes(catalog, checkpoint),
-        "stored_bytes": plan.stored_bytes(catalog, checkpoint),
-        "ranks": len(checkpoint.parts),
-        "time": iso_time(checkpoint.time),
-        "pinned": checkpoint.pinned,
-        "abandoned": checkpoint.abandoned,
-        "metrics": {name: finite(value) for name, value in checkpoint.metrics.items()},
+def checkpoint_json(info: CheckpointInfo) -> dict[str, Any]:
+    return asdict(info) | {
+        "time": iso_time(info.time.timestamp()),
+        "metrics": {name: finite(value) for name, value in info.metrics.items()},
     }
 
 
 def table_row(catalog: Catalog, checkpoint: Checkpoint, time: Callable[[float], str]) -> list[Any]:
     """The step, kind, replay depth, stored size, ratio, time and notes of a checkpoint."""
-    fields = checkpoint_json(catalog, checkpoint)
-    first = [fields[name] for name in ("step", "kind", "replay")]
-    state, stored = fields["state_bytes"], fields["stored_bytes"]
-    return [*first, size(stored), ratio(state, stored), time(checkpoint.time), notes(checkpoint)]
+    info = checkpoint_info(catalog, checkpoint)
+    sizes = size(info.stored_bytes), ratio(info.state_bytes, info.stored_bytes)
+    return [info.step, info.kind, info.replay, *sizes, time(checkpoint.time), notes(checkpoint)]
 
 
 def marks(checkpoint: Checkpoint) -> list[str]:

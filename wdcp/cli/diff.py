@@ -10,6 +10,7 @@ from wdcp.cli.describe import checkpoint_json, notes, tensor_notes
 from wdcp.cli.options import DEFAULT_TIMEOUT, Json, Timeout, Url, select
 from wdcp.cli.output import count, finite, print_json, print_table, progress_bar, say
 from wdcp.format.catalog import Checkpoint
+from wdcp.history.info import checkpoint_info
 from wdcp.repository.client import Run
 
 if TYPE_CHECKING:
@@ -44,7 +45,8 @@ def diff(
     ):
         found = differences(old, new, workers, progress)
     if as_json:
-        a, b = (checkpoint_json(side.reader.catalog, side.checkpoint) for side in (old, new))
+        infos = (checkpoint_info(side.reader.catalog, side.checkpoint) for side in (old, new))
+        a, b = map(checkpoint_json, infos)
         print_json({"a": a, "b": b, "tensors": [_tensor_json(item) for item in found]})
     else:
         _print(found, old.checkpoint, new.checkpoint, show_all)

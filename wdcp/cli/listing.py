@@ -11,6 +11,7 @@ from wdcp.cli.output import count, iso_time, local_time, print_json, print_table
 from wdcp.errors import NotARunError
 from wdcp.format.catalog import Catalog
 from wdcp.history import plan
+from wdcp.history.info import checkpoint_info
 from wdcp.repository.client import Run
 from wdcp.repository.interface import Found, RunSummary
 from wdcp.repository.url import is_whole_server, run_url
@@ -65,7 +66,7 @@ def _search(root: Run) -> Found:
 def _print_checkpoints(url: str, catalog: Catalog, show_all: bool, as_json: bool) -> None:
     shown = catalog.checkpoints if show_all else catalog.timeline
     if as_json:
-        print_json([checkpoint_json(catalog, checkpoint) for checkpoint in shown])
+        print_json([checkpoint_json(checkpoint_info(catalog, checkpoint)) for checkpoint in shown])
         return
     headings = [">Step", "Kind", ">Replay", ">Stored", ">Ratio", "Saved", "Notes"]
     print_table(headings, (table_row(catalog, ckpt, local_time) for ckpt in shown))

@@ -9,6 +9,7 @@ from wdcp.cli.output import count, local_time, print_json, print_table, say, siz
 from wdcp.format.catalog import Catalog, Checkpoint
 from wdcp.format.names import PARTS
 from wdcp.history import plan
+from wdcp.history.info import checkpoint_info
 from wdcp.repository.client import Run
 
 if TYPE_CHECKING:
@@ -32,7 +33,7 @@ def show(
     with Run.open(url, timeout=timeout) as run, opened(run, wanted) as reader:
         tensors = inventory(reader)
     catalog, checkpoint = reader.reader.catalog, reader.checkpoint
-    shown = checkpoint_json(catalog, checkpoint) | {
+    shown = checkpoint_json(checkpoint_info(catalog, checkpoint)) | {
         "non_finite": checkpoint.non_finite,
         "entries": _entries(list(reader.state), tensors),
         "tensors": [_tensor_json(tensor) for tensor in tensors],
