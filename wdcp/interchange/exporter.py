@@ -15,10 +15,10 @@ from wdcp.errors import UsageError
 from wdcp.format import tree
 from wdcp.format.dtypes import ITEM_BYTES, Words
 from wdcp.format.part import Piece
-from wdcp.interchange import casting
 from wdcp.interchange.formats import lora, safetensors
 from wdcp.interchange.formats.weights import INDEX
 from wdcp.interchange.selection import pick
+from wdcp.reader import casting
 from wdcp.reader.checkpoint import CheckpointReader, Progress
 from wdcp.training.adapters import adapter
 from wdcp.training.restore.unflatten import unflatten
