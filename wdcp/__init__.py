@@ -28,11 +28,13 @@ from wdcp.messages import shorten_log_record
 
 if TYPE_CHECKING:
     from wdcp.history.info import CheckpointInfo
+    from wdcp.interchange.copy import copy
     from wdcp.training.checkpointer import Checkpointer
     from wdcp.training.data.batches import Batches
     from wdcp.training.data.workers import protect_workers
-    from wdcp.training.load import load, rollback
+    from wdcp.training.load import load
     from wdcp.training.restore.resume import Preview
+    from wdcp.training.runs import checkpoints, pin, rollback, unpin
     from wdcp.training.stats import Stats
 
 __all__ = [
@@ -56,9 +58,13 @@ __all__ = [
     "UsageError",
     "VersionError",
     "WdcpError",
+    "checkpoints",
+    "copy",
     "load",
+    "pin",
     "protect_workers",
     "rollback",
+    "unpin",
 ]
 
 logging.getLogger("wdcp").addFilter(shorten_log_record)
@@ -70,9 +76,13 @@ _LAZY = {
     "Checkpointer": "training.checkpointer",
     "Preview": "training.restore.resume",
     "Stats": "training.stats",
+    "checkpoints": "training.runs",
+    "copy": "interchange.copy",
     "load": "training.load",
+    "pin": "training.runs",
     "protect_workers": "training.data.workers",
-    "rollback": "training.load",
+    "rollback": "training.runs",
+    "unpin": "training.runs",
 }
 
 

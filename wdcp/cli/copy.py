@@ -7,7 +7,6 @@ import typer
 from wdcp.cli.describe import caveat
 from wdcp.cli.options import DEFAULT_TIMEOUT, Best, ById, ByStep, Exact, Json, Timeout, Url, select
 from wdcp.cli.output import print_json, progress_bar, say, size
-from wdcp.history import plan
 from wdcp.repository.client import Run
 
 
@@ -22,20 +21,19 @@ def copy(
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
     """Start a new run, in any store, from one checkpoint of URL."""
-    from wdcp.codec.workers import Workers
-    from wdcp.interchange import copy as copying
+    from wdcp.interchange.copy import copy_checkpoint
 
     wanted = select(step, checkpoint_id, best, exact)
     with (
         Run.open(url, timeout=timeout) as source,
         Run.open(target, timeout=timeout) as new,
-        Workers() as workers,
         progress_bar("Copying") as progress,
     ):
-        catalog = copying.copy(source, wanted, new, workers, progress)
-    checkpoint = catalog.timeline[0]
-    nbytes = plan.stored_bytes(catalog, checkpoint)
+        copied = copy_checkpoint(source, wanted, new, progress)
     if as_json:
-        print_json({"step": checkpoint.step, "exact": checkpoint.exact, "stored_bytes": nbytes})
+        print_json(
+            {"step": copied.step, "exact": copied.exact, "stored_bytes": copied.stored_bytes}
+        )
     else:
-        say(f"Copied step {checkpoint.step} to {new.name} ({size(nbytes)}).{caveat(checkpoint)}")
+        nbytes = size(copied.stored_bytes)
+        say(f"Copied step {copied.step} to {new.name} ({nbytes}).{caveat(copied.tolerance)}")

@@ -1,28 +1,15 @@
 """Descriptions of checkpoints and tensors that several commands print."""
 
-import logging
 from collections.abc import Callable
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from wdcp.cli.output import finite, iso_time, size
 from wdcp.format.catalog import Catalog, Checkpoint
-from wdcp.history import plan
 from wdcp.history.info import CheckpointInfo, checkpoint_info
-from wdcp.repository.client import Run
-from wdcp.repository.interface import Head
 
 if TYPE_CHECKING:
     from wdcp.analysis.inventory import Tensor
-
-logger = logging.getLogger("wdcp")
-
-
-def read_head(run: Run) -> Head:
-    head = run.existing_head()
-    for path, problem in head.damaged.items():
-        logger.warning("%s is damaged: %s. This is the run as it was before.", path, problem)
-    return head
 
 
 def checkpoint_json(info: CheckpointInfo) -> dict[str, Any]:
@@ -61,5 +48,5 @@ def tensor_notes(tensor: "Tensor") -> list[str]:
     return found + ([f"of {tensor.weight}"] if tensor.weight else [])
 
 
-def caveat(checkpoint: Checkpoint) -> str:
-    return "" if checkpoint.exact else f" It is {plan.describe_accuracy(checkpoint)}."
+def caveat(tolerance: float) -> str:
+    return f" It is approximate, at tolerance {tolerance:g}." if tolerance else ""

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from wdcp.cli.describe import checkpoint_json, read_head, table_row
+from wdcp.cli.describe import checkpoint_json, table_row
 from wdcp.cli.options import DEFAULT_TIMEOUT, Json, Timeout
 from wdcp.cli.output import count, iso_time, local_time, print_json, print_table, say, size
 from wdcp.errors import NotARunError
@@ -15,6 +15,7 @@ from wdcp.history.info import checkpoint_info
 from wdcp.repository.client import Run
 from wdcp.repository.interface import Found, RunSummary
 from wdcp.repository.url import is_whole_server, run_url
+from wdcp.training.runs import read_head
 
 logger = logging.getLogger("wdcp")
 

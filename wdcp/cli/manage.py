@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from wdcp.cli.options import DEFAULT_TIMEOUT, Json, Step, Timeout, Url, select
+from wdcp.cli.options import DEFAULT_TIMEOUT, Json, Step, Timeout, Url, parse_step
 from wdcp.cli.output import count, print_json, say
 from wdcp.errors import NotARunError, VersionError
 from wdcp.format.limits import MAX_STEP
@@ -16,6 +16,7 @@ from wdcp.history.changes import Trim
 from wdcp.history.plan import describe_steps
 from wdcp.repository.client import Run
 from wdcp.repository.url_hints import nothing_saved
+from wdcp.training import runs
 
 
 def rollback(
@@ -23,7 +24,7 @@ def rollback(
 ) -> None:
     """Make STEP the newest, abandoning later steps. A running trainer stops at its next save."""
     with Run.open(url, timeout=timeout) as run:
-        number = _step_number(run, step)
+        number = runs.step_number(run, parse_step(step))
         abandoned = [
             ckpt.step for ckpt in run.existing_head().catalog.timeline if ckpt.step > number
         ]
@@ -40,29 +41,23 @@ def rollback(
 
 def pin(url: Url, step: Step, as_json: Json = False, timeout: Timeout = DEFAULT_TIMEOUT) -> None:
     """Keep STEP until it is unpinned."""
-    _set_pinned(url, step, True, as_json, timeout)
+    number = runs.pin(url, parse_step(step), timeout=timeout).step
+    if as_json:
+        print_json({"step": number, "pinned": True, "kept": True})
+    else:
+        say(f"Step {number} is pinned.")
 
 
 def unpin(url: Url, step: Step, as_json: Json = False, timeout: Timeout = DEFAULT_TIMEOUT) -> None:
     """Release a pin or a milestone. STEP is deleted at once, unless another rule keeps it."""
-    _set_pinned(url, step, False, as_json, timeout)
-
-
-def _step_number(run: Run, text: str) -> int:
-    wanted = select(text)
-    return run.existing_head().select(wanted).step if wanted.step is None else wanted.step
-
-
-def _set_pinned(url: str, text: str, pinned: bool, as_json: bool, timeout: float) -> None:
     with Run.open(url, timeout=timeout) as run:
-        step = _step_number(run, text)
-        kept = any(ckpt.step == step for ckpt in run.pin(step, pinned=pinned).checkpoints)
+        number = runs.step_number(run, parse_step(step))
+    kept = runs.unpin(url, number, timeout=timeout)
     if as_json:
-        print_json({"step": step, "pinned": pinned, "kept": kept})
-    elif pinned:
-        say(f"Step {step} is pinned.")
+        print_json({"step": number, "pinned": False, "kept": kept})
     else:
-        say(f"Step {step} is not pinned, and {'another rule keeps it' if kept else 'has expired'}.")
+        outcome = "another rule keeps it" if kept else "has expired"
+        say(f"Step {number} is not pinned, and {outcome}.")
 
 
 def gc(

@@ -8,6 +8,7 @@ from wdcp import flags
 from wdcp.errors import UsageError
 from wdcp.repository.interface import Selection
 from wdcp.sizes import parse_count
+from wdcp.training import runs
 
 DEFAULT_TIMEOUT = 10.0
 _NEWEST = ("latest", "last", "newest")
@@ -39,15 +40,21 @@ AllowPickle = Annotated[
 Exact = Annotated[bool, typer.Option("--exact", help="Leave out approximate steps.")]
 
 
+def parse_step(text: str) -> runs.Step:
+    word = text.strip().lower()
+    if word == "best":
+        return "best"
+    return "latest" if word in _NEWEST else parse_count("A step", text)
+
+
 def select(
     step: str | None, checkpoint_id: int | None = None, best: bool = False, exact: bool = False
 ) -> Selection:
-    word = (step or "").strip().lower()
-    if word == "best":
-        step, best = None, True
-    if checkpoint_id is not None and (step is not None or exact or best):
+    parsed = None if step is None else parse_step(step)
+    if parsed == "best":
+        parsed, best = None, True
+    if checkpoint_id is not None and (parsed is not None or exact or best):
         raise UsageError("--id names one checkpoint, so leave out --step, --best and --exact.")
-    if best and step is not None:
+    if best and parsed is not None:
         raise UsageError("Give --best or --step, and not both.")
-    number = None if step is None or word in _NEWEST else parse_count("A step", step)
-    return Selection(number, checkpoint_id, exact, best)
+    return Selection(parsed if isinstance(parsed, int) else None, checkpoint_id, exact, best)

@@ -124,7 +124,7 @@ def restore(
         what = f"{', '.join(only)} of " if only else ""
         say(
             f"Wrote {what}step {checkpoint.step} to {target.path} ({size(written)}), replaying "
-            f"{count(deltas, 'delta')}.{caveat(checkpoint)}"
+            f"{count(deltas, 'delta')}.{caveat(checkpoint.tolerance)}"
         )
 
 
@@ -152,6 +152,6 @@ def _print_plan(catalog: Catalog, checkpoint: Checkpoint, as_json: bool) -> None
     say(
         f"Step {checkpoint.step} is a base and {count(deltas, 'delta')}: at most "
         f"{size(sum(file[2] for file in files))} to read, for "
-        f"{size(plan.state_bytes(catalog, checkpoint))} of state.{caveat(checkpoint)} "
+        f"{size(plan.state_bytes(catalog, checkpoint))} of state.{caveat(checkpoint.tolerance)} "
         "Nothing was written."
     )

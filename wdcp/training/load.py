@@ -1,4 +1,4 @@
-"""`load` and `rollback`, which work on a run without a `Checkpointer`."""
+"""`load`, which reads a checkpoint without a `Checkpointer`."""
 
 from collections.abc import Iterable, Mapping
 from functools import partial
@@ -10,11 +10,11 @@ from wdcp.format import patterns, tree
 from wdcp.reader.checkpoint import CheckpointReader, opened
 from wdcp.reader.parts import LeaseNeededError
 from wdcp.repository.client import DEFAULT_TIMEOUT, Run
-from wdcp.repository.interface import Selection
 from wdcp.repository.url import Location, StorageOptions
 from wdcp.training.options import as_names, as_step
 from wdcp.training.restore.selection import Filter, fitted_tree, plan_selected
 from wdcp.training.restore.unflatten import read_values
+from wdcp.training.runs import Step, as_selection
 from wdcp.training.save.flatten import check_state
 
 _MISMATCH_HINT = "Leave out what differs, or load it without `into`."
@@ -22,7 +22,7 @@ _MISMATCH_HINT = "Leave out what differs, or load it without `into`."
 
 def load(
     url: Location,
-    step: int | None = None,
+    step: Step | None = None,
     *,
     only: str | Iterable[str] | None = None,
     into: Mapping[str, Any] | None = None,
@@ -34,16 +34,17 @@ def load(
 ) -> Mapping[str, Any]:
     """Return the state saved at `step`, or at the newest step, for evaluation or a warm start.
 
+    `step="best"` is the best step by the run's `keep_best`.
     `only` has the dotted names or patterns of what to read. With `into`, the entries that it names
     are loaded into its live objects, and it is returned. Random states and `requires_grad` are
     left alone, and nothing falls back.
     With `exact`, approximate checkpoints do not count. Sharded tensors come back whole, and
     whatever was per rank is that of `rank`.
     """
-    step = None if step is None else as_step(step)
+    selection = as_selection("latest" if step is None else step, exact=exact)
     if into is not None:
         check_state(into)
-    selection, rank = Selection(step, exact=exact), as_step(rank, "rank")
+    rank = as_step(rank, "rank")
     wanted = Filter(()) if only is None else Filter(as_names(only), only=True)
     with Run.open(url, storage_options, timeout) as run, Workers() as workers:
         read = partial(_read, workers, wanted, into, allow_pickle)
@@ -83,15 +84,3 @@ def _read(
     )
     plan.run()
     return into
-
-
-def rollback(
-    url: Location,
-    step: int,
-    *,
-    storage_options: StorageOptions = None,
-    timeout: float = DEFAULT_TIMEOUT,
-) -> None:
-    """Make `step` the newest of a run. Do this once, and never from a script that restarts."""
-    with Run.open(url, storage_options, timeout) as run:
-        run.rollback(as_step(step))

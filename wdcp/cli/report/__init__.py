@@ -8,11 +8,11 @@ import typer
 
 from wdcp import flags
 from wdcp.cli.atomic import atomic_file
-from wdcp.cli.describe import read_head
 from wdcp.cli.options import DEFAULT_TIMEOUT, Json, Timeout, Url
 from wdcp.cli.output import count, print_json, say, size
 from wdcp.cli.report.page import page
 from wdcp.repository.client import Run
+from wdcp.training.runs import read_head
 
 
 def report(
