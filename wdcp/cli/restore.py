@@ -100,6 +100,7 @@ def restore(
             return
         from wdcp.codec.workers import Workers
         from wdcp.interchange.exporter import Export
+        from wdcp.interchange.selection import weights_entry
         from wdcp.reader.checkpoint import opened
 
         target = Target.parse(output, folder_format, max_shard_size, config, embeddings)
@@ -109,8 +110,9 @@ def restore(
             opened(run, wanted, rank=rank) as reader,
             progress_bar("Restoring") as progress,
         ):
-            only = only or target.default_entries(reader.state)
-            export = Export(reader, only, dtype and dtype.value, workers, progress)
+            if not only and target.kind == "shards":  # `from_pretrained` ignores prefixed names.
+                only = weights_entry(reader.state)
+            export = Export(reader, only or [], dtype and dtype.value, workers, progress)
             target.write(export, temporary, allow_pickle=allow_pickle)
             files = [*temporary.iterdir()] if temporary.is_dir() else [temporary]
             written = sum(file.stat().st_size for file in files)

@@ -1,7 +1,6 @@
 """Works out what `wdcp restore` should write, from its output path and its flags."""
 
 import json
-from collections.abc import Collection
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from enum import StrEnum
@@ -65,11 +64,6 @@ class Target:
             )
         shard_bytes = parse_size("--max-shard-size", shard_size or "5GB", least=1)
         return cls(path, kind, shard_bytes, _configs(config) if config else {}, embeddings)
-
-    def default_entries(self, entries: Collection[str]) -> list[str]:
-        """Select the model alone for a folder: `from_pretrained` ignores prefixed names."""
-        weights = [name for name in ("model", "adapter") if name in entries]
-        return weights[:1] if self.kind == "shards" else []
 
     def atomic_output(self, force: bool) -> AbstractContextManager[Path]:
         if self.kind in _FILES.values():

@@ -8,6 +8,9 @@ from wdcp.format import patterns, tree
 from wdcp.format.tree import Node
 from wdcp.training.restore.remap_keys import items_of
 
+# These objects keep their weights under `model`, beside their optimizer.
+_ENGINES = ("DeepSpeedEngine",)
+
 
 @dataclass(frozen=True)
 class Picked:
@@ -36,6 +39,13 @@ def pick(state: Mapping[str, Node], only: Sequence[str]) -> Picked:
         return Picked(inner, only[0])
     unwanted = patterns.others(whole, set(patterns.find(whole, only)))
     return Picked(patterns.without(whole, unwanted))
+
+
+def weights_entry(state: Mapping[str, Node]) -> list[str]:
+    """Return what `pick` takes to select a model's weights alone, or nothing if that is unclear."""
+    engines = [name for name, node in state.items() if _is_object(node) and node[1] in _ENGINES]
+    plain = [name for name in ("model", "adapter") if name in state and name not in engines]
+    return [*plain, *(f"{name}.model" for name in engines)][:1]
 
 
 def _items(node: Node) -> list[tuple[Node, Node]] | None:
