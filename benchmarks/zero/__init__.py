@@ -1,0 +1,1 @@
+"""Saving a DeepSpeed engine, with wdcp and with its own `save_checkpoint`."""
