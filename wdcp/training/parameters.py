@@ -1,6 +1,7 @@
 """What no `state_dict` says: which weights each optimizer steps, by name, and which are frozen."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import reduce
 from typing import Any
 
 import msgspec
@@ -10,8 +11,9 @@ from wdcp.format import limits, tree
 from wdcp.format.patterns import child_path
 from wdcp.format.tree import Node, Path, dotted
 from wdcp.training import instances
+from wdcp.training.adapters import stacks
 from wdcp.training.adapters.base import is_instance
-from wdcp.training.adapters.wrappers import plain_key, unwrap
+from wdcp.training.adapters.wrappers import named_weights, unwrap
 from wdcp.training.save.flatten import is_stateful
 
 _ATOMS = (int, float, str, bool, bytes, type(None))
@@ -45,9 +47,9 @@ class Parameters:
     """The weights, optimizers and schedulers of a live state. Finding them calls no user code."""
 
     def __init__(self, state: Mapping[str, Any]) -> None:
-        found = list(_walk(dict(state), ()))
-        self.optimizers = _once_each(found, "torch.optim", "Optimizer")
-        self.schedulers = _once_each(found, "torch.optim.lr_scheduler", "LRScheduler")
+        found = [one for path, value in _objects(dict(state), ()) for one in _members(value, path)]
+        self.optimizers = _once_each(found, _is_optimizer)
+        self.schedulers = _once_each(found, _is_scheduler)
         stepped = {
             id(weight)
             for optimizer in self.optimizers.values()
@@ -57,15 +59,15 @@ class Parameters:
         self.weights: dict[str, Any] = {}
         # The entries of the state that hold weights.
         self.entries: set[str] = set()
-        self._names: dict[int, list[str]] = {}
+        self._names: dict[Any, list[str]] = {}
         for path, value in found:
-            if id(value) in stepped or is_instance(value, "torch.nn", "Parameter"):
+            if id(value) in stepped or _is_weight(value):
                 self.weights[name := dotted(path)] = value
                 self.entries.add(dotted(path[:1]))
-                self._names.setdefault(id(value), []).append(name)
+                self._names.setdefault(value, []).append(name)
 
     def names_of(self, weight: Any) -> list[str]:
-        return self._names.get(id(weight), [])
+        return self._names.get(weight, [])
 
     def setup(self, start: "Start | None" = None) -> Setup:
         groups = {
@@ -91,35 +93,66 @@ class Start:
         self.groups = {dotted(path): len(one.param_groups) for path, one in live.optimizers.items()}
 
 
-def _walk(value: Any, path: Path, *, in_object: bool = False) -> Iterator[tuple[Path, Any]]:
-    """Yield each object and tensor with its path. An object's attributes stand for its state."""
+def check_supported(state: Mapping[str, Any]) -> None:
+    """Raise if a state has an object that no save could store, so that training does not start."""
+    for path, value in _objects(dict(state), ()):
+        if is_stateful(value):
+            stacks.check_supported(value, path)
+
+
+def _objects(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
+    """Yield each object and tensor that is within no object, with its path."""
     if len(path) > limits.MAX_NESTING:
         return  # The save refuses this, and says why.
     if isinstance(value, dict | list | tuple):
         for key, child in value.items() if isinstance(value, dict) else enumerate(value):
             if type(child) not in _ATOMS:
-                yield from _walk(child, child_path(path, key))
+                yield from _objects(child, child_path(path, key))
         return
-    value = unwrap(value)
-    yield path, value
-    if is_instance(value, "torch.nn", "Module"):
-        for key, weight in value.named_parameters(remove_duplicate=False):
-            # Activation checkpointing adds this to a parameter's name, but not to its saved key.
-            key = plain_key(key, value).replace("_checkpoint_wrapped_module.", "")
-            yield child_path(path, key), weight
-    elif not is_stateful(value) and (parts := instances.take_apart(value)):
-        yield from _walk(parts.plain, path)
-    elif not in_object and is_stateful(value) and not hasattr(value, "param_groups"):
+    yield path, (value := unwrap(value))
+    if not is_stateful(value) and (parts := instances.take_apart(value)):
+        yield from _objects(parts.plain, path)
+
+
+def _members(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
+    """Yield an object and what it holds. Its attributes stand for its state."""
+    if view := stacks.view_of(value):
+        yield from ((reduce(child_path, keys, path), one) for keys, one in view.members())
+        return
+    yield from _with_weights(value, path)
+    is_module = is_instance(value, "torch.nn", "Module")
+    if is_stateful(value) and not (is_module or hasattr(value, "param_groups")):
         # Lists are left out, because those of a data loader or a replay buffer may be huge.
         for key, child in getattr(value, "__dict__", {}).items():
-            if is_stateful(child) or is_instance(child, "torch.nn", "Parameter"):
-                yield from _walk(child, child_path(path, key), in_object=True)
+            if is_stateful(child) or _is_weight(child):
+                for at, one in _objects(child, child_path(path, key)):
+                    yield from _with_weights(one, at)
 
 
-def _once_each(found: list[tuple[Path, Any]], module: str, kind: str) -> dict[Path, Any]:
-    """Return the instances of a class by their shortest paths. A scheduler holds its optimizer."""
+def _with_weights(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
+    yield path, value
+    if is_instance(value, "torch.nn", "Module"):
+        yield from ((child_path(path, key), weight) for key, weight in named_weights(value))
+
+
+def _is_weight(value: Any) -> bool:
+    return is_instance(value, "torch.nn", "Parameter") or isinstance(value, stacks.FlatMember)
+
+
+def _is_optimizer(value: Any) -> bool:
+    if isinstance(value, stacks.View):
+        return hasattr(value, "param_groups")
+    return is_instance(value, "torch.optim", "Optimizer")
+
+
+def _is_scheduler(value: Any) -> bool:
+    return is_instance(value, "torch.optim.lr_scheduler", "LRScheduler")
+
+
+def _once_each(found: list[tuple[Path, Any]], wanted: Callable[[Any], bool]) -> dict[Path, Any]:
+    """Return the wanted objects by their shortest paths. A scheduler holds its optimizer."""
     first: dict[int, tuple[Path, Any]] = {}
-    matching = [pair for pair in found if is_instance(pair[1], module, kind)]
+    matching = [pair for pair in found if wanted(pair[1])]
     for path, value in sorted(matching, key=lambda pair: len(pair[0])):
         first.setdefault(id(value), (path, value))
     return dict(first.values())

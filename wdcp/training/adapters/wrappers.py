@@ -1,5 +1,6 @@
 """Seeing through the wrappers that DDP, `torch.compile` and Accelerate add."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from wdcp.training.adapters.base import is_instance
@@ -36,6 +37,13 @@ def plain_key(key: str, root: Any = None) -> str:
             kept.append(segment)
         module = _child(module, segment)
     return ".".join(kept)
+
+
+def named_weights(module: Any) -> Iterator[tuple[str, Any]]:
+    """Yield a module's parameters by the keys that they are saved under. A tied one has several."""
+    for key, weight in module.named_parameters(remove_duplicate=False):
+        # Activation checkpointing adds this to a parameter's name, but not to its saved key.
+        yield plain_key(key, module).replace("_checkpoint_wrapped_module.", ""), weight
 
 
 def wrapped_key(key: str, root: Any) -> str:

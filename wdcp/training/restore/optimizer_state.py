@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from wdcp.format import tree
 from wdcp.format.patterns import child_path, children, node_at, replaced, with_children
 from wdcp.format.tree import Node, Path, dotted
+from wdcp.training.adapters.stacks import View
 from wdcp.training.adapters.wrappers import unwrap
 from wdcp.training.parameters import Parameters, Setup
 from wdcp.training.restore.remap_keys import renamed
@@ -75,8 +76,9 @@ class Alignment:
             )
         self._move_state(path, [key for group in keys for key in group], pairs)
         self._move_groups(path, optimizer, sources, live)
+        scheduled = vars(optimizer)["optimizer"] if isinstance(optimizer, View) else optimizer
         for at, scheduler in self.live.schedulers.items():
-            if unwrap(getattr(scheduler, "optimizer", None)) is optimizer:
+            if unwrap(getattr(scheduler, "optimizer", None)) is scheduled:
                 self._move_scheduler(at, sources)
 
     def _saved_slots(self, name: str, keys: list[list[Any]], live_count: int) -> list[Slot]:
@@ -95,7 +97,8 @@ class Alignment:
     ) -> list[list[Any]]:
         """Return the weights of each live group, and then of each that the run had added."""
         name, groups = dotted(path), [group["params"] for group in optimizer.param_groups]
-        for group in range(len(groups), saved_count):
+        # A stack has divided its weights among the ranks by now, and can take no more.
+        for group in () if isinstance(optimizer, View) else range(len(groups), saved_count):
             group_name = f"{name}.param_groups.{group}"
             found = self._added_group(saved, group, groups)
             if found is None or self.excludes(group_name):

@@ -22,7 +22,7 @@ from wdcp.repository.interface import Head
 from wdcp.training.adapters import active_adapters
 from wdcp.training.data.random_state import set_global_states
 from wdcp.training.distributed.coordinator import Coordinator
-from wdcp.training.parameters import Setup, Start
+from wdcp.training.parameters import Setup, Start, check_supported
 from wdcp.training.restore.peers import Peers
 from wdcp.training.restore.per_rank import check_world_size_change
 from wdcp.training.restore.selection import Filter, fitted_tree, plan_selected
@@ -93,6 +93,7 @@ def resume(
     Return the parent of the next save, the run's catalog, the checkpoint if the run has one, and
     the script's settings that were recorded with it.
     """
+    check_supported(state)
     ranks.join(run.retrier)
     read = partial(_read_state, workers, ranks, state, skip, allow_pickle, start)
     found, epoch = _read_newest_intact(run, ranks, read)

@@ -7,8 +7,9 @@ import torch
 from torch.optim import lr_scheduler
 
 from wdcp.format.tree import Path
+from wdcp.training.adapters import stacks
 from wdcp.training.adapters.base import SavedObject
-from wdcp.training.adapters.torch import generators, modules, optimizers, refusals, tensors
+from wdcp.training.adapters.torch import generators, modules, optimizers, tensors
 from wdcp.training.adapters.wrappers import unwrap
 from wdcp.training.restore.load_plan import LoadPlan
 
@@ -16,7 +17,9 @@ random_state, set_random_state = generators.get_global, generators.set_global
 
 
 def state_of(value: Any, path: Path) -> Any | None:
-    refusals.check_supported(unwrap(value), path)
+    stacks.check_supported(value, path)
+    if view := stacks.view_of(value):
+        return view.state_dict()
     return modules.state_of(value) if isinstance(value, torch.nn.Module) else None
 
 
@@ -31,6 +34,8 @@ def plan_load(live: Any, saved: Any, path: Path, plan: LoadPlan) -> bool:
     elif isinstance(live, torch.Generator):
         plan.compare(path, *map(generators.describe, (saved, live)))
         plan.actions.append(lambda: live.set_state(saved.get_state()))
+    elif isinstance(saved, SavedObject) and (view := stacks.view_of(live)):
+        view.plan_load(saved, path, plan)
     elif isinstance(live, torch.nn.Module) and isinstance(saved, SavedObject):
         modules.plan_load(live, saved.state, path, plan)
     elif isinstance(live, torch.optim.Optimizer) and isinstance(saved, SavedObject):
