@@ -75,7 +75,7 @@ class Checkpointer:
         self._state, self._allow_pickle = state, allow_pickle
         self._start, self._has_begun = Start(state), False
         self._workers, self._stats = Workers(), StatsRecorder()
-        self._coordinator = find_coordinator(group)
+        self._coordinator = find_coordinator(options.as_group(group), options.as_timeout(timeout))
         folder, ranks = options.as_staging_folder(staging, url), self._coordinator
         self._run = Run.open(
             url, storage_options, timeout, ranks.global_rank, accept_staging=not folder

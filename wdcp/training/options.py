@@ -1,13 +1,16 @@
 """Validating the arguments of public calls, before anything is done with them."""
 
+import math
 import operator
 import os
+import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from datetime import timedelta
 from numbers import Real
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from wdcp.errors import UsageError
 from wdcp.format import limits, tree
@@ -16,6 +19,9 @@ from wdcp.history.changes import with_overrides
 from wdcp.repository.redaction import safe_url
 from wdcp.repository.stores import local_path
 from wdcp.sizes import parse_duration
+from wdcp.training.distributed.rendezvous import Address, Rendezvous
+
+_RENDEZVOUS_PORT = 7410
 
 
 def as_step(value: Any, name: str = "A step", least: int = 0) -> int:
@@ -52,6 +58,12 @@ def as_fraction(name: str, value: Any) -> float:
             f"{name} must be a share above 0 and up to 1, such as 0.05, not {value!r}."
         )
     return float(value)
+
+
+def as_timeout(value: Any) -> float:
+    if not isinstance(value, int | float) or not 0 < value < math.inf:
+        raise UsageError(f"timeout must be a positive number of seconds, not {value!r}.")
+    return value
 
 
 def as_tolerance(value: Any) -> float:
@@ -133,3 +145,39 @@ def as_staging_folder(staging: Any, url: Any) -> str | None:
     if run and Path(folder).resolve().is_relative_to(Path(run).resolve()):
         raise UsageError(f"staging must be a folder outside the run, and {text} is within it.")
     return folder
+
+
+def as_group(group: Any) -> Any:
+    """Return `(rank, size, address)` as a `Rendezvous`, and any other kind of group as it is."""
+    if not isinstance(group, tuple | list):
+        return group
+    if len(group) != 3:
+        raise UsageError(
+            f'group must be (rank, size, address), such as (0, 2, "node0:{_RENDEZVOUS_PORT}"), '
+            f"not {safe_url(repr(group))}."
+        )
+    rank, size = as_step(group[0], "A group's rank"), as_step(group[1], "A group's size", least=1)
+    if rank >= size:
+        raise UsageError(
+            f"A group of size {size} has no rank {rank}. Ranks count from 0, and the order is "
+            "group=(rank, size, address)."
+        )
+    return Rendezvous(rank, size, as_address(group[2]))
+
+
+def as_address(value: Any) -> Address:
+    """Parse a host with an optional port and an optional "tcp://"."""
+    text = value.strip().lower() if isinstance(value, str) else ""
+    text = text.removeprefix("tcp://").removesuffix("/")
+    if text.count(":") > 1 and "[" not in text:
+        text = f"[{text}]"  # An IPv6 address without brackets has no port.
+    with suppress(ValueError):
+        parts = urlsplit(f"//{text}")
+        host, port = parts.hostname or "", _RENDEZVOUS_PORT if parts.port is None else parts.port
+        host.encode("idna")  # A socket would raise this for an empty or overlong label.
+        if port and host and not host.isdecimal() and not re.search(r"[\s,/@?#]", text):
+            return Address(host, port)
+    raise UsageError(
+        f"A group's address must be the host of rank 0 and a free port, such as "
+        f'"node0:{_RENDEZVOUS_PORT}", not {safe_url(repr(value))}.'
+    )

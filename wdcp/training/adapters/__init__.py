@@ -7,6 +7,7 @@ from importlib import import_module
 from wdcp.errors import UsageError
 from wdcp.training.adapters.base import Adapter
 from wdcp.training.distributed.coordinator import Coordinator
+from wdcp.training.distributed.rendezvous import Rendezvous
 
 # Each is the name of a library, of its package here, and the prefix of its tags in a tree.
 LIBRARIES = ("torch", "numpy")
@@ -29,11 +30,16 @@ def active_adapters() -> dict[str, Adapter]:
     return {library: adapter(library) for library in LIBRARIES if sys.modules.get(library)}
 
 
-def find_coordinator(group: object) -> Coordinator:
+def find_coordinator(group: object, timeout: float) -> Coordinator:
     """Return the coordinator of the ranks in `group`, which by default are all of the job's."""
+    if isinstance(group, Rendezvous):
+        return group.coordinator(timeout)
     for ranks in filter(None, (each.ranks for each in active_adapters().values())):
         if coordinator := ranks.coordinator(group):
             return coordinator
     if group not in (None, "local"):
-        raise UsageError('group must be "local", unless torch.distributed has been started.')
+        raise UsageError(
+            'group must be "local" or (rank, size, address), unless torch.distributed has been '
+            "started."
+        )
     return Coordinator()

@@ -53,7 +53,7 @@ class Coordinator:
     ) -> None:
         self.members, self.rank, self.size = tuple(members), rank, len(members)
         self.global_rank, self.is_leader = self.members[rank], rank == 0
-        self.session, self._store = "", store
+        self.session, self.store = "", store
         self._uses: Counter[str] = Counter()
         self._last_seen: dict[str, bytes] = {}
         # A rank that is known to have died. Once this is set, waits for other ranks fail at once.
@@ -166,13 +166,13 @@ class Coordinator:
 
     @contextmanager
     def _connected(self) -> Iterator[KVStore]:
-        if not self._store:
+        if not self.store:
             raise WdcpError("A single process has no other ranks to write to.")
         try:
-            yield self._store
+            yield self.store
         except RuntimeError as error:
             raise UnavailableError(
-                f"Lost torch.distributed's store, so rank 0 or the launcher has died ({error})."
+                f"Lost the ranks' key-value store, so rank 0 or the launcher has died ({error})."
             ) from error
 
 

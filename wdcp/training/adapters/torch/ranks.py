@@ -16,7 +16,10 @@ def coordinator(group: Any) -> Coordinator | None:
     if group == "local":
         return Coordinator([dist.get_rank()])
     if group is not None and not isinstance(group, dist.ProcessGroup):
-        raise UsageError(f'group must be "local" or a process group with this rank, not {group!r}.')
+        raise UsageError(
+            'group must be "local", (rank, size, address) or a process group with this rank, '
+            f"not {group!r}."
+        )
     members = dist.get_process_group_ranks(group or dist.GroupMember.WORLD)
     prefix = f"wdcp/{zlib.crc32(repr(members).encode())}"
     store: Any = dist.distributed_c10d._get_default_store()
