@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from wdcp.training.checkpointer import Checkpointer
     from wdcp.training.data.batches import Batches
     from wdcp.training.data.workers import protect_workers
+    from wdcp.training.follow import follow
     from wdcp.training.load import load
     from wdcp.training.restore.resume import Preview
     from wdcp.training.runs import checkpoints, pin, rollback, unpin
@@ -60,6 +61,7 @@ __all__ = [
     "WdcpError",
     "checkpoints",
     "copy",
+    "follow",
     "load",
     "pin",
     "protect_workers",
@@ -78,6 +80,7 @@ _LAZY = {
     "Stats": "training.stats",
     "checkpoints": "training.runs",
     "copy": "interchange.copy",
+    "follow": "training.follow",
     "load": "training.load",
     "pin": "training.runs",
     "protect_workers": "training.data.workers",

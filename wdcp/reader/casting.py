@@ -2,17 +2,33 @@
 
 import numpy as np
 
+from wdcp.errors import UsageError
 from wdcp.format import tree
 from wdcp.format.dtypes import Words, word_type
 from wdcp.format.numbers import NUMPY_TYPES
 from wdcp.format.part import Piece
 
-_FLOATS = ("float64", "float32", "float16", "bfloat16")
+FLOATS = ("float64", "float32", "float16", "bfloat16")
+_SPELLINGS = {
+    **dict.fromkeys(("float32", "fp32", "f32", "float"), "float32"),
+    **dict.fromkeys(("float16", "fp16", "f16", "half"), "float16"),
+    **dict.fromkeys(("bfloat16", "bf16"), "bfloat16"),
+}
+
+
+def as_dtype(value: object) -> str:
+    """Return the name of a dtype to cast to, given as text or as torch or NumPy has it."""
+    text = value.__name__ if isinstance(value, type) else str(value)
+    if name := _SPELLINGS.get(text.strip().lower().removeprefix("torch.")):
+        return name
+    raise UsageError(
+        f"dtype must be float32 (fp32), float16 (fp16) or bfloat16 (bf16), not {value!r}."
+    )
 
 
 def is_castable(tensor: Piece) -> bool:
     """Whether to cast a tensor. An optimizer's step count is a float, but must not be rounded."""
-    return tensor.dtype in _FLOATS and not (tensor.name.endswith(".step") and not tensor.shape)
+    return tensor.dtype in FLOATS and not (tensor.name.endswith(".step") and not tensor.shape)
 
 
 def quantized_parts(node: tree.Node) -> set[str]:

@@ -1,7 +1,7 @@
 """Decodes chunks. Each goes through its base and all its deltas while it is in the CPU cache."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -59,21 +59,37 @@ class ChunkChain(NamedTuple):
         return state | dict(zip(placed, views, strict=True))
 
 
+class Held(NamedTuple):
+    """The bundles that a caller holds decoded, as of one part. By default it holds none."""
+
+    part: str = ""
+    bundles: Collection[Pieces] = ()
+
+
+_NOTHING = Held()
+
+
 def allocate(piece: Piece, elements: int) -> Words:
     return np.empty(elements * words_per_element(piece.dtype), word_type(piece.dtype))
 
 
 def chunk_chains(
-    reader: PartReader, part: str, bundles: Iterable[Pieces]
+    reader: PartReader, part: str, bundles: Iterable[Pieces], held: Held = _NOTHING
 ) -> Iterator[list[ChunkChain]]:
-    """Yield the chain of every chunk of these bundles, in batches that suit one worker."""
-    reader.start_opening_chain(part)
+    """Yield the chain of every chunk of these bundles, in batches that suit one worker.
+
+    Where it can, a chain starts from what is `held`, and so must be replayed on those arrays. A
+    chunk that has not changed since then has no records.
+    """
+    reader.start_opening_chain(part, after=held.part)
     size = reader.open(part).index.chunk_elements
     for batch in batches(bundles, size):
         yield from _within_memory(
             ChunkChain.of_chunk(pieces, number, size, records)
             for pieces, numbers in batch
-            for number, records in zip(numbers, _trace(reader, part, pieces, numbers), strict=True)
+            for number, records in zip(
+                numbers, _trace(reader, part, pieces, numbers, held), strict=True
+            )
         )
 
 
@@ -92,8 +108,10 @@ def _within_memory(chains: Iterable[ChunkChain]) -> Iterator[list[ChunkChain]]:
         yield batch
 
 
-def _trace(reader: PartReader, name: str, pieces: Pieces, numbers: range) -> list[list[ChunkRef]]:
-    """Follow parent links to collect each chunk's records, back to self-contained ones."""
+def _trace(
+    reader: PartReader, name: str, pieces: Pieces, numbers: range, held: Held
+) -> list[list[ChunkRef]]:
+    """Follow parent links to collect each chunk's records, back to self-contained or held ones."""
     found: list[list[ChunkRef]] = [[] for _ in numbers]
     part, visited = reader.open(name), set(pieces)
     # The bundles to look at in `part`, each with the positions in `numbers` that need it.
@@ -107,7 +125,14 @@ def _trace(reader: PartReader, name: str, pieces: Pieces, numbers: range) -> lis
                     found[at].append(record)
                 for origin in _origins(reader, part, bundle, record):
                     earlier[origin].add(at)
-        if not (earlier and part.summary.parent):
+        # A chain may start from the held arrays of its own pieces only. Those of other pieces are
+        # being overwritten by their own chains.
+        is_held = (
+            part.summary.parent == held.part
+            and len(visited) == len(pieces)
+            and all(bundle in held.bundles for bundle in earlier)
+        )
+        if is_held or not (earlier and part.summary.parent):
             return [records[::-1] for records in found]
         visited.update(*earlier)
         if len(visited) > MAX_REPLAYED_PIECES:

@@ -5,6 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cached_property, partial
 from io import BytesIO
+from itertools import takewhile
 from typing import Self
 
 from wdcp.codec.chunks import check_recipe
@@ -113,20 +114,28 @@ class OpenPart:
 
 
 class PartReader:
-    """Reads the parts of some checkpoints. `reading` makes one, and explains `optimistic`."""
+    """Reads the parts of some checkpoints. `reading` makes one, and explains its options."""
 
     def __init__(
-        self, run: Run, head: Head, checkpoints: Sequence[Checkpoint], *, optimistic: bool = False
+        self,
+        run: Run,
+        head: Head,
+        checkpoints: Sequence[Checkpoint],
+        *,
+        optimistic: bool = False,
+        lease: bool = True,
     ) -> None:
         self.head, self.checkpoints = head, checkpoints
         sizes = plan.needed_sizes(head.catalog, checkpoints)
         self.needed, self._is_small = sorted(sizes), sum(sizes.values()) <= _SMALL_BYTES
-        self.skips_lease = optimistic and self._is_small
+        self.skips_lease = not lease or (optimistic and self._is_small)
         self.lease = ReadLease(run, [] if self.skips_lease else self.needed)
         # The threads that wait for the repository, so that the codec's threads need not.
         self.io = ThreadPoolExecutor(_IO_THREADS, thread_name_prefix="wdcp-read")
         # The parts that a server may hold decoded.
         self.may_be_cached = set(self.needed if run.has_cache else ())
+        # Set this within a server, whose cache is always cheaper than a replay.
+        self.prefers_cache = False
         self._run = run
         self._opened: dict[str, Future[OpenPart]] = {}
         # The last bytes of each part that has been opened.
@@ -144,6 +153,11 @@ class PartReader:
         if all(start <= at <= at + size <= start + len(tail) for at, size in ranges):
             return b"".join([tail[at - start : at - start + size] for at, size in ranges])
         self.lease.keep_alive()
+        *others, (at, size) = ranges
+        if at < start < at + size <= start + len(tail):  # The last chunks reach into the tail.
+            return (
+                read_part(self._run, part, [*others, (at, start - at)]) + tail[: at + size - start]
+            )
         return read_part(self._run, part, ranges)
 
     def read_decoded(self, part: str, chunks: Sequence[ChunkId]) -> bytes | None:
@@ -179,8 +193,16 @@ class PartReader:
             if part not in self._opened:
                 self._opened[part] = self.io.submit(self._open, part, whole)
 
-    def start_opening_chain(self, part: str) -> None:
-        self.start_opening(reversed(plan.chain(self.catalog, part)))
+    def start_opening_chain(self, part: str, *, after: str = "") -> None:
+        """Open a part and its ancestors, but not the part `after` or any before that."""
+        newest_first = reversed(plan.chain(self.catalog, part))
+        self.start_opening(takewhile(lambda name: name != after, newest_first))
+
+    def reuse(self, part: OpenPart) -> None:
+        """Take a part that an earlier reader opened, so that its index is not read again."""
+        opened = Future[OpenPart]()
+        opened.set_result(part)
+        self._opened.setdefault(part.summary.name, opened)
 
     def prepare_restore(self, part: str) -> None:
         """Request what restoring a part is going to need, so that its round trips overlap."""
@@ -259,16 +281,18 @@ def reading(
     *,
     check_all: bool = False,
     optimistic: bool = False,
+    lease: bool = True,
     head: Head | None = None,
 ) -> Iterator[PartReader]:
     """Lease the checkpoints that `select` picks. If they expire first, it is called again.
 
     With `optimistic`, small checkpoints get no lease, which would take longer than reading them.
-    The caller must then be ready for `LeaseNeededError`. Give `head` if it has just been read.
+    Without `lease`, none does. The caller must then be ready for `LeaseNeededError`.
+    Give `head` if it has just been read.
     """
     for _ in range(_MAX_ATTEMPTS):
         head = head or run.existing_head(check_all=check_all)
-        reader = PartReader(run, head, select(head), optimistic=optimistic)
+        reader = PartReader(run, head, select(head), optimistic=optimistic, lease=lease)
         reader.lease.keep_alive()
         # A writer that missed our lease committed before we took it, so this check sees its commit.
         if reader.skips_lease or not reader.expired():

@@ -43,7 +43,7 @@ class Fetch:
         self._cached: Future[list[list[Words]] | None] | None = None
         self._stored: list[Future[Payloads]] = []
         if part in reader.may_be_cached and (
-            reader.has_small_state(part) or cache_is_cheaper(batch)
+            reader.prefers_cache or reader.has_small_state(part) or cache_is_cheaper(batch)
         ):
             opened = reader.open(part)
             size = opened.index.chunk_elements

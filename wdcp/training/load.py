@@ -47,7 +47,7 @@ def load(
     rank = as_step(rank, "rank")
     wanted = Filter(()) if only is None else Filter(as_names(only), only=True)
     with Run.open(url, storage_options, timeout) as run, Workers() as workers:
-        read = partial(_read, workers, wanted, into, allow_pickle)
+        read = partial(read_state, workers, wanted, into, allow_pickle)
         try:
             with opened(run, selection, rank=rank, optimistic=True) as reader:
                 return read(reader)
@@ -56,13 +56,14 @@ def load(
                 return read(reader)
 
 
-def _read(
+def read_state(
     workers: Workers,
     wanted: Filter,
     into: Mapping[str, Any] | None,
     allow_pickle: bool,
     reader: CheckpointReader,
 ) -> Mapping[str, Any]:
+    """Return what is wanted of an open checkpoint, or load that into live objects."""
     live = into or {}
     root = fitted_tree(reader, live)
     if into is not None:  # A wildcard does not reach into entries that `into` lacks.

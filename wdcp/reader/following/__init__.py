@@ -1,0 +1,1 @@
+"""Following a run: one loop, over a source that replays deltas or receives a server's pushes."""
