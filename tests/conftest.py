@@ -1,4 +1,6 @@
 import os
+import socket
+import sys
 import tempfile
 import uuid
 from contextlib import closing
@@ -11,6 +13,10 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["NO_GCE_CHECK"] = "true"
 # Importing bitsandbytes or TRL would otherwise contact the Hugging Face Hub.
 os.environ["HF_HUB_OFFLINE"] = "1"
+# Accelerate imports DeepSpeed wherever it is installed, but that may run only in `tests.isolated`.
+os.environ["DS_ACCELERATOR"] = "cpu"
+if [name for _, name in socket.if_nameindex()] != ["lo"]:
+    sys.modules["deepspeed"] = None
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [os.path.join(os.path.dirname(__file__), "startup"), os.getenv("PYTHONPATH")])

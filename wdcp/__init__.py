@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from wdcp.training.checkpointer import Checkpointer
     from wdcp.training.data.batches import Batches
     from wdcp.training.data.workers import protect_workers
+    from wdcp.training.distributed.declarations import Replicated, Sharded
     from wdcp.training.follow import follow
     from wdcp.training.load import load
     from wdcp.training.restore.resume import Preview
@@ -52,6 +53,8 @@ __all__ = [
     "NotARunError",
     "OutOfMemoryError",
     "Preview",
+    "Replicated",
+    "Sharded",
     "Stats",
     "StorageError",
     "UnavailableError",
@@ -77,6 +80,8 @@ _LAZY = {
     "CheckpointInfo": "history.info",
     "Checkpointer": "training.checkpointer",
     "Preview": "training.restore.resume",
+    "Replicated": "training.distributed.declarations",
+    "Sharded": "training.distributed.declarations",
     "Stats": "training.stats",
     "checkpoints": "training.runs",
     "copy": "interchange.copy",

@@ -26,8 +26,42 @@ class Box(Struct, frozen=True, array_like=True, gc=False):
     shape: Shape
 
 
+class FlatRange(NamedTuple):
+    """Consecutive elements of a tensor, in row-major order. It is stored as a few boxes."""
+
+    shape: Shape
+    start: int
+    stop: int
+
+    @property
+    def offset(self) -> tuple[int]:
+        return (self.start,)
+
+    def boxes(self) -> list[Box]:
+        """Return the boxes that hold these elements, in order. An empty range has an empty box."""
+        if self.start == self.stop and self.shape:
+            return [Box((0,) * len(self.shape), (0, *self.shape[1:]))]
+        boxes, at = [], self.start
+        while at < self.stop:
+            # Take as many whole rows as fit, along the outermost axis where a row starts here.
+            corner, sides, rest, row = [], [], at, math.prod(self.shape)
+            for axis, side in enumerate(self.shape):
+                row //= side
+                index, rest = divmod(rest, row)
+                if not rest and (rows := min(side - index, (self.stop - at) // row)):
+                    inner = self.shape[axis + 1 :]
+                    corner += index, *(0 for _ in inner)
+                    sides += rows, *inner
+                    break
+                corner.append(index)
+                sides.append(1)
+            boxes.append(Box(tuple(corner), tuple(sides)))
+            at += math.prod(sides)
+        return boxes
+
+
 class Piece(Struct, frozen=True, array_like=True, gc=False, cache_hash=True):
-    """A tensor that belongs to one rank or, if `box` is set, that rank's shard of a tensor."""
+    """A tensor that belongs to one rank or, if `box` is set, a block of a shared tensor."""
 
     name: Annotated[str, Meta(max_length=limits.MAX_NAME_LENGTH)]
     dtype: str

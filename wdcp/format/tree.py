@@ -6,7 +6,7 @@ and all other values are handled by a callback.
 
 import builtins
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import date, datetime, time, timedelta, timezone
 from decimal import Decimal
 from fractions import Fraction
@@ -25,6 +25,8 @@ FlattenOther = Callable[[Any, Path], Node]
 BuildOther = Callable[[str, list[Any]], Any]
 
 TENSOR, OBJECT, INSTANCE, PICKLE = "tensor", "object", "instance", "pickle"
+# A dict of which each rank has some entries. Its first node is a name, which the ranks share.
+SPREAD = "spread"
 # The class name of an object of which only the `state_dict` is known, as after an import.
 UNKNOWN_CLASS = ""
 # The keys at the root of a part's tree. `LEADING` lists the buffers that DDP broadcasts.
@@ -195,3 +197,42 @@ def tensors(node: Node) -> Iterator[tuple[str, str]]:
             yield node[-1], node[1]
         for child in node[1:]:
             yield from tensors(child)
+
+
+def with_spread_entries(root: Node, all_trees: Callable[[], Iterable[Node]]) -> Node:
+    """Turn each spread dict into a plain one that has the entries of every rank, lowest first.
+
+    Where several ranks have a key, the value is that in `root`, or else the lowest rank's.
+    """
+    if not any(_spread_dicts(root)):
+        return root
+    merged: dict[str, dict[str, tuple[Node, Node]]] = defaultdict(dict)
+    for node in (node for other in all_trees() for node in _spread_dicts(other)):
+        for key, pair in _keyed(node).items():
+            merged[node[1]].setdefault(key, pair)
+
+    def replaced(node: Node) -> Node:
+        if type(node) is not list:
+            return node
+        if node[0] == SPREAD:
+            found = merged[node[1]] | _keyed(node)
+            return ["dict", *(item for pair in found.values() for item in pair)]
+        return [*map(replaced, node)]
+
+    return replaced(root)
+
+
+def _keyed(spread: Node) -> dict[str, tuple[Node, Node]]:
+    if len(spread) % 2 or type(spread[1]) is not str:
+        raise DamagedError("its tree holds a malformed spread dict")
+    return {repr(key): (key, value) for key, value in zip(spread[2::2], spread[3::2], strict=True)}
+
+
+def _spread_dicts(node: Node) -> Iterator[Node]:
+    waiting = [node]
+    while waiting:
+        if type(node := waiting.pop()) is list:
+            if node[0] == SPREAD:
+                yield node
+            else:
+                waiting += node

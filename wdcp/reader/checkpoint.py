@@ -1,7 +1,6 @@
 """Reads one checkpoint for one rank: its tree, and tensors assembled from their pieces."""
 
 import logging
-import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -13,13 +12,13 @@ from wdcp.errors import UsageError, WdcpError
 from wdcp.format import tree
 from wdcp.format.catalog import Checkpoint
 from wdcp.format.dtypes import ITEM_BYTES, Words, words_per_element
-from wdcp.format.part import Box, Piece
+from wdcp.format.part import Box, FlatRange, Piece
 from wdcp.history.plan import describe_accuracy, describe_divergence
 from wdcp.reader import decoder
 from wdcp.reader.decoder import ChunkChain
 from wdcp.reader.parts import DamagedPartError, PartReader, damage_in, reading
 from wdcp.reader.read_ahead import Fetch, read_ahead
-from wdcp.reader.resharding import Runs, box_of
+from wdcp.reader.resharding import Runs, box_of, piece_for
 from wdcp.reader.resumed_part import ResumedPart
 from wdcp.repository.client import Run
 from wdcp.repository.interface import Selection
@@ -29,8 +28,8 @@ from wdcp.repository.interface import Selection
 Sink = Callable[[str, int, Words], None]
 # Receives the number of bytes just finished, and the total.
 Progress = Callable[[int, int], None]
-# Maps each tensor to read to the block that is wanted, or to None for the whole tensor.
-Wanted = Mapping[str, Box | None]
+# Maps each tensor to read to the part that is wanted, or to None for the whole tensor.
+Wanted = Mapping[str, Box | FlatRange | None]
 # For each part to read, its pieces that are needed, and where their elements belong.
 Plan = dict[str, dict[Piece, Runs]]
 
@@ -51,7 +50,7 @@ class CheckpointReader:
         self.resumed: ResumedPart | None = None
         root = reader.open(self._own_part).index.tree
         with damage_in(self._own_part):
-            entries = tree.entries(root)
+            entries = tree.entries(tree.with_spread_entries(root, self._all_trees))
             self.state = tree.entries(entries.get(tree.STATE))
             self.random = entries.get(tree.RANDOM)
             self.parameters = entries.get(tree.PARAMETERS)
@@ -80,7 +79,7 @@ class CheckpointReader:
         self, wanted: Wanted, workers: Workers, progress: Progress | None = None
     ) -> dict[str, tuple[Piece, Words]]:
         """Decode the wanted blocks into new arrays."""
-        pieces = [structs.replace(self.tensor(name), box=box) for name, box in wanted.items()]
+        pieces = [piece_for(self.tensor(name), part) for name, part in wanted.items()]
         planned = self.plan(wanted)
         stored = {piece: runs for of_part in planned.values() for piece, runs in of_part.items()}
         try:
@@ -94,7 +93,7 @@ class CheckpointReader:
                 "which do not fit in memory. Load only some entries, or restore to .safetensors."
             ) from None
         # A stored piece that is exactly a wanted block is decoded in place.
-        into = {p: arrays[p.name][1] for p in stored if box_of(p) == box_of(arrays[p.name][0])}
+        into = {p: arrays[p.name][1] for p in stored if _is_exactly(p, wanted[p.name])}
         into |= self.resumed.words if self.resumed else {}
 
         def fill(name: str, at: int, words: Words) -> None:
@@ -113,7 +112,8 @@ class CheckpointReader:
     def plan(self, wanted: Wanted) -> Plan:
         """Work out which pieces of which parts make up the wanted blocks."""
         targets = {name: box or box_of(self.tensor(name)) for name, box in wanted.items()}
-        missing = {name: count for name, box in targets.items() if (count := math.prod(box.shape))}
+        counts = {name: piece_for(self.tensor(name), one).elements for name, one in targets.items()}
+        missing = {name: count for name, count in counts.items() if count}
         found: Plan = {}
         parts = _parts_to_search(self.reader, self.checkpoint, self.rank)
         while missing and (part := next(parts, None)):
@@ -161,6 +161,10 @@ class CheckpointReader:
                 if needed := [chain for chain in batch if _is_wanted(chain, runs)]:
                     yield Fetch(self.reader, part, needed)
 
+    def _all_trees(self) -> list[tree.Node]:
+        self.reader.start_opening(self.checkpoint.parts)
+        return [self.reader.open(part).index.tree for part in self.checkpoint.parts]
+
     def _visible_pieces(self, part: str) -> Iterator[Piece]:
         for pieces in self.reader.open(part).bundles:
             yield from (piece for piece in pieces if piece.box or part == self._own_part)
@@ -193,6 +197,12 @@ def _decode(
                 sink(piece.name, at * width, words[first * width : (first + count) * width])
                 done += count * width * words.itemsize
     return fetch, done
+
+
+def _is_exactly(stored: Piece, wanted: Box | FlatRange | None) -> bool:
+    if isinstance(wanted, FlatRange):
+        return wanted.boxes() == [box_of(stored)]
+    return box_of(stored) == (wanted or box_of(piece_for(stored, None)))
 
 
 def _is_wanted(chain: ChunkChain, runs: dict[Piece, Runs]) -> bool:

@@ -6,11 +6,19 @@ from functools import cached_property
 
 import numpy as np
 
-from wdcp.format.part import Box, Piece
+from wdcp.format.part import Box, FlatRange, Piece
 
 
 def box_of(piece: Piece) -> Box:
     return piece.box or Box((0,) * len(piece.shape), piece.shape)
+
+
+def piece_for(whole: Piece, part: Box | FlatRange | None) -> Piece:
+    """Describe the array that a wanted part of a tensor is read into."""
+    if isinstance(part, FlatRange):
+        shape = (math.prod(whole.shape),)
+        return Piece(whole.name, whole.dtype, shape, Box(part.offset, (part.stop - part.start,)))
+    return Piece(whole.name, whole.dtype, whole.shape, part)
 
 
 def overlap(first: Box, second: Box) -> Box:
@@ -21,7 +29,24 @@ def overlap(first: Box, second: Box) -> Box:
 
 
 class Runs:
-    """The overlap of two boxes, as runs of elements that are consecutive in both."""
+    """The elements of a stored box that are wanted, as runs that are consecutive on both sides."""
+
+    def __init__(self, source: Box, target: Box | FlatRange) -> None:
+        self._overlaps: list[tuple[_Overlap, int]] = []
+        start = 0
+        for box in target.boxes() if isinstance(target, FlatRange) else [target]:
+            self._overlaps.append((_Overlap(source, box), start))
+            start += math.prod(box.shape)
+        self.elements = sum(one.elements for one, _ in self._overlaps)
+
+    def within(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+        """Yield (offset from `start`, target offset, count) for each run from `start` to `stop`."""
+        for one, shift in self._overlaps:
+            yield from ((first, at + shift, count) for first, at, count in one.within(start, stop))
+
+
+class _Overlap:
+    """The runs that two boxes have in common."""
 
     def __init__(self, source: Box, target: Box) -> None:
         common = source if source == target else overlap(source, target)
@@ -39,7 +64,6 @@ class Runs:
         return [_starts(self._common, box, self._cut) for box in (self._source, self._target)]
 
     def within(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
-        """Yield (offset from `start`, target offset, count) for each run from `start` to `stop`."""
         sources, targets = self._offsets
         first, last = sources.searchsorted([start - self._length + 1, stop])
         for source, target in zip(

@@ -104,12 +104,12 @@ def _objects(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
     """Yield each object and tensor that is within no object, with its path."""
     if len(path) > limits.MAX_NESTING:
         return  # The save refuses this, and says why.
-    if isinstance(value, dict | list | tuple):
+    if isinstance(value := unwrap(value), dict | list | tuple):
         for key, child in value.items() if isinstance(value, dict) else enumerate(value):
             if type(child) not in _ATOMS:
                 yield from _objects(child, child_path(path, key))
         return
-    yield path, (value := unwrap(value))
+    yield path, value
     if not is_stateful(value) and (parts := instances.take_apart(value)):
         yield from _objects(parts.plain, path)
 

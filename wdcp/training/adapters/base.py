@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from wdcp.codec.hints import Hints
 from wdcp.errors import UnstorableError
 from wdcp.format.dtypes import Words
-from wdcp.format.part import Box, Piece
+from wdcp.format.part import Box, FlatRange, Piece
 from wdcp.format.tree import Node, Path, dotted
+from wdcp.training.distributed.declarations import Declaration
 
 if TYPE_CHECKING:
     from wdcp.training.distributed.coordinator import Coordinator
@@ -44,23 +45,12 @@ class Buffer(NamedTuple):
 Copier = AbstractContextManager[Callable[[Any, Buffer], None]]
 
 
-class Shard(NamedTuple):
-    """This rank's block of a tensor that `ranks` hold together."""
-
-    local: Any
-    box: Box
-    ranks: frozenset[int]
-    # How many ranks hold this same block, and which of them this rank is.
-    replicas: int
-    replica: int
-
-
 class Region(NamedTuple):
-    """The block of a saved tensor that this rank needs, and how to make a live shard of it."""
+    """The part of a saved tensor that this rank needs, and how to make a live shard of it."""
 
     shape: tuple[int, ...]
-    box: Box
-    wrap: Callable[[Any], Any]
+    part: Box | FlatRange
+    wrap: Callable[[Any], Any] = lambda local: local
 
 
 class OptimizerSpec(NamedTuple):
@@ -79,6 +69,8 @@ class OptimizerSpec(NamedTuple):
     hints: Hints
     # Every step calls the hooks of `before_each_step`. One that is replayed from a graph does not.
     hooked: bool = True
+    # It is one of its library's own, which do the same on every rank, given the same gradients.
+    builtin: bool = False
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -106,6 +98,9 @@ class TensorAdapter(Protocol):
 
     def version(self, value: Any) -> Hashable | None:
         """Return a value that differs after any change that the library can detect, or None."""
+
+    def digest(self, value: Any) -> bytes:
+        """Hash a tensor's bits, so that its replicas can be compared."""
 
     def allocate(self, source: Source) -> Buffer: ...
 
@@ -150,17 +145,22 @@ class RanksAdapter(Protocol):
 class LayoutAdapter(Protocol):
     """Knows how tensors lie across the ranks."""
 
-    def shards(self, objects: Sequence[Any], tensors: Mapping[str, Any]) -> list[tuple[Any, Shard]]:
-        """Return those of a state's tensors that other ranks hold too, each with its shard."""
+    def declarations(
+        self, objects: Sequence[Any], tensors: Mapping[str, Any]
+    ) -> Iterable[tuple[Any, Declaration]]:
+        """Yield those of a state's tensors that other ranks hold too, each with how they do."""
 
-    def broadcast_buffers(self, objects: Sequence[Any]) -> list[Any]:
-        """Return the per-rank tensors that training overwrites with rank 0's."""
+    def buffers(self, objects: Sequence[Any]) -> Iterable[Any]:
+        """Yield the tensors of these objects that each rank updates by itself, as a module's."""
 
-    def regions(self, live: Any, path: Path) -> Iterable[tuple[str, Region]]:
-        """Return the sharded tensors within a live value, by name or by a prefix of the name."""
+    def expected_state(self, live: Any) -> Any | None:
+        """Return what an object's state will be laid out like, or None if its present one shows it.
 
-    def digest(self, local: Any) -> bytes:
-        """Hash a shard, so that its replicas can be compared."""
+        An optimizer gives each weight in the place of that weight's state.
+        """
+
+    def region(self, live: Any, path: Path) -> Region | None:
+        """Return the region of a live tensor, if it is of a kind that knows how it is sharded."""
 
 
 class Adapter(NamedTuple):

@@ -12,6 +12,8 @@ _WRAPPERS = (
     ("torch._dynamo.eval_frame", "OptimizedModule", "_orig_mod"),
     ("accelerate.optimizer", "AcceleratedOptimizer", "optimizer"),
     ("accelerate.scheduler", "AcceleratedScheduler", "scheduler"),
+    ("wdcp.training.distributed.declarations", "Replicated", "value"),
+    ("wdcp.training.distributed.declarations", "Sharded", "local"),
 )
 _KEY_SEGMENTS = {"module", "_orig_mod"}
 

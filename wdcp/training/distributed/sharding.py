@@ -1,21 +1,117 @@
-"""Deciding which rank stores which part of a tensor that several ranks hold."""
+"""Deciding which rank stores which part of a tensor, and checking that the ranks agree."""
 
 import math
 import zlib
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import xxhash
 
 from wdcp.errors import UnstorableError
-from wdcp.format.part import Box, Piece
-from wdcp.training.adapters.base import Shard, Source, unstorable
+from wdcp.format.part import Box, FlatRange, Piece
+from wdcp.training.adapters.base import unstorable
 from wdcp.training.distributed.coordinator import Exchange
+from wdcp.training.distributed.declarations import Declaration, Sharded, part_of
 
 # Smaller slices would cost more in index records than they save in time.
 _MIN_SLICE_ELEMENTS = 1 << 16
+_PRIME = (1 << 61) - 1
 
 
-class PresumedShard(Shard):
-    """A shard whose replicas may differ. It is divided only at saves that find them all equal."""
+class Shard(NamedTuple):
+    """This rank's part of a tensor that `ranks` hold together. It is a declaration, filled in."""
+
+    local: Any
+    shape: tuple[int, ...]
+    part: Box | FlatRange
+    ranks: frozenset[int]
+    # How many ranks hold this same part, and which of them this rank is.
+    replicas: int
+    replica: int
+
+
+class Cover(NamedTuple):
+    """What a rank takes a shared tensor to be, and a checksum of the elements that it stores."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    checksum: int
+
+
+class Evidence(NamedTuple):
+    """What the leader needs from a rank to check a base's layout, by the tensors' names."""
+
+    replica_digests: Mapping[str, bytes] = {}
+    covers: Mapping[str, Cover] = {}
+
+
+def resolve(name: str, declared: Declaration, value: Any, job: frozenset[int], rank: int) -> Shard:
+    """Fill in a declaration about the tensor `value`, for this `rank` of the ranks in `job`."""
+    ranks = job if declared.ranks is None else frozenset(declared.ranks)
+    if isinstance(declared, Sharded):
+        value, shape, part = declared.local, tuple(map(int, declared.shape)), part_of(declared)
+        holders = frozenset([rank] if declared.replicas is None else declared.replicas)
+    else:
+        shape, holders = tuple(value.shape), ranks
+        part = Box((0,) * len(shape), shape)
+    if rank not in holders or not (holders is ranks or holders <= ranks):
+        what = f"declared with the ranks {sorted(ranks)} and the replicas {sorted(holders)}"
+        hint = f"The replicas must be among the ranks, and include this rank, {rank}."
+        raise unstorable((name,), what, hint)
+    return Shard(value, shape, part, ranks, len(holders), _position(holders, rank))
+
+
+@lru_cache(maxsize=64)
+def _position(ranks: frozenset[int], rank: int) -> int:
+    return sorted(ranks).index(rank)
+
+
+def is_shared(name: str, shard: Shard, job: frozenset[int]) -> bool:
+    """Return whether the saving ranks divide this tensor. If not, this rank stores all of it."""
+    if len(shard.ranks) > 1 and (shard.ranks is job or shard.ranks <= job):
+        return True
+    if math.prod(shard.local.shape) != math.prod(shard.shape):
+        hint = "Give Checkpointer a group that has all of its ranks."
+        raise unstorable((name,), "sharded over ranks that are not saving", hint)
+    return False
+
+
+def stored_name(name: str, shard: Shard, job: frozenset[int]) -> str:
+    """Return a name that is unique, even if two pipeline stages use `name` for two tensors."""
+    return name if len(shard.ranks) == len(job) else f"{name}@{min(shard.ranks)}"
+
+
+def own_slices(shard: Shard, key: str) -> list[tuple[Box, Any]]:
+    """Return the boxes of its shard that this rank stores, each with a view of its values.
+
+    The replicas of a box split it by rows. Tensors with the same `key` are split alike.
+    """
+    mine = (shard.replica - zlib.crc32(key.encode())) % shard.replicas
+    found = []
+    for box, values in _as_boxes(shard):
+        offset, shape = box.offset, box.shape
+        slices = max(min(shard.replicas, math.prod(shape) // _MIN_SLICE_ELEMENTS, *shape[:1]), 1)
+        if mine >= slices:
+            continue
+        if slices > 1:
+            start, stop = (shape[0] * edge // slices for edge in (mine, mine + 1))
+            box = Box((offset[0] + start, *offset[1:]), (stop - start, *shape[1:]))
+            values = values[start:stop]
+        found.append((box, values))
+    return found
+
+
+def _as_boxes(shard: Shard) -> Iterable[tuple[Box, Any]]:
+    if isinstance(shard.part, Box):
+        yield shard.part, shard.local
+        return
+    start = 0
+    for box in shard.part.boxes():
+        stop = start + math.prod(box.shape)
+        yield box, shard.local[start:stop].reshape(box.shape)
+        start = stop
 
 
 def count_holders(exchange: Exchange, fingerprints: list[bytes] | None) -> list[int] | None:
@@ -27,48 +123,64 @@ def count_holders(exchange: Exchange, fingerprints: list[bytes] | None) -> list[
     return exchange.scatter(answers, list[int] | None)
 
 
-def is_shared(source: Source, shard: Shard, members: set[int]) -> bool:
-    """Return whether the saving ranks divide this tensor. If not, this rank stores all of it."""
-    if shard.ranks <= members and len(shard.ranks) > 1:
-        return True
-    if shard.box.shape != source.piece.shape:
-        hint = "Give Checkpointer a group that has all of its ranks."
-        raise unstorable((source.piece.name,), "sharded over ranks that are not saving", hint)
-    return False
+def cover_of(whole: Piece, boxes: Iterable[Box]) -> Cover:
+    return Cover(whole.dtype, whole.shape, sum(map(_checksum, boxes)) % _PRIME)
 
 
-def stored_name(name: str, shard: Shard, members: Sequence[int]) -> str:
-    """Return a name that is unique, even if two pipeline stages use `name` for two tensors."""
-    return name if len(shard.ranks) == len(members) else f"{name}@{min(shard.ranks)}"
+@lru_cache(maxsize=1 << 12)
+def _checksum(box: Box) -> int:
+    """Return the sum of a pseudorandom weight for each of a box's elements, without visiting them.
 
-
-def own_slice(source: Source, shard: Shard, name: str, key: str) -> Source | None:
-    """Return the rows of its shard that this rank stores, or None if others store all of them.
-
-    The replicas of a shard split it by rows. Tensors with the same `key` are split alike.
+    So the checksums of some boxes add up to that of a tensor only if they hold each element once.
     """
-    offset, shape, local = shard.box.offset, shard.box.shape, shard.local
-    slices = max(min(shard.replicas, math.prod(shape) // _MIN_SLICE_ELEMENTS, *shape[:1]), 1)
-    mine = (shard.replica - zlib.crc32(key.encode())) % shard.replicas
-    if mine >= slices:
-        return None
-    if slices > 1:
-        start, stop = (shape[0] * edge // slices for edge in (mine, mine + 1))
-        offset, shape = (offset[0] + start, *offset[1:]), (stop - start, *shape[1:])
-        local = local[start:stop]
-    piece = Piece(name, source.piece.dtype, source.piece.shape, Box(offset, shape))
-    return source._replace(piece=piece, value=local)
+
+    def total_below(axis: int, index: int) -> int:
+        return xxhash.xxh3_64_intdigest(index.to_bytes(8), seed=axis)
+
+    sides = enumerate(zip(box.offset, box.shape, strict=True))
+    sums = (total_below(axis, at + side) - total_below(axis, at) for axis, (at, side) in sides)
+    return math.prod(sums) % _PRIME
 
 
-def check_replicas(digests: Sequence[Mapping[str, bytes]], members: Sequence[int]) -> None:
-    """Raise if ranks that should hold the same tensor have different digests for it."""
+def check_layout(evidence: Sequence[Evidence], members: Sequence[int]) -> None:
+    """Raise if the ranks' parts would not make up the tensors that they declare."""
+    by_rank = dict(zip(members, evidence, strict=True))
+    _check_covers({rank: own.covers for rank, own in by_rank.items()})
+    _check_replicas({rank: own.replica_digests for rank, own in by_rank.items()})
+
+
+def _check_covers(covers: Mapping[int, Mapping[str, Cover]]) -> None:
+    first_seen: dict[str, tuple[int, Cover]] = {}
+    totals = Counter[str]()
+    for rank, own in covers.items():
+        for name, cover in own.items():
+            other, first = first_seen.setdefault(name, (rank, cover))
+            totals[name] += cover.checksum
+            if (cover.dtype, cover.shape) != (first.dtype, first.shape):
+                raise UnstorableError(
+                    f"{name} is {first.dtype} of shape {list(first.shape)} on rank {other}, but "
+                    f"{cover.dtype} of shape {list(cover.shape)} on rank {rank}. Every rank must "
+                    "declare the same whole tensor."
+                )
+    for name, (_, (_, shape, _)) in first_seen.items():
+        # Several ranks may each store a scalar, such as the step of a weight that they share.
+        is_repeated = not shape and totals[name] > 1
+        if totals[name] % _PRIME != _checksum(Box((0,) * len(shape), shape)) and not is_repeated:
+            raise UnstorableError(
+                f"The ranks' shards of {name} overlap or leave a gap, so it could not be restored. "
+                "Check that each of its ranks declares it, and with the right offset. If several "
+                "hold the same shard, list them in replicas=."
+            )
+
+
+def _check_replicas(digests: Mapping[int, Mapping[str, bytes]]) -> None:
     first_seen: dict[str, tuple[int, bytes]] = {}
-    for rank, own in zip(members, digests, strict=True):
+    for rank, own in digests.items():
         for name, digest in own.items():
             other, expected = first_seen.setdefault(name, (rank, digest))
             if digest != expected:
                 raise UnstorableError(
                     f"{name} should be the same on ranks {other} and {rank}, and is not. Find "
-                    "what changes it on one rank alone. If that is meant, save the module "
-                    "without its DDP wrapper, and each rank keeps its own."
+                    "what changes it on one rank alone. If that is meant, save it without its DDP "
+                    "wrapper or its declaration, and each rank keeps its own."
                 )

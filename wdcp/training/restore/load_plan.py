@@ -14,6 +14,7 @@ from wdcp.format.tree import Path, dotted
 from wdcp.training import instances
 from wdcp.training.adapters import active_adapters
 from wdcp.training.adapters.base import SavedObject, is_instance
+from wdcp.training.distributed.declarations import Declaration, bare, with_value
 from wdcp.training.instances import CONTAINERS, Instance, children_of
 from wdcp.training.restore.devices import Devices, is_tensor
 from wdcp.training.save.flatten import is_stateful, state_of
@@ -66,6 +67,7 @@ class LoadPlan:
         moved: dict[int, Any] = {}  # Tied tensors stay tied.
 
         def place(saved: Any, live: Any) -> Any:
+            live = bare(live)
             if is_tensor(saved):
                 if id(saved) not in moved:
                     moved[id(saved)] = self._devices.move(saved, live)
@@ -142,6 +144,9 @@ def _plan(live: Any, saved: Any, path: Path, plan: LoadPlan) -> Any:
     """Plan to load one value. Return `live` if it is loaded in place, or else its replacement."""
     if saved is live:  # It was skipped.
         return live
+    if isinstance(live, Declaration):
+        value = _plan(held := bare(live), saved, path, plan)
+        return live if value is held else with_value(live, value)
     if is_stateful(live) or isinstance(saved, SavedObject):
         _plan_object(live, saved, path, plan)
         return live
@@ -198,6 +203,7 @@ def _current_state(live: Any) -> Any:
 
 def _link(live: Any, saved: Any, path: Path, plan: LoadPlan) -> Any:
     """Return a saved `state_dict` in which each nested object is the live one, loaded in place."""
+    live = bare(live)
     if _needs_live(saved) and (isinstance(saved, SavedObject) or type(live) is type(saved)):
         value = _plan(live, saved, path, plan)
         # The owner may clear its own dict before it copies from the one that it is given.

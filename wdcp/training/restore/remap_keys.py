@@ -7,6 +7,7 @@ from wdcp.format import tree
 from wdcp.format.tree import Node, Path
 from wdcp.training.adapters import active_adapters
 from wdcp.training.adapters.wrappers import plain_key
+from wdcp.training.distributed.declarations import bare
 from wdcp.training.save.flatten import is_stateful
 
 
@@ -32,7 +33,7 @@ def remap_keys(node: Node, live: Any, path: Path) -> Node:
             return [*node[:2], remapped, versions]
     if (items := items_of(node)) is None or any(type(key) is not str for key, _ in items):
         return node
-    saved = dict(items)
+    saved, live = dict(items), bare(live)
     if type(live) is dict:
         saved = {key: remap_keys(child, live.get(key), (*path, key)) for key, child in items}
     elif is_stateful(live):

@@ -14,6 +14,7 @@ from wdcp.reader.checkpoint import CheckpointReader
 from wdcp.reader.parts import damage_in
 from wdcp.training import instances
 from wdcp.training.adapters.base import SavedObject, is_instance
+from wdcp.training.distributed.declarations import bare
 from wdcp.training.parameters import Parameters, Setup, Start
 from wdcp.training.restore.devices import Devices
 from wdcp.training.restore.load_plan import LoadPlan, plan_load
@@ -195,8 +196,8 @@ def _find(root: Node, live: Mapping[str, Any], wanted: Collection[str]) -> Itera
 
 
 def _live_children(value: Any, path: Path) -> Items:
-    if is_stateful(value):
-        value = state_of(value, path)
+    if is_stateful(value := bare(value)):
+        value = bare(state_of(value, path))
     if parts := instances.take_apart(value):
         value = parts.plain
     if isinstance(value, Mapping):
@@ -223,7 +224,7 @@ def _with_live_values(
         del items[key]
     for key, value in _live_children(live, path):
         if (inner := child_path(path, key)) in omitted:
-            items[key] = value
+            items[key] = bare(value)
         elif key in items:
             items[key] = _with_live_values(items[key], value, omitted, above, inner)
     return items if isinstance(saved, dict) else type(saved)(items[at] for at in sorted(items))

@@ -13,14 +13,15 @@ from wdcp.codec.workers import Workers
 from wdcp.errors import UsageError, WdcpError
 from wdcp.format import tree
 from wdcp.format.dtypes import Words
-from wdcp.format.part import Box, Piece
+from wdcp.format.part import Piece
 from wdcp.reader.checkpoint import CheckpointReader
 from wdcp.training import instances
-from wdcp.training.adapters import LIBRARIES, active_adapters, adapter
+from wdcp.training.adapters import LIBRARIES, adapter
 from wdcp.training.adapters.base import Region, SavedObject
 from wdcp.training.instances import Instance, children_of
 from wdcp.training.restore.devices import Devices
 from wdcp.training.restore.peers import Peers
+from wdcp.training.restore.regions import find_regions
 from wdcp.training.save.flatten import is_stateful
 
 logger = logging.getLogger("wdcp")
@@ -41,20 +42,10 @@ def read_values(
     With `peers`, all ranks must make this call, and they share the reading.
     """
     live = into or {}
-    live_regions = {
-        name: region
-        for entry in nodes.keys() & live.keys()
-        for library in active_adapters().values()
-        if library.layout
-        for name, region in library.layout.regions(live[entry], (entry,))
-    }
-    wanted: dict[str, Box | None] = {}
-    regions = {}
-    for name, stored in (pair for node in nodes.values() for pair in tree.tensors(node)):
-        region = live_regions.get(name) or live_regions.get(name.rpartition(".")[0])
-        if region and region.shape == saved.tensor(stored).shape:
-            regions[stored] = region
-        wanted[stored] = regions[stored].box if stored in regions else None
+    stored = dict(pair for node in nodes.values() for pair in tree.tensors(node))
+    found = find_regions(live, stored, lambda name: saved.tensor(stored[name]).shape)
+    regions = {stored[name]: region for name, region in found.items()}
+    wanted = {one: regions[one].part if one in regions else None for one in stored.values()}
     values = unflatten(
         ["list", *nodes.values()],
         peers.arrays(saved, wanted, workers) if peers else saved.arrays(wanted, workers),

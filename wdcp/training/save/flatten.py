@@ -3,25 +3,25 @@
 import math
 import pickle
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from wdcp.errors import UnstorableError, UsageError
-from wdcp.format import limits, tree
+from wdcp.format import limits, patterns, tree
 from wdcp.format.part import Piece
-from wdcp.format.records import Hasher
 from wdcp.format.tree import INSTANCE, OBJECT, PICKLE, Node, Path
 from wdcp.training import instances
 from wdcp.training.adapters import active_adapters
-from wdcp.training.adapters.base import LayoutAdapter, Shard, Source, is_instance, unstorable
+from wdcp.training.adapters.base import Source, is_instance, unstorable
 from wdcp.training.data.random_state import global_states
-from wdcp.training.distributed import sharding
+from wdcp.training.distributed.declarations import Declaration, Replicated, Sharded, Spread
 from wdcp.training.instances import Instance
 
 RANDOM_NAME = "wdcp.random"
+_DENSE = ("torch.tensor", "numpy.array")
 
 # A save looks up each piece in many dicts that the previous save filled. That is faster with the
 # same object than with an equal one.
@@ -59,7 +59,8 @@ class Flattener:
 
     `tree` describes the state, with each tensor as a name. `sources` maps those names to the
     tensors that this rank stores, and `optimizer_specs` says which of them move together.
-    `members` are the ranks that are saving. `random` replaces this process's random states.
+    `declared` says how some of them lie across ranks, for `Sharing` to act on.
+    `random` replaces this process's random states.
     """
 
     def __init__(
@@ -67,7 +68,6 @@ class Flattener:
         state: Mapping[str, Any],
         *,
         allow_pickle: bool = False,
-        members: Sequence[int] = (0,),
         random: Mapping[str, Any] | None = None,
     ) -> None:
         check_state(state)
@@ -77,14 +77,15 @@ class Flattener:
         self.empty_objects: list[tuple[Path, Any]] = []
         # For each source that is part of a frozen tensor subclass, that tensor.
         self.owners: dict[str, Any] = {}
+        self.declared: dict[str, Declaration] = {}
+        self.tensor_nodes: list[Node] = []
         self._allow_pickle, self._adapters = allow_pickle, active_adapters()
         self._names: set[str] = set()
         self._by_identity: dict[Hashable, str] = {}
         self._by_id: dict[int, str] = {}
-        self._tensor_nodes: list[Node] = []
-        self._replicated: list[tuple[str, LayoutAdapter, Any]] = []
-        self._presumed: dict[str, tuple[LayoutAdapter, Shard]] = {}
-        self._members = members
+        # The declaration whose tensor is being flattened, and the name of each that has been.
+        self._sharded: Sharded | None = None
+        self._by_declaration: dict[Sharded, str] = {}
 
         values = tree.flatten(dict(state), (), self._flatten_outermost)
         # Read the random states last, because a `state_dict` may draw numbers.
@@ -96,37 +97,6 @@ class Flattener:
             for adapter in self._adapters.values()
             for spec in adapter.optimizers.specs(value, self)
         ]
-        for adapter in self._adapters.values():
-            if adapter.layout:
-                self._note_broadcast_buffers(adapter.layout)
-                self._find_shards(adapter.layout)
-
-    def replica_digests(self) -> dict[str, bytes]:
-        """Hash each replicated tensor. This reads all of it, though a save copies only a slice."""
-        return {name: layout.digest(local) for name, layout, local in self._replicated}
-
-    def fingerprints(self) -> list[bytes] | None:
-        """Hash the name, type and bits of each tensor that other ranks are presumed to hold too.
-
-        Return None if there is none, unless the optimizers have yet to create their state.
-        """
-        specs = self.optimizer_specs
-        is_too_early = self._replicated and specs and not any(spec.state for spec in specs)
-        if not (self._presumed or is_too_early):
-            return None
-        found = []
-        for name, (layout, shard) in self._presumed.items():
-            stored = sharding.stored_name(name, shard, self._members)
-            what = repr((stored, self.sources[name].piece.dtype, shard.box))
-            found.append(Hasher(what.encode() + layout.digest(shard.local)).digest())
-        return found
-
-    def share_equal(self, holders: Sequence[int]) -> None:
-        """Divide the tensors whose fingerprint all replicas have. Each rank keeps the rest."""
-        counted = zip(self._presumed.items(), holders, strict=True)
-        self._keep_own_slices(
-            {name: shard for (name, (_, shard)), count in counted if count == shard.replicas}
-        )
 
     def flatten(self, value: Any, path: Path) -> Node:
         """Return the node for a value within the state."""
@@ -145,10 +115,9 @@ class Flattener:
         """Return the node for a tensor, and list it for copying unless it is tied to another."""
         adapter = self._adapters[library].tensors
         name, identity = self._new_name(path), adapter.identity(value)
-        if not identity:
-            if math.prod(filter(None, value.shape)) >> 56:  # Readers take this for damage.
-                raise unstorable(path, "empty, but with sides too long to store", "Reshape it.")
-        elif (first := self._by_identity.setdefault(identity, name)) != name:
+        if not identity and math.prod(filter(None, value.shape)) >> 56:  # It would read as damage.
+            raise unstorable(path, "empty, but with sides too long to store", "Reshape it.")
+        if (first := self._first_name(identity, name)) != name:
             return self._tensor_node(first, name)
         piece = _shared_piece(name, dtype, tuple(value.shape))
         if len(piece.shape) > limits.MAX_DIMENSIONS:
@@ -164,6 +133,17 @@ class Flattener:
             return name
         identities = (adapter.tensors.identity(value) for adapter in self._adapters.values())
         return self._by_identity.get(next(filter(None, identities), None))
+
+    def _first_name(self, identity: Hashable | None, name: str) -> str:
+        """Return the name of the first tensor that this one is tied to, which may be its own."""
+        first = self._by_identity.setdefault(identity, name) if identity else name
+        if self._sharded:
+            # All ranks must find the same ties, and a shard may have no memory on some of them.
+            first = self._by_declaration.setdefault(self._sharded, name)
+            self.declared[first] = self._sharded
+        elif isinstance(self.declared.get(first), Sharded):
+            return name
+        return first
 
     def _flatten_outermost(self, value: Any, path: Path) -> Node:
         """Flatten a value that is in no object's `state_dict`."""
@@ -193,6 +173,13 @@ class Flattener:
         for adapter in self._adapters.values():
             if node := adapter.tensors.flatten(value, path, self):
                 return node
+        if isinstance(value, Sharded):
+            return self._flatten_sharded(value, path)
+        if isinstance(value, Replicated):
+            return self._flatten_replicated(value, path, other)
+        if isinstance(value, Spread):
+            name = f"{tree.dotted(path)}@{min(value.ranks or [0])}"
+            return [tree.SPREAD, name, *tree.flatten(dict(value), path, other)[1:]]
         parts = value if type(value) is Instance else instances.take_apart(value)
         what = f"a {type(value).__module__}.{type(value).__qualname__}"
         if self._allow_pickle and (not parts or _needs_pickle(value)):
@@ -215,9 +202,33 @@ class Flattener:
         nodes = (tree.flatten(part, path, other) for part in (parts.content, parts.attributes))
         return [INSTANCE, parts.name, *nodes]
 
+    def _flatten_sharded(self, declared: Sharded, path: Path) -> Node:
+        self._sharded = declared
+        node = self.flatten(declared.local, path)
+        self._sharded = None
+        # A DTensor's shape is the whole's, and it has a declaration of its own.
+        if node[0] not in _DENSE or hasattr(declared.local, "placements"):
+            what = f"a Sharded {type(declared.local).__name__}"
+            raise unstorable(path, what, "Declare a plain, dense tensor or array of numbers.")
+        return node
+
+    def _flatten_replicated(
+        self, declared: Replicated, path: Path, other: tree.FlattenOther
+    ) -> Node:
+        node = tree.flatten(declared.value, path, other)
+        names = dict(tree.tensors(node))
+        per_rank = [declared.per_rank] if isinstance(declared.per_rank, str) else declared.per_rank
+        start, kept = len(tree.dotted(path)) + 1, set()
+        for pattern in per_rank:
+            kept |= {names[name] for name in names if patterns.matches(name[start:], pattern)}
+        for stored in names.values():
+            if stored not in kept:
+                self.declared.setdefault(stored, declared)
+        return node
+
     def _tensor_node(self, *names: str) -> Node:
         node = [tree.TENSOR, *names]
-        self._tensor_nodes.append(node)
+        self.tensor_nodes.append(node)
         return node
 
     def _new_name(self, path: Path) -> str:
@@ -236,50 +247,6 @@ class Flattener:
             raise unstorable(path, what, "Stack some.")
         self._names.add(name)
         return name
-
-    def _note_broadcast_buffers(self, layout: LayoutAdapter) -> None:
-        if names := [
-            *filter(None, map(self.name_of, layout.broadcast_buffers([*self.objects.values()])))
-        ]:
-            self.tree += tree.LEADING, ["list", *([tree.TENSOR, name] for name in names)]
-
-    def _find_shards(self, layout: LayoutAdapter) -> None:
-        """Divide the tensors that other ranks are known to hold too, and note the presumed ones."""
-        tensors = {name: source.value for name, source in self.sources.items()}
-        found = layout.shards([*self.objects.values()], tensors)
-        shards = {name: shard for value, shard in found if (name := self.name_of(value))}
-        everyone, known = set(self._members), {}
-        for name, shard in shards.items():
-            source = self.sources[name]
-            if not sharding.is_shared(source, shard, everyone):
-                self.sources[name] = source._replace(value=shard.local)
-            elif isinstance(shard, sharding.PresumedShard):
-                self._presumed[name] = layout, shard
-            else:
-                known[name] = shard
-                if shard.replicas > 1 and all(shard.box.shape):
-                    stored = sharding.stored_name(name, shard, self._members)
-                    where = f" at {list(shard.box.offset)}" if any(shard.box.offset) else ""
-                    self._replicated.append((stored + where, layout, shard.local))
-        self._keep_own_slices(known)
-
-    def _keep_own_slices(self, shards: Mapping[str, Shard]) -> None:
-        """Replace each of these tensors with the slice that this rank stores."""
-        if not shards:
-            return
-        # A weight and its moments share a key, so that they are sliced alike and can be bundled.
-        keys = {name: spec.names[0] for spec in self.optimizer_specs for name in spec.names}
-        renamed = {}
-        for name, shard in shards.items():
-            source = self.sources[name]
-            stored = renamed[name] = sharding.stored_name(name, shard, self._members)
-            if own := sharding.own_slice(source, shard, stored, keys.get(name, name)):
-                self.sources[name] = own
-            else:
-                del self.sources[name]
-        for node in self._tensor_nodes:
-            if renamed.get(node[1], node[1]) != node[1]:
-                node[1:] = renamed[node[1]], node[-1]
 
 
 def _needs_pickle(value: Any) -> bool:

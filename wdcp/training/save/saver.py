@@ -20,12 +20,13 @@ from wdcp.training.adapters import active_adapters
 from wdcp.training.adapters.base import OptimizerSpec
 from wdcp.training.advice.advisor import Advisor
 from wdcp.training.distributed.coordinator import Exchange
-from wdcp.training.distributed.sharding import count_holders
+from wdcp.training.distributed.sharding import Evidence, count_holders
 from wdcp.training.loop.preemption import Preemption
 from wdcp.training.parameters import Parameters, Setup, Start
 from wdcp.training.save.diagnostics import why_not_predicted
 from wdcp.training.save.durability import Durability
 from wdcp.training.save.flatten import Flattener
+from wdcp.training.save.sharing import Sharing
 from wdcp.training.save.snapshots import DeferredCopy, SnapshotPool, explain_out_of_memory
 from wdcp.training.save.writer import SaveJob, Writer
 from wdcp.training.stats import StatsRecorder
@@ -115,12 +116,12 @@ class AsyncSaver:
             started = self._stats.clock()
             if self.staged_step is not None and step < self.staged_step:
                 raise UsageError(going_back(step, self.staged_step))
-            members = writer.coordinator.members
-            flat = Flattener(state, allow_pickle=self._allow_pickle, members=members)
+            flat = Flattener(state, allow_pickle=self._allow_pickle)
+            sharing = Sharing(flat, writer.coordinator.members, writer.coordinator.global_rank)
             if (setup := Parameters(state).setup(self._script_start)) != Setup():
                 flat.tree += PARAMETERS, setup.as_node()
             try:
-                self._share_equal_replicas(flat, exchange)
+                sharing.divide(self._count_holders(sharing, exchange))
             except WdcpError as failure:
                 # Another rank's failure is reported as if the background thread had met it.
                 exchange.abort(failure)
@@ -134,9 +135,9 @@ class AsyncSaver:
             snapshot, parent, deferred = self._pool.take(flat, trust_frozen=trust_frozen)
             try:
                 self._hold_optimizers_for(deferred)
-                digests = flat.replica_digests() if is_base else {}
+                layout = sharing.evidence() if is_base else Evidence()
                 job = SaveJob(
-                    step, metrics, exact, finished, is_base, snapshot, digests, deferred, exchange
+                    step, metrics, exact, finished, is_base, snapshot, layout, deferred, exchange
                 )
                 copied = self._stats.clock()
                 self._stats.is_staging = writer.durability.is_staging
@@ -224,12 +225,13 @@ class AsyncSaver:
             seconds = _POLL_SECONDS
         return False
 
-    def _share_equal_replicas(self, flat: Flattener, exchange: Exchange) -> None:
+    def _count_holders(self, sharing: Sharing, exchange: Exchange) -> list[int]:
         """Compare the presumed replicas before the copy, which takes only this rank's slices."""
+        holders = None
         if self._compares_replicas:
-            holders = count_holders(exchange, flat.fingerprints())
+            holders = count_holders(exchange, sharing.fingerprints())
             self._compares_replicas = holders is not None
-            flat.share_equal(holders or [])
+        return holders or []
 
     def _is_past_deadline(self) -> bool:
         """Return whether an outage that has failed one save has lasted a timeout since a signal.

@@ -30,12 +30,12 @@ from wdcp.repository.client import Run
 from wdcp.repository.interface import Durable
 from wdcp.staging.shipment import save_of
 from wdcp.training.distributed.coordinator import Coordinator, Exchange
-from wdcp.training.distributed.sharding import check_replicas
+from wdcp.training.distributed.sharding import Evidence, check_layout
 from wdcp.training.save.durability import Durability
 from wdcp.training.save.snapshots import DeferredCopy
 
-# What each rank sends to the leader: a save that names only its own part, and its replica digests.
-_Proposal = tuple[Save, dict[str, bytes]]
+# What each rank sends to the leader: a save that names only its own part, and its layout.
+_Proposal = tuple[Save, Evidence]
 # What the leader answers: the rank's next parent, the run's settings, the bytes stored, and,
 # if saves are staged, what has reached the store.
 _Answer = tuple[Parent, Settings, int, Durable | None]
@@ -55,8 +55,8 @@ class SaveJob:
     finished: bool
     is_base: bool
     snapshot: Snapshot
-    # At a base, the digests of the tensors that other ranks should hold too.
-    replica_digests: dict[str, bytes]
+    # At a base, what this rank holds of the tensors that it shares with others.
+    layout: Evidence
     deferred: DeferredCopy | None
     exchange: Exchange
 
@@ -189,7 +189,7 @@ class Writer:
                 job.deferred.check()
             save = Save(save_id, job.step, (part.name,), resumed, job.metrics, {}, tolerance)
             save = replace(save, non_finite=_non_finite_names(part), finished=job.finished)
-            proposals = exchange.gather((save, job.replica_digests), _Proposal)
+            proposals = exchange.gather((save, job.layout), _Proposal)
             answers = self._commit(proposals) if self.coordinator.is_leader else []
             committed, self._settings, stored_bytes, durable = exchange.scatter(answers, _Answer)
         self.durability.note(save_id, durable, partial(self._store_again, job, tolerance))
@@ -235,7 +235,7 @@ class Writer:
         """Commit all ranks' parts as one checkpoint. Only the leader runs this."""
         saves, members = [save for save, _ in proposals], self.coordinator.members
         merged = replace(_merge(saves, members), settings=self._overrides)
-        check_replicas([digests for _, digests in proposals], members)
+        check_layout([layout for _, layout in proposals], members)
         catalog = self._run.commit(merged)
         self._on_commit(catalog)
         for checkpoint in reversed(catalog.checkpoints):

@@ -10,6 +10,7 @@ from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
 from wdcp.format.dtypes import ITEM_BYTES, Words, word_type, words_per_element
 from wdcp.format.part import Piece
+from wdcp.format.records import Hasher
 from wdcp.format.tree import Node, Path, unknown_tag
 from wdcp.training.adapters.base import Buffer, Source
 from wdcp.training.adapters.numpy import generators
@@ -76,6 +77,10 @@ def identity(value: Any) -> Hashable | None:
     return value.ctypes.data, value.dtype, value.shape, value.strides
 
 
+def digest(value: Any) -> bytes:
+    return Hasher(value.tobytes()).digest()
+
+
 def allocate(source: Source) -> Buffer:
     words = empty_words(source.piece)
     return Buffer(words, _as_array(words, source.piece), source.adapter)
@@ -98,7 +103,7 @@ def _name(dtype: np.dtype[Any]) -> str | None:
 
 
 def _as_array(words: Words, piece: Piece) -> Any:
-    return words.view(piece.dtype).reshape(piece.shape)
+    return words.view(piece.dtype).reshape(piece.held_shape)
 
 
 def is_storable(dtype: np.dtype[Any]) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from wdcp.format.records import Hasher
 from wdcp.format.tree import Node, Path, dotted, tensors, unknown_tag
 from wdcp.training.adapters.base import is_instance, unstorable
 from wdcp.training.adapters.torch import buffers, composite, generators
@@ -270,12 +271,16 @@ def copy_in(live: Tensor, saved: Tensor) -> None:
         copy_bits(live, saved)
 
 
+def digest(tensor: Tensor) -> bytes:
+    return Hasher(as_bytes(tensor).numpy().data).digest()
+
+
 def same_bits(first: Tensor, second: Tensor) -> bool:
     return torch.equal(as_bytes(first), as_bytes(second))
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
-    tensor = local(tensor)
+    tensor = local(tensor).detach()
     dense = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
     copy_bits(dense, tensor)
     return dense.view(-1).view(torch.uint8)

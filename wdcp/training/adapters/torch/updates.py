@@ -42,4 +42,5 @@ def specs(value: Any, flat: Flattener) -> Iterator[OptimizerSpec]:
                 active=bool(state) or (isinstance(optimizer, SGD) and bool(group.get("fused"))),
                 hints=hints if step is None else hints._replace(step=step),
                 hooked=not group.get("capturable"),
+                builtin=type(optimizer).__module__.startswith("torch.optim"),
             )
