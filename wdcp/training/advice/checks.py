@@ -16,6 +16,7 @@ from wdcp.format import tree
 from wdcp.training.adapters.base import is_instance
 from wdcp.training.advice import outline
 from wdcp.training.advice.outline import Item, Outline, Weight, is_module, is_object, is_optimizer
+from wdcp.training.distributed.declarations import bare
 from wdcp.training.save.flatten import Flattener
 
 Warnings = Iterator[tuple[Hashable, str]]
@@ -154,7 +155,7 @@ def changed_tensors(
             if value is None or not flat.name_of(value):
                 continue
         else:
-            value = reduce(_item_or_none, path, state)
+            value = bare(reduce(_item_or_none, path, state))
         name, holder = tree.dotted(path), re.sub(r"\d+", "", tree.dotted(path[:-1] or path))
         if (now := outline.describe(value)) != before:
             other_way = "gives its module a load hook" if in_module else "starts with None for it"
@@ -238,7 +239,7 @@ def _absent(groups: list[list[Weight]], others: list[list[Weight]]) -> list[str]
 
 
 def _item_or_none(container: Any, key: Any) -> Any:
-    if isinstance(container, list | tuple | deque):
+    if isinstance(container := bare(container), list | tuple | deque):
         return container[key] if key in range(len(container)) else None
     return container.get(key) if isinstance(container, Mapping) else None
 

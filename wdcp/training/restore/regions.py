@@ -28,7 +28,9 @@ def find_regions(
     regions = {name: _region(declared.get(id(one), one), name) for name, one in leaves.items()}
     found = {}
     for name in names:
-        if not (region := regions.get(name) or regions.get(name.rpartition(".")[0])):
+        holder, _, key = name.rpartition(".")
+        # A step counter has the shape of a scalar weight, but is never sharded like it.
+        if not (region := regions.get(name) or (key != "step" and regions.get(holder))):
             continue
         if region.shape == (shape := saved_shape(name)):
             found[name] = region
