@@ -83,6 +83,7 @@ bench: .venv/has-test-tools test-programs
 .venv/has-frameworks: .venv/has-test-tools
 	$(INSTALL) -e ".[server,s3,ray,transformers,accelerate,lightning,keras]" \
 		peft tensorflow-cpu torchdata trl bitsandbytes torchao omegaconf h5py attrs pydantic
+	DS_ACCELERATOR=cpu $(INSTALL) deepspeed ninja
 	touch $@
 
 .venv/has-clouds: .venv/has-test-tools

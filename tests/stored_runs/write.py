@@ -47,7 +47,7 @@ def fingerprint(value):
     return hashlib.sha256(json.dumps([type(value).__name__, described]).encode()).hexdigest()
 
 
-def write(folder, tolerance=0.0):
+def write(folder, tolerance=0.0, staging=None):
     torch.manual_seed(0)
     weights = {name: torch.randn(SIZE) for name in ("adam", "adam-short", "sgd", "sgd-short")}
     weights |= {name: torch.randn(SIZE).bfloat16() for name in ("bfloat16", "sgd-bfloat16")}
@@ -78,10 +78,7 @@ def write(folder, tolerance=0.0):
     }
     expected = {}
     options = {"max_replay": 4, "window": 3, "tolerance": tolerance}
-    with (
-        tempfile.TemporaryDirectory() as staging,
-        wdcp.Checkpointer(folder / "run", state, staging=staging, **options) as checkpoints,
-    ):
+    with wdcp.Checkpointer(folder / "run", state, staging=staging, **options) as checkpoints:
         for step in checkpoints.steps(7):
             for name, weight in weights.items():
                 gradient = torch.randn_like(weight) * (torch.rand(weight.shape) > 0.1)
@@ -101,4 +98,6 @@ def write(folder, tolerance=0.0):
 
 if __name__ == "__main__":
     (HERE / sys.argv[1]).mkdir()
-    write(HERE / sys.argv[1], *map(float, sys.argv[2:]))
+    # Use an idle machine. On a busy one, staging may skip steps, and the run's test then fails.
+    with tempfile.TemporaryDirectory() as staging:
+        write(HERE / sys.argv[1], *map(float, sys.argv[2:]), staging=staging)
