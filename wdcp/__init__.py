@@ -28,8 +28,8 @@ from wdcp.messages import shorten_log_record
 
 if TYPE_CHECKING:
     from wdcp.history.info import CheckpointInfo
-    from wdcp.interchange.copy import copy
     from wdcp.training.checkpointer import Checkpointer
+    from wdcp.training.copy import copy
     from wdcp.training.data.batches import Batches
     from wdcp.training.data.workers import protect_workers
     from wdcp.training.distributed.declarations import Replicated, Sharded
@@ -84,7 +84,7 @@ _LAZY = {
     "Sharded": "training.distributed.declarations",
     "Stats": "training.stats",
     "checkpoints": "training.runs",
-    "copy": "interchange.copy",
+    "copy": "training.copy",
     "follow": "training.follow",
     "load": "training.load",
     "pin": "training.runs",

@@ -4,11 +4,14 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import contextmanager
+from unittest import mock
 
 import torch
 from typer.testing import CliRunner
 
 from wdcp.cli import app
+from wdcp.repository.client import Run
 
 
 def run(*arguments):
@@ -25,6 +28,19 @@ def run_without_torch(*commands):
     )
     listed = json.dumps(commands, default=os.fspath)
     subprocess.run([sys.executable, "-c", script, listed], check=True, timeout=300)
+
+
+@contextmanager
+def bytes_read():
+    """Yield a list that gets the size of each range that this process reads from a run's parts."""
+    sizes, read = [], Run.read
+
+    def counted(self, part, ranges):
+        sizes.extend(size for _, size in ranges)
+        return read(self, part, ranges)
+
+    with mock.patch.object(Run, "read", counted):
+        yield sizes
 
 
 def every_kind():

@@ -12,8 +12,7 @@ import torch.distributed.checkpoint as dcp
 
 import wdcp
 from tests.helpers import assert_same, catalog, files, saved_form, tiny
-from tests.interchange.helpers import every_kind, run
-from wdcp.repository.client import Run
+from tests.interchange.helpers import bytes_read, every_kind, run
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
@@ -72,15 +71,9 @@ def test_only_takes_patterns_dotted_names_and_several(trained, tmp_path):
 
 
 @pytest.mark.parametrize("suffix", READERS)
-def test_only_reads_only_what_it_needs(trained, suffix, tmp_path, monkeypatch):
-    sizes, read = [], Run.read
-
-    def counted(self, part, ranges):
-        sizes.extend(size for _, size in ranges)
-        return read(self, part, ranges)
-
-    monkeypatch.setattr(Run, "read", counted)
-    restored(trained[0], tmp_path / f"out{suffix}", "--only", "model.head", "--step", 1)
+def test_only_reads_only_what_it_needs(trained, suffix, tmp_path):
+    with bytes_read() as sizes:
+        restored(trained[0], tmp_path / f"out{suffix}", "--only", "model.head", "--step", 1)
 
     base = next(iter(catalog(trained[0]).parts.values()))
     assert 0 < sum(sizes) < base.size / 10

@@ -8,7 +8,19 @@ from typing import Annotated
 
 import typer
 
-from wdcp.cli import copy, demo, diff, importing, listing, manage, report, restore, show, verify
+from wdcp.cli import (
+    copy,
+    demo,
+    diff,
+    follow,
+    importing,
+    listing,
+    manage,
+    report,
+    restore,
+    show,
+    verify,
+)
 from wdcp.cli.output import printable
 from wdcp.errors import DamagedError, WdcpError
 from wdcp.flags import CONTEXT_SETTINGS
@@ -26,6 +38,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "report": report.report,
     "verify": verify.verify,
     "restore": restore.restore,
+    "follow": follow.follow,
     "import": importing.import_checkpoint,
     "copy": copy.copy,
     "rollback": manage.rollback,

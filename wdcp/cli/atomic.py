@@ -15,10 +15,10 @@ from wdcp.errors import StorageError, UsageError
 def atomic_file(output: Path, force: bool) -> Iterator[Path]:
     """Yield a temporary path to write, and rename it to `output` if the block succeeds."""
     with _scratch_folder(output) as scratch:
-        _check_file(output, force)
+        check_file(output, force)
         yield scratch / output.name
-        _sync(scratch / output.name)
-        _check_file(output, force)
+        sync(scratch / output.name)
+        check_file(output, force)
         (scratch / output.name).replace(output)
 
 
@@ -32,7 +32,7 @@ def atomic_folder(output: Path, force: bool, replaceable: Sequence[str]) -> Iter
         new.mkdir()
         yield new
         for path in (*new.iterdir(), new):
-            _sync(path)
+            sync(path)
         _check_folder(output, force, replaceable)
         try:
             if target.exists():
@@ -46,20 +46,25 @@ def atomic_folder(output: Path, force: bool, replaceable: Sequence[str]) -> Iter
 @contextmanager
 def _scratch_folder(output: Path, shown: Path | None = None) -> Iterator[Path]:
     scratch = output.parent / f".wdcp-{secrets.token_hex(4)}"
-    try:
+    with explaining_write_errors(shown or output):
         scratch.mkdir(parents=True)
         try:
             yield scratch
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextmanager
+def explaining_write_errors(output: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise StorageError(
-            f"Cannot write {shown or output}: {error.strerror or error}. Check its folder and the "
-            "room left."
+            f"Cannot write {output}: {error.strerror or error}. Check its folder and the room left."
         ) from error
 
 
-def _check_file(output: Path, force: bool) -> None:
+def check_file(output: Path, force: bool) -> None:
     if output.is_dir():
         raise UsageError(f"{output} is a folder. Name a file to write.")
     if os.path.lexists(output) and not force:
@@ -85,7 +90,7 @@ def _exists(output: Path) -> UsageError:
     return UsageError(f"{output} exists. Pass --force to overwrite it, or choose another name.")
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -21,7 +21,7 @@ def copy(
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
     """Start a new run, in any store, from one checkpoint of URL."""
-    from wdcp.interchange.copy import copy_checkpoint
+    from wdcp.training.copy import copy_checkpoint
 
     wanted = select(step, checkpoint_id, best, exact)
     with (

@@ -1,15 +1,17 @@
-"""Works out what `wdcp restore` should write, from its output path and its flags."""
+"""The flags of `wdcp restore` and `wdcp follow` that say what to write, and the writing of it."""
 
 import json
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
+import typer
+
+from wdcp import flags
 from wdcp.cli.atomic import atomic_file, atomic_folder
 from wdcp.errors import UsageError
-from wdcp.flags import local_file
 from wdcp.sizes import parse_size
 
 if TYPE_CHECKING:
@@ -38,6 +40,44 @@ class Format(StrEnum):
 _KINDS: dict[Format, Kind] = {Format.safetensors: "shards", Format.dcp: "dcp", Format.pt: "pt"}
 
 
+def _parse_dtype(text: str) -> str:
+    from wdcp.reader.casting import as_dtype
+
+    return as_dtype(text)
+
+
+Output = Annotated[
+    str | None,
+    typer.Option("--output", "-o", metavar="OUT", help="A .pt, .safetensors or folder path."),
+]
+Only = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME", help="An entry, a dotted name or a pattern. Can be repeated."),
+]
+CastTo = Annotated[
+    str | None,
+    typer.Option(
+        metavar="TYPE", parser=flags.parser(_parse_dtype), help="Cast floats to fp32, fp16 or bf16."
+    ),
+]
+InFormat = Annotated[
+    Format | None, typer.Option("--format", help="If the name of OUT does not tell.")
+]
+MaxShardSize = Annotated[
+    str | None, typer.Option(metavar="SIZE", help="Of a folder's safetensors; 5GB by default.")
+]
+Config = Annotated[
+    Path | None,
+    typer.Option(metavar="PATH", parser=flags.path, help="A config.json to put in the folder."),
+]
+Embeddings = Annotated[
+    bool | None,
+    typer.Option(help="Whether a LoRA adapter holds the embeddings. By default, as in PEFT."),
+]
+Rank = Annotated[int, typer.Option(min=0, help="Whose per-rank state to write.")]
+Force = Annotated[bool, typer.Option("--force", help="Overwrite OUT.")]
+
+
 @dataclass(frozen=True)
 class Target:
     path: Path
@@ -56,7 +96,7 @@ class Target:
         config: Path | None,
         embeddings: bool | None,
     ) -> Self:
-        path = local_file("-o", output or "", "To start a run elsewhere, use `wdcp copy`.")
+        path = flags.local_file("-o", output or "", "To start a run elsewhere, use `wdcp copy`.")
         kind = _kind(output or "", path, chosen)
         if kind != "shards" and (shard_size or config or embeddings is not None):
             raise UsageError(
@@ -70,14 +110,17 @@ class Target:
             return atomic_file(self.path, force)
         return atomic_folder(self.path, force, (*_EXPORTED_FILES, *self.configs))
 
-    def write(self, export: "Export", path: Path, *, allow_pickle: bool) -> None:
+    def write(
+        self, export: "Export", path: Path, *, allow_pickle: bool, shard_prefix: str = "model"
+    ) -> int:
+        """Write to a temporary file or folder, and return the number of bytes written."""
         from wdcp.interchange.formats import torch_files
 
         if self.kind == "safetensors":
             export.write_file(path)
         elif self.kind == "shards":
             peft_config = self.configs.get("adapter_config.json", {})
-            export.write_shards(path, self.shard_bytes, peft_config, self.embeddings)
+            export.write_shards(path, self.shard_bytes, peft_config, self.embeddings, shard_prefix)
             for name, config in self.configs.items():
                 # Set the config's dtype too, or `from_pretrained` would cast the weights back.
                 cast = {key: export.dtype or config[key] for key in _dtype_keys(config)}
@@ -89,6 +132,7 @@ class Target:
             from wdcp.interchange.formats import dcp
 
             dcp.write(state, path)
+        return sum(file.stat().st_size for file in (path.iterdir() if path.is_dir() else [path]))
 
 
 def _kind(output: str, path: Path, chosen: Format | None) -> Kind:

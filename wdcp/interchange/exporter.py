@@ -9,8 +9,6 @@ from typing import Any
 
 from msgspec import structs
 
-from wdcp.analysis.inventory import inventory
-from wdcp.codec.workers import Workers
 from wdcp.errors import UsageError
 from wdcp.format import tree
 from wdcp.format.dtypes import ITEM_BYTES, Words
@@ -18,8 +16,8 @@ from wdcp.format.part import Piece
 from wdcp.interchange.formats import lora, safetensors
 from wdcp.interchange.formats.weights import INDEX
 from wdcp.interchange.selection import pick
+from wdcp.interchange.sources import Source
 from wdcp.reader import casting
-from wdcp.reader.checkpoint import CheckpointReader, Progress
 from wdcp.training.adapters import adapter
 from wdcp.training.restore.unflatten import unflatten
 
@@ -27,28 +25,19 @@ logger = logging.getLogger("wdcp")
 
 
 class Export:
-    def __init__(
-        self,
-        reader: CheckpointReader,
-        only: Sequence[str],
-        dtype: str | None,
-        workers: Workers,
-        progress: Progress,
-    ) -> None:
-        self.picked = pick(reader.state, only)
-        self._reader, self.dtype = reader, dtype
-        self._workers, self._progress = workers, progress
+    def __init__(self, source: Source, only: Sequence[str], dtype: str | None) -> None:
+        self.picked = pick(source.state, only)
+        self._source, self.dtype = source, dtype
         self._overflowed: set[str] = set()
         self._quantized = casting.quantized_parts(self.picked.node)
 
     def values(self, *, allow_pickle: bool) -> Any:
         """Decode the selected values into memory."""
         adapter("torch")  # Says what to install, if torch is missing.
-        wanted = dict.fromkeys(stored for _, stored in self.picked.tensors())
-        arrays = self._reader.arrays(wanted, self._workers, self._progress)
+        arrays = self._source.arrays(stored for _, stored in self.picked.tensors())
         # NumPy has no bfloat16.
         kept = _numpy_arrays(self.picked.node) if self.dtype == "bfloat16" else ()
-        for name in wanted.keys() - kept:
+        for name in arrays.keys() - kept:
             arrays[name] = self._tensor(name), self._cast(name, arrays[name][1])
         self._warn_of_overflow()
         return unflatten(self.picked.node, arrays, allow_pickle=allow_pickle)
@@ -57,9 +46,14 @@ class Export:
         self._write({path: self._names()})
 
     def write_shards(
-        self, folder: Path, max_bytes: int, peft_config: Mapping[str, Any], embeddings: bool | None
+        self,
+        folder: Path,
+        max_bytes: int,
+        peft_config: Mapping[str, Any],
+        embeddings: bool | None,
+        prefix: str,
     ) -> None:
-        """Write the safetensors files that `from_pretrained` looks for."""
+        """Write the files that `from_pretrained` looks for. Shards' names start with `prefix`."""
         names = self._names()
         sizes = {name: self._tensor(stored).nbytes for name, stored in names.items()}
         shards = _shards(sizes, max_bytes)
@@ -70,7 +64,7 @@ class Export:
             self.write_file(folder / "model.safetensors")
         else:
             files = {
-                folder / f"model-{number:05}-of-{len(shards):05}.safetensors": {
+                folder / f"{prefix}-{number:05}-of-{len(shards):05}.safetensors": {
                     name: names[name] for name in shard
                 }
                 for number, shard in enumerate(shards, 1)
@@ -86,8 +80,7 @@ class Export:
         """Select a PEFT model's adapter, since `from_pretrained` cannot open its full weights."""
         if self.picked.root == "adapter":
             return names
-        trained = {tensor.weight for tensor in inventory(self._reader) if tensor.weight}
-        if not self.picked.root or not (kept := lora.adapter_of(names, trained)):
+        if not self.picked.root or not (kept := lora.adapter_of(names, self._source.trained)):
             return {}
         if embeddings is None:
             shapes = {name: self._tensor(stored).shape for name, stored in names.items()}
@@ -103,10 +96,7 @@ class Export:
         return names
 
     def _write(self, files: Mapping[Path, Mapping[str, str]]) -> None:
-        checkpoint = self._reader.checkpoint
-        metadata = {"format": "pt", "step": str(checkpoint.step)}
-        if not checkpoint.exact:
-            metadata["tolerance"] = str(checkpoint.tolerance)
+        metadata = {"format": "pt", **self._source.metadata}
         places: dict[str, list[tuple[Path, int]]] = defaultdict(list)
         for path, names in files.items():
             tensors = {name: self._tensor(stored) for name, stored in names.items()}
@@ -114,22 +104,22 @@ class Export:
                 places[names[name]].append((path, position))
 
         def put(name: str, at: int, words: Words) -> None:
-            elements = at * words.itemsize // ITEM_BYTES[self._reader.tensor(name).dtype]
+            elements = at * words.itemsize // ITEM_BYTES[self._source.tensor(name).dtype]
             offset, words = elements * ITEM_BYTES[self._tensor(name).dtype], self._cast(name, words)
             for path, position in places[name]:
                 safetensors.put(path, position + offset, words)
 
-        self._reader.stream(dict.fromkeys(places), put, self._workers, self._progress)
+        self._source.stream(places, put)
         self._warn_of_overflow()
 
     def _tensor(self, name: str) -> Piece:
-        tensor = self._reader.tensor(name)
+        tensor = self._source.tensor(name)
         if self.dtype and casting.is_castable(tensor) and name not in self._quantized:
             return structs.replace(tensor, dtype=self.dtype)
         return tensor
 
     def _cast(self, name: str, words: Words) -> Words:
-        old, new = self._reader.tensor(name).dtype, self._tensor(name).dtype
+        old, new = self._source.tensor(name).dtype, self._tensor(name).dtype
         if old != new:
             words, overflowed = casting.cast(words, old, new)
             if overflowed:

@@ -37,6 +37,7 @@ _CODES = {
 _DTYPES = {code: dtype for dtype, code in _CODES.items()}
 _LENGTH = struct.Struct("<Q")
 _METADATA = "__metadata__"
+_METADATA_BYTES = 128
 _MAX_HEADER_BYTES = 100_000_000
 
 
@@ -98,6 +99,9 @@ def begin(path: Path, tensors: Mapping[str, Piece], metadata: Mapping[str, str])
         }
         offsets[name], end = end, end + tensor.nbytes
     text = json.dumps(header, separators=(",", ":")).encode()
+    # The safetensors library opens a file once for its header and again for its tensors. If a
+    # later step replaces the file in between, the tensors must still be at the same positions.
+    text += b" " * max(_METADATA_BYTES - len(json.dumps(metadata, separators=(",", ":"))), 0)
     text += b" " * (-len(text) % 8)
     start = path.write_bytes(_LENGTH.pack(len(text)) + text)
     return {name: start + offset for name, offset in offsets.items()}

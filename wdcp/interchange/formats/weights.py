@@ -61,6 +61,11 @@ def read_json(path: Path, kind: type[T]) -> T:
         ) from error
 
 
+def shard_of_each(index: Path) -> dict[str, str]:
+    """Read which file holds each tensor."""
+    return read_json(index, _Index).weight_map
+
+
 def _read_file(path: Path, allow_pickle: bool) -> Loaded:
     match detect.format_of(path):
         case "safetensors":
@@ -72,7 +77,7 @@ def _read_file(path: Path, allow_pickle: bool) -> Loaded:
 
 
 def _read_shards(index: Path, allow_pickle: bool) -> Loaded:
-    places = read_json(index, _Index).weight_map
+    places = shard_of_each(index)
     tensors: dict[str, Any] = {}
     metadata: dict[str, str] = {}
     for file in dict.fromkeys(places.values()):
