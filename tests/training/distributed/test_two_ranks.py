@@ -354,9 +354,10 @@ def one_ranks_generator_is_not_loaded_on_several_ranks(folder):
 @scenario
 @no_warnings()
 def the_manuals_script_runs(folder):
-    (script,) = snippets("docs/distributed.md", "python")
+    script = "".join(snippets("docs/distributed.md", "python"))
     with mock.patch.object(dist, "init_process_group"):
-        exec(script.replace("runs/ddp", str(folder)), {})
+        exec(script.replace("runs/ddp", str(folder)).replace("runs/", f"{folder}-"), {})
+    assert wdcp.load(f"{folder}-declared")["table"].shape == (1000, 64)
     assert len(catalog(folder).timeline[-1].parts) == 2
     assert steps(folder)[-1] == 20
 
