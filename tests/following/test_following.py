@@ -44,23 +44,23 @@ def test_the_whole_state_is_followed_as_its_bundles_are_regrouped(on_disk, recip
             trainer.advance()
 
 
-@pytest.mark.parametrize("lag", [1, 2, 3])
-@pytest.mark.parametrize("only", ["model", "extra"])
-def test_a_follower_at_any_distance_gets_through_bundles_that_merge_and_split(folder, only, lag):
+@pytest.mark.parametrize("leaving", ["average", "optimizer"])
+def test_followers_at_any_distance_get_through_bundles_that_merge_and_split(folder, leaving):
     run = tiny("ema")
-    extra = run.state["extra"] = {"average": run.state["average"], "always": torch.ones(3)}
-    step, state = run.step, run.state
-    run.state = {name: value for name, value in state.items() if name != "average"}
-    followed = wdcp.follow(folder, only=only)
-    with wdcp.Checkpointer(folder, run.state) as checkpoints:
-        run.state = state
-        for number in range(1, 11):
-            step()
-            if number in (5, 7):
-                extra["average"] = None if number == 5 else state["average"]
-            checkpoints.save(number).result()
-            if (number - 1) % lag == 0:
-                assert_same(next(followed)[1], wdcp.load(folder, only=only))
+    extra = {"average": run.state["average"], "optimizer": run.optimizer}
+    followers = {
+        (only, lag): wdcp.follow(folder, only=only)
+        for only in ("model", "extra.average", "extra.optimizer")
+        for lag in (1, 2, 3)
+    }
+    with wdcp.Checkpointer(folder, {"model": run.model, "extra": extra}) as checkpoints:
+        for step in range(1, 11):
+            run.step()
+            extra[leaving] = None if step in (5, 6) else run.state[leaving]
+            checkpoints.save(step).result()
+            for (only, lag), followed in followers.items():
+                if (step - 1) % lag == 0:
+                    assert_same(in_background(followed).result(60)[1], wdcp.load(folder, only=only))
 
 
 def test_a_follower_that_is_behind_skips_to_the_newest(on_disk):
