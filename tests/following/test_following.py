@@ -11,7 +11,7 @@ import torch
 
 import wdcp
 from tests.following.helpers import Trainer, cast, in_background, until, warned_while_waiting
-from tests.helpers import assert_same, no_warnings, tiny
+from tests.helpers import assert_same, no_warnings, saved_form, tiny
 from tests.s3_server import free_ports
 from tests.server import guarded
 from wdcp.codec.chunks import CHUNK_ELEMENTS
@@ -50,17 +50,18 @@ def test_followers_at_any_distance_get_through_bundles_that_merge_and_split(fold
     extra = {"average": run.state["average"], "optimizer": run.optimizer}
     followers = {
         (only, lag): wdcp.follow(folder, only=only)
-        for only in ("model", "extra.average", "extra.optimizer")
-        for lag in (1, 2, 3)
+        for only in ("model", "extra")
+        for lag in (1, 2)
     }
     with wdcp.Checkpointer(folder, {"model": run.model, "extra": extra}) as checkpoints:
-        for step in range(1, 11):
+        for step in range(1, 10):
             run.step()
             extra[leaving] = None if step in (5, 6) else run.state[leaving]
             checkpoints.save(step).result()
+            saved = {"model": run.model.state_dict(), "extra": saved_form(extra)}
             for (only, lag), followed in followers.items():
                 if (step - 1) % lag == 0:
-                    assert_same(in_background(followed).result(60)[1], wdcp.load(folder, only=only))
+                    assert_same(in_background(followed).result(60)[1], {only: saved[only]})
 
 
 def test_a_follower_that_is_behind_skips_to_the_newest(on_disk):

@@ -171,7 +171,8 @@ def test_a_run_is_followed_as_its_ranks_and_layout_change(on_disk, tmp_path):
             seen.append((record.ranks, digest(state["model"]) == record.metrics["digest"]))
             (tmp_path / f"followed-{record.step}").touch()
             if record.step == 8:
-                return seen
+                break
+        return seen
 
     following = Task(follow, "test-follower")
     for ranks, kind in ((2, "ddp"), (3, "fsdp")):
