@@ -26,7 +26,7 @@ from wdcp_server.metrics import Metrics
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Checkpoints"].full_name
 # Any RPC that is not listed here needs a token with write access.
-_READ_ONLY_RPCS = {"Head", "Read", "ReadDecoded", "Lease", "Release", "Search"}
+_READ_ONLY_RPCS = {"Head", "Read", "ReadDecoded", "Follow", "Lease", "Release", "Search"}
 _QUEUE_SECONDS = 5
 # Health and reflection need no token, so they have a separate limit.
 MAX_PUBLIC_CALLS = 16
@@ -49,16 +49,26 @@ class _Call:
 
 class Interceptor(grpc.ServerInterceptor):  # type: ignore[misc]
     def __init__(
-        self, tokens: Tokens | None, metrics: Metrics, *, calls: int, uploads: int, idle: float
+        self,
+        tokens: Tokens | None,
+        metrics: Metrics,
+        *,
+        calls: int,
+        uploads: int,
+        followers: int,
+        idle: float,
     ) -> None:
         self._tokens, self._metrics, self._watchdog = tokens, metrics, Watchdog(idle)
         self._calls = FairSemaphore(calls, "calls")
         self._public_calls = FairSemaphore(MAX_PUBLIC_CALLS, "health and reflection calls")
         self._uploads = FairSemaphore(uploads, "uploads", wait_seconds=_QUEUE_SECONDS)
-        self._threads = ThreadPoolExecutor(calls, "wdcp-handler")
+        # Followers spend most of their time waiting, so they must not take the trainers' slots.
+        self._followers = FairSemaphore(followers, "followers' calls")
+        self._threads = ThreadPoolExecutor(calls + followers, "wdcp-handler")
         self.last_call_ended = 0.0
         metrics.active_calls.set_function(lambda: self._calls.taken)
         metrics.active_uploads.set_function(lambda: self._uploads.taken)
+        metrics.active_followers.set_function(lambda: self._followers.taken)
 
     def intercept_service(self, continuation: Callable[[Any], Any], details: Any) -> Any:
         # Serve every RPC as a pair of streams, which is what it is on the wire. For a unary RPC,
@@ -115,7 +125,8 @@ class Interceptor(grpc.ServerInterceptor):  # type: ignore[misc]
         if self._tokens:
             call.grant = self._tokens.authenticate(metadata.get(wire.TOKEN_KEY, ""))
             client = call.grant.sha256
-        permits.enter_context(self._calls.acquire(client))
+        slots = self._followers if call.rpc == "Follow" else self._calls
+        permits.enter_context(slots.acquire(client))
         if call.rpc == "Upload":
             permits.enter_context(self._uploads.acquire(client))
 

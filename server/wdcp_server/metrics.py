@@ -44,6 +44,9 @@ class Metrics:
         )
         self.active_calls = self._gauge("active_calls", "Calls under way.")
         self.active_uploads = self._gauge("active_uploads", "Uploads under way.")
+        self.active_followers = self._gauge("active_followers", "Followers' calls under way.")
+        self.pushes = Counter("wdcp_pushes", "Pushes encoded.", ["kind"], registry=self.registry)
+        self.feed_memory = self._gauge("feed_bytes", "Memory used for followers.")
         self.memory = self._gauge("replica_bytes", "Memory used by the cache and its uploads.")
         self.budget = self._gauge("replica_budget_bytes", "The limit that --memory sets.")
 

@@ -20,6 +20,7 @@ from wdcp.repository.grpc.stubs.checkpoints_pb2_grpc import add_CheckpointsServi
 from wdcp.repository.stores.base import Store
 from wdcp_server.auth.tokens import Tokens
 from wdcp_server.cache.pool import CachePool
+from wdcp_server.feeds import Feeds
 from wdcp_server.interceptor import MAX_PUBLIC_CALLS, SERVICE, Interceptor
 from wdcp_server.limits.memory import return_free_memory, use_one_heap
 from wdcp_server.logs import logger
@@ -84,6 +85,7 @@ class Limits:
     memory: int
     calls: int
     uploads: int
+    followers: int
     window_bytes: int
     # For the next four, 0 means no limit.
     upload_bytes: int
@@ -107,9 +109,11 @@ def serve(
     metrics, cache = Metrics(), CachePool(limits.memory)
     metrics.budget.set(limits.memory)
     metrics.memory.set_function(lambda: cache.reserved)
+    feeds = Feeds(cache, metrics)
     service = Service(
         root,
         cache,
+        feeds,
         metrics.runs,
         limits.upload_bytes,
         limits.run_bytes,
@@ -118,9 +122,14 @@ def serve(
         staging,
     )
     interceptor = Interceptor(
-        tokens, metrics, calls=limits.calls, uploads=limits.uploads, idle=limits.idle_seconds
+        tokens,
+        metrics,
+        calls=limits.calls,
+        uploads=limits.uploads,
+        followers=limits.followers,
+        idle=limits.idle_seconds,
     )
-    max_threads = limits.calls + MAX_PUBLIC_CALLS + _SPARE_THREADS
+    max_threads = limits.calls + limits.followers + MAX_PUBLIC_CALLS + _SPARE_THREADS
     threads = ThreadPoolExecutor(max_threads)
     server = grpc.server(
         threads,
@@ -147,6 +156,7 @@ def serve(
     trimmed = time.monotonic()
     while not received:
         time.sleep(0.2)
+        feeds.evict()
         if staged:
             service.note_staged_runs()
             staged.let_go_of_idle()
@@ -156,6 +166,7 @@ def serve(
             return_free_memory()
     logger.info("Draining, for up to %g s.", limits.drain_seconds)
     report_draining()
+    feeds.close()
     deadline = time.monotonic() + limits.drain_seconds
     server.stop(limits.drain_seconds).wait(limits.drain_seconds + _CLEAN_UP_SECONDS)
     if staged:

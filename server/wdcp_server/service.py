@@ -9,6 +9,7 @@ from grpc import ServicerContext as Context
 
 from wdcp.errors import BaseRequiredError, LimitError, UsageError, WdcpError
 from wdcp.format.names import SaveId
+from wdcp.reader.following.source import Request
 from wdcp.repository import interface, progress
 from wdcp.repository.client import Run
 from wdcp.repository.discovery import summarize
@@ -24,6 +25,7 @@ from wdcp_server.auth.tokens import token_id
 from wdcp_server.cache.pool import CachePool
 from wdcp_server.cache.rebuilds import Rebuilds
 from wdcp_server.cache.repository import CachedRepository
+from wdcp_server.feeds import Feeds
 from wdcp_server.heartbeats import ReportingWorkers
 from wdcp_server.limits.counts import LeaseLimit, RunLimit
 from wdcp_server.limits.quota import QuotaRepository
@@ -37,6 +39,8 @@ _READ_BYTES = 4 << 20
 _READ_CHUNKS = 2
 # This is far more than the part names of a run with a thousand ranks.
 _MAX_LEASE_BYTES = 16 << 20
+# Matching patterns blocks other threads, and a feed keeps its request.
+_MAX_FOLLOW_BYTES = 64 << 10
 # A reader leases just after it has read the head. An older catalog may be of a deleted run.
 _LEASE_CATALOG_SECONDS = 10
 
@@ -46,6 +50,7 @@ class Service:
         self,
         root: Store,
         cache: CachePool,
+        feeds: Feeds,
         newest: NewestSteps,
         upload_bytes: int,
         run_bytes: int,
@@ -53,7 +58,7 @@ class Service:
         leases: int,
         staging: str | None,
     ) -> None:
-        self._root, self._cache, self._newest = root, cache, newest
+        self._root, self._cache, self._feeds, self._newest = root, cache, feeds, newest
         self._upload_bytes, self._run_bytes = upload_bytes, run_bytes
         self._workers, self._rebuilds = ReportingWorkers(), Rebuilds()
         self._opened = WeakSet[StoreBackedRepository]()
@@ -79,6 +84,7 @@ class Service:
 
     def Commit(self, request: pb.CommitRequest, context: Context) -> Iterator[pb.HeadReply]:
         catalog = self._for_call(request.run, context).commit(wire.change_from_request(request))
+        self._feeds.note_commit(request.run)
         return self._report_head(request.run, interface.Head(catalog), context)
 
     def Flush(self, request: pb.FlushRequest, context: Context) -> Iterator[pb.HeadReply]:
@@ -112,6 +118,15 @@ class Service:
                 return
             for data in progress.slices(decoded):
                 yield pb.ReadReply(data=data)
+
+    def Follow(self, request: pb.FollowRequest, context: Context) -> Iterator[pb.FollowReply]:
+        if request.ByteSize() > _MAX_FOLLOW_BYTES:
+            raise LimitError("The server does not push for so long a list of names. Use patterns.")
+        wanted = Request(tuple(request.only), request.dtype or None, request.rank)
+        feed = self._feeds.join(request.run, self._repository(request.run), wanted, context)
+        # The feed has its own timeout for the store, so the client need not give up on a wait.
+        with progress.current().working():
+            return wire.news_to_replies(feed.news(request.cursor, context))
 
     def Lease(self, requests: Iterator[pb.LeaseRequest], context: Context) -> pb.LeaseReply:
         first = next(requests)

@@ -26,6 +26,7 @@ from wdcp.repository.stores import open_store
 from wdcp.repository.stores.local import LocalStore
 from wdcp.repository.url import open_repository
 from wdcp_server.cache.pool import CachePool
+from wdcp_server.feeds import Feeds
 from wdcp_server.interceptor import Interceptor
 from wdcp_server.metrics import Metrics
 from wdcp_server.service import Service
@@ -38,9 +39,12 @@ TIMEOUT, SLOW_SECONDS = 4, 5
 def serving(root):
     """A server in this process, so that faults can be injected. It yields the URL of a run."""
     metrics = Metrics()
-    interceptor = Interceptor(None, metrics, calls=16, uploads=4, idle=TIMEOUT)
+    interceptor = Interceptor(None, metrics, calls=16, uploads=4, followers=4, idle=TIMEOUT)
     server = grpc.server(ThreadPoolExecutor(16), interceptors=[interceptor])
-    service = Service(open_store(str(root)), CachePool(1 << 28), metrics.runs, 0, 0, 0, 0, None)
+    cache = CachePool(1 << 28)
+    service = Service(
+        open_store(str(root)), cache, Feeds(cache, metrics), metrics.runs, 0, 0, 0, 0, None
+    )
     add_CheckpointsServicer_to_server(service, server)
     port = server.add_insecure_port("127.0.0.1:0")
     server.start()

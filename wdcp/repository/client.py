@@ -28,6 +28,7 @@ from wdcp.repository.interface import (
     Durable,
     Found,
     Head,
+    News,
     Part,
     Range,
     Repository,
@@ -47,6 +48,7 @@ _FIRST_CONTACT_SECONDS = 10.0
 _QUICK_SEARCH_BATCHES = 4
 
 P = TypeVar("P", bound=Part)
+T = TypeVar("T")
 
 logger = logging.getLogger("wdcp")
 
@@ -58,6 +60,13 @@ class _Server(Protocol):
     can_compact: bool
 
     def upload_and_cache(self, part: Part, blocks: Iterable[bytes], *, compact: bool) -> None: ...
+
+    def follow(self, only: Sequence[str], dtype: str | None, rank: int, cursor: str) -> News: ...
+
+
+@runtime_checkable
+class _Cache(Protocol):
+    """What a repository adds if it can read a server's cache, remotely or within that server."""
 
     def read_decoded(self, part: str, digest: bytes, chunks: Sequence[ChunkId]) -> bytes | None: ...
 
@@ -83,6 +92,7 @@ class Run:
         self.retrier = Retrier(self.name, timeout)
         self.repository = repository
         self._server = repository if isinstance(repository, _Server) else None
+        self._cache = repository if isinstance(repository, _Cache) else None
         self._staging = repository if isinstance(repository, _Staging) else None
         self._reached = False
 
@@ -112,16 +122,11 @@ class Run:
 
     def head(self, *, check_all: bool = False) -> Head:
         try:
-            head = self.retrier.call(
-                lambda _: self.repository.head(check_all=check_all),
-                retry_for=None if self._reached else _FIRST_CONTACT_SECONDS,
-            )
+            return self._call_or_fail_early(lambda _: self.repository.head(check_all=check_all))
         except NotARunError:
             if hint := self._location_hint():
                 raise NotARunError(hint) from None
             raise
-        self._reached = True
-        return head
 
     def check_mount(self) -> None:
         """Raise if the run is in a folder that cannot be saved to, such as Mountpoint for S3."""
@@ -178,7 +183,7 @@ class Run:
                 "checking or compacting them. Upgrade the server. It said: %s",
                 *(self.name, error),
             )
-            self._server = None
+            self._server = self._cache = None
         return self.upload(make_part, compact=compact)
 
     def upload_again(self, part: str, make_blocks: Callable[[], Iterable[bytes]]) -> None:
@@ -209,13 +214,22 @@ class Run:
     @property
     def has_cache(self) -> bool:
         """Whether the run is behind a server, which may hold its newest state decoded."""
-        return self._server is not None
+        return self._cache is not None
 
     def read_decoded(self, part: str, digest: bytes, chunks: Sequence[ChunkId]) -> bytes | None:
         """Return chunks from a server's cache, or None. Check their digests: a save may race."""
+        if not (cache := self._cache):
+            return None
+        return self.retrier.call(lambda _: cache.read_decoded(part, digest, chunks))
+
+    def follow(self, only: Sequence[str], dtype: str | None, rank: int, cursor: str) -> News | None:
+        """Wait a few seconds for what follows `cursor`. Return None if no server can push it."""
         if not (server := self._server):
             return None
-        return self.retrier.call(lambda _: server.read_decoded(part, digest, chunks))
+        try:
+            return self._call_or_fail_early(lambda _: server.follow(only, dtype, rank, cursor))
+        except VersionError:
+            return None
 
     def lease(self, parts: Sequence[str]) -> str | None:
         return self.retrier.call(lambda _: self.repository.lease(parts))
@@ -240,6 +254,13 @@ class Run:
     def close(self) -> None:
         self.retrier.cancel()
         self.repository.close()
+
+    def _call_or_fail_early(self, function: Callable[[Attempt], T]) -> T:
+        """Make a call that may be the first, which is retried only briefly."""
+        retry_for = None if self._reached else _FIRST_CONTACT_SECONDS
+        result = self.retrier.call(function, retry_for=retry_for)
+        self._reached = True
+        return result
 
     @contextmanager
     def _naming_the_run(self) -> Iterator[None]:

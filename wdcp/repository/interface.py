@@ -93,6 +93,26 @@ class Durable(NamedTuple):
         return cls(timeline[-1].id, timeline[-1].step, max(since - timeline[-1].time, 0.0))
 
 
+@dataclass(frozen=True, eq=False)
+class Push:
+    """The encoded difference between a follower's tensors and those of a later checkpoint."""
+
+    header: bytes
+    data: bytearray
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.header) + len(self.data)
+
+
+class News(NamedTuple):
+    """A server's answer to a follower: the pushes to apply in order, or why there are none."""
+
+    pushes: Sequence[Push] = ()
+    empty: bool = False
+    finished: bool = False
+
+
 class Part(Protocol):
     """A part that is encoded as it is iterated."""
 

@@ -62,13 +62,20 @@ class CachePool:
             excess = self.reserved + size - self._budget
             return excess <= 0 or excess <= sum(self._entries[key].reserved for key in self._idle())
 
-    def reserve(self, entry: CacheEntry, size: int) -> bool:
-        """Reserve more memory for an entry, evicting idle entries if that frees enough."""
+    def make_room(self, size: int) -> bool:
+        """Return whether `size` bytes are free, after evicting idle entries if that is enough."""
         with self._lock:
             if not self.can_reserve(size):
                 return False
             while self.reserved + size > self._budget:
                 self._evict(min(self._idle(), key=lambda key: self._entries[key].last_used))
+            return True
+
+    def reserve(self, entry: CacheEntry, size: int) -> bool:
+        """Reserve more memory for an entry, if room can be made."""
+        with self._lock:
+            if not self.make_room(size):
+                return False
             self.reserved += size
             entry.reserved += size
             return True

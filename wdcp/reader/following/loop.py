@@ -11,6 +11,7 @@ from typing import TypeVar
 from wdcp.codec.workers import Workers
 from wdcp.errors import UnavailableError
 from wdcp.format.names import COMMITS
+from wdcp.reader.following.pushed import Pushed
 from wdcp.reader.following.replay import Replay
 from wdcp.reader.following.source import Request, Source, Status, Update
 from wdcp.repository.client import DEFAULT_TIMEOUT, Run
@@ -59,7 +60,7 @@ def wait_for_run(run: Run) -> Head:
 
 
 def _open_source(run: Run, request: Request, workers: Workers) -> Source:
-    return Replay(run, request, workers)
+    return (Pushed if run.has_cache else Replay)(run, request, workers)
 
 
 def _wait(run: Run, poll: Callable[[], T | Status], *, reached: bool) -> T | None:

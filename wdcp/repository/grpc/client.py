@@ -24,7 +24,7 @@ from wdcp.repository.grpc.connection import Connection
 from wdcp.repository.grpc.credentials import Credentials
 from wdcp.repository.grpc.stubs import checkpoints_pb2 as pb
 from wdcp.repository.grpc.tls import connection_hint, handshake_fault
-from wdcp.repository.interface import ChunkId, Durable, Found, Head, Part, Range
+from wdcp.repository.interface import ChunkId, Durable, Found, Head, News, Part, Range
 from wdcp.repository.tasks import Task
 
 # Takes the name of an RPC and its request, and yields the replies.
@@ -104,6 +104,11 @@ class GrpcRepository:
         request = pb.ReadDecodedRequest(run=self._run, part=part, digest=digest, chunks=wanted)
         with self._reading() as call:
             return b"".join([reply.data for reply in call("ReadDecoded", request)]) or None
+
+    def follow(self, only: Sequence[str], dtype: str | None, rank: int, cursor: str) -> News:
+        request = pb.FollowRequest(run=self._run, only=only, dtype=dtype, rank=rank, cursor=cursor)
+        with self._calling() as call:
+            return wire.news_from_replies(call("Follow", request))
 
     def lease(self, parts: Sequence[str]) -> str | None:
         requests = (

@@ -14,7 +14,7 @@ from wdcp.format.names import SaveId
 from wdcp.format.records import unpack
 from wdcp.history.changes import Change, Claim, Finish, Forward, Pin, Rollback, Save, Trim
 from wdcp.repository.grpc.stubs import checkpoints_pb2 as pb
-from wdcp.repository.interface import Durable, Found, Head, RunSummary
+from wdcp.repository.interface import Durable, Found, Head, News, Push, RunSummary
 from wdcp.repository.progress import slices
 
 NAMES_PER_MESSAGE = 4096
@@ -28,6 +28,7 @@ STATUS_CODES: dict[type[errors.WdcpError], grpc.StatusCode] = {
     errors.UsageError: grpc.StatusCode.INVALID_ARGUMENT,
     errors.NotARunError: grpc.StatusCode.FAILED_PRECONDITION,
     errors.MissingStepError: grpc.StatusCode.NOT_FOUND,
+    errors.MismatchError: grpc.StatusCode.FAILED_PRECONDITION,
     errors.ConflictError: grpc.StatusCode.ABORTED,
     errors.BaseRequiredError: grpc.StatusCode.FAILED_PRECONDITION,
     errors.DamagedError: grpc.StatusCode.DATA_LOSS,
@@ -60,6 +61,28 @@ def durable_from_replies(replies: Iterable[pb.HeadReply]) -> Durable | None:
     for found in (reply.durable for reply in replies if reply.HasField("durable")):
         return Durable(found.id, found.step if found.HasField("step") else None, found.delay)
     return None
+
+
+def news_to_replies(news: News) -> Iterator[pb.FollowReply]:
+    for push in news.pushes:
+        yield from (pb.FollowReply(header=header) for header in slices(push.header))
+        yield from (pb.FollowReply(data=data) for data in slices(push.data))
+        yield pb.FollowReply(end=True)
+    if news.empty or news.finished:
+        yield pb.FollowReply(empty=news.empty, finished=news.finished)
+
+
+def news_from_replies(replies: Iterable[pb.FollowReply]) -> News:
+    pushes, header, data = [], bytearray(), bytearray()
+    empty = finished = False
+    for reply in replies:
+        header += reply.header
+        data += reply.data
+        empty, finished = empty or reply.empty, finished or reply.finished
+        if reply.end:
+            pushes.append(Push(bytes(header), data))
+            header, data = bytearray(), bytearray()
+    return News(pushes, empty, finished)
 
 
 def found_to_reply(found: Found) -> pb.SearchReply:

@@ -249,6 +249,34 @@ class ReadReply(_message.Message):
     data: bytes
     def __init__(self, data: _Optional[bytes] = ...) -> None: ...
 
+class FollowRequest(_message.Message):
+    __slots__ = ("run", "only", "dtype", "rank", "cursor")
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    ONLY_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    CURSOR_FIELD_NUMBER: _ClassVar[int]
+    run: str
+    only: _containers.RepeatedScalarFieldContainer[str]
+    dtype: str
+    rank: int
+    cursor: str
+    def __init__(self, run: _Optional[str] = ..., only: _Optional[_Iterable[str]] = ..., dtype: _Optional[str] = ..., rank: _Optional[int] = ..., cursor: _Optional[str] = ...) -> None: ...
+
+class FollowReply(_message.Message):
+    __slots__ = ("header", "data", "end", "empty", "finished")
+    HEADER_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    END_FIELD_NUMBER: _ClassVar[int]
+    EMPTY_FIELD_NUMBER: _ClassVar[int]
+    FINISHED_FIELD_NUMBER: _ClassVar[int]
+    header: bytes
+    data: bytes
+    end: bool
+    empty: bool
+    finished: bool
+    def __init__(self, header: _Optional[bytes] = ..., data: _Optional[bytes] = ..., end: bool = ..., empty: bool = ..., finished: bool = ...) -> None: ...
+
 class LeaseRequest(_message.Message):
     __slots__ = ("run", "parts")
     RUN_FIELD_NUMBER: _ClassVar[int]

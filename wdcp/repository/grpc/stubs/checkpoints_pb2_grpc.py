@@ -44,6 +44,11 @@ class CheckpointsStub(object):
                 request_serializer=wdcp_dot_repository_dot_grpc_dot_stubs_dot_checkpoints__pb2.ReadDecodedRequest.SerializeToString,
                 response_deserializer=wdcp_dot_repository_dot_grpc_dot_stubs_dot_checkpoints__pb2.ReadReply.FromString,
                 )
+        self.Follow = channel.unary_stream(
+                '/wdcp.v1.Checkpoints/Follow',
+                request_serializer=wdcp_dot_repository_dot_grpc_dot_stubs_dot_checkpoints__pb2.FollowRequest.SerializeToString,
+                response_deserializer=wdcp_dot_repository_dot_grpc_dot_stubs_dot_checkpoints__pb2.FollowReply.FromString,
+                )
         self.Lease = channel.stream_unary(
                 '/wdcp.v1.Checkpoints/Lease',
                 request_serializer=wdcp_dot_repository_dot_grpc_dot_stubs_dot_checkpoints__pb2.LeaseRequest.SerializeToString,
@@ -112,6 +117,16 @@ class CheckpointsServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Follow(self, request, context):
+        """Sends a follower the newest durable checkpoint's tensors, as differences from those that it
+        holds. If it holds the newest, the call waits a few seconds for another, and may end with no
+        reply. A follower calls again when it is ready for more, so nothing queues up for a slow one.
+        After `LimitError`, read the run's parts instead.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Lease(self, request_iterator, context):
         """Keeps parts from deletion for five minutes.
         """
@@ -173,6 +188,11 @@ def add_CheckpointsServicer_to_server(servicer, server):
                     servicer.ReadDecoded,
                     request_deserializer=wdcp_dot_repository_dot_grpc_dot_stubs_dot_checkpoints__pb2.ReadDecodedRequest.FromString,
                     response_serializer=wdcp_dot_repository_dot_grpc_dot_stubs_dot_checkpoints__pb2.ReadReply.SerializeToString,
+            ),
+            'Follow': grpc.unary_stream_rpc_method_handler(
+                    servicer.Follow,
+                    request_deserializer=wdcp_dot_repository_dot_grpc_dot_stubs_dot_checkpoints__pb2.FollowRequest.FromString,
+                    response_serializer=wdcp_dot_repository_dot_grpc_dot_stubs_dot_checkpoints__pb2.FollowReply.SerializeToString,
             ),
             'Lease': grpc.stream_unary_rpc_method_handler(
                     servicer.Lease,
@@ -303,6 +323,23 @@ class Checkpoints(object):
         return grpc.experimental.unary_stream(request, target, '/wdcp.v1.Checkpoints/ReadDecoded',
             wdcp_dot_repository_dot_grpc_dot_stubs_dot_checkpoints__pb2.ReadDecodedRequest.SerializeToString,
             wdcp_dot_repository_dot_grpc_dot_stubs_dot_checkpoints__pb2.ReadReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Follow(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(request, target, '/wdcp.v1.Checkpoints/Follow',
+            wdcp_dot_repository_dot_grpc_dot_stubs_dot_checkpoints__pb2.FollowRequest.SerializeToString,
+            wdcp_dot_repository_dot_grpc_dot_stubs_dot_checkpoints__pb2.FollowReply.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
