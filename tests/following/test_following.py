@@ -49,9 +49,7 @@ def test_followers_at_any_distance_get_through_bundles_that_merge_and_split(fold
     run = tiny("ema")
     extra = {"average": run.state["average"], "optimizer": run.optimizer}
     followers = {
-        (only, lag): wdcp.follow(folder, only=only)
-        for only in ("model", "extra")
-        for lag in (1, 2)
+        (only, lag): wdcp.follow(folder, only=only) for only in ("model", "extra") for lag in (1, 2)
     }
     with wdcp.Checkpointer(folder, {"model": run.model, "extra": extra}) as checkpoints:
         for step in range(1, 10):

@@ -99,6 +99,28 @@ def test_an_optimizer_beside_a_short_model_keeps_its_dtype(on_disk):
     assert_same(saved_form(into), saved | {"model": cast(saved["model"], torch.bfloat16)})
 
 
+def test_declared_shards_get_their_part_in_their_dtype(on_disk, requests):
+    whole = torch.linspace(0, 1, 35, dtype=torch.float64).reshape(5, 7)
+    with wdcp.Checkpointer(on_disk.url, {"rows": whole, "flat": -whole, "all": 2 * whole}) as saver:
+        saver.save(1)
+    rows, flat, everything = (torch.zeros(s, dtype=torch.bfloat16) for s in ((2, 3), 11, (5, 7)))
+    into = {
+        "rows": wdcp.Sharded(rows, (5, 7), (1, 2)),
+        "flat": wdcp.Sharded(flat, (5, 7), 4),
+        "all": wdcp.Replicated(everything),
+    }
+
+    for dtype in (None, "float32"):
+        next(wdcp.follow(on_disk.url, into=into, dtype=dtype))
+
+        assert_same(rows, whole[1:3, 2:5].bfloat16())
+        assert_same(flat, -whole.reshape(-1)[4:15].bfloat16())
+        assert_same(everything, 2 * whole.bfloat16())
+        for one in (rows, flat, everything):
+            one.zero_()
+    assert [one.dtype for one in requests] == ["bfloat16", "float32"]
+
+
 def test_a_model_that_does_not_fit_is_refused_and_left_as_it_was(on_disk):
     model = evaluator()
     model.head = torch.nn.Linear(32, 7, bias=False, dtype=torch.bfloat16)

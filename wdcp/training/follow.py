@@ -12,15 +12,17 @@ from wdcp.errors import UsageError
 from wdcp.format import tree
 from wdcp.format.catalog import Checkpoint
 from wdcp.format.dtypes import Words, words_per_element
-from wdcp.format.part import Box, Piece
+from wdcp.format.part import Box, FlatRange, Piece
 from wdcp.history.info import CheckpointInfo
 from wdcp.reader import casting
 from wdcp.reader.checkpoint import CheckpointReader, Progress, Wanted
 from wdcp.reader.following.loop import updates
 from wdcp.reader.following.source import Request, Update
+from wdcp.reader.resharding import box_of, piece_for
 from wdcp.repository.client import DEFAULT_TIMEOUT
 from wdcp.repository.url import Location, StorageOptions
 from wdcp.training.adapters.base import is_instance
+from wdcp.training.distributed.declarations import Replicated, bare
 from wdcp.training.load import read_state
 from wdcp.training.options import as_names, as_step
 from wdcp.training.restore.devices import is_tensor
@@ -93,11 +95,12 @@ class _Decoded(CheckpointReader):
     ) -> dict[str, tuple[Piece, Words]]:
         return dict(zip(wanted, workers.map(self._array, wanted.items()), strict=True))
 
-    def _array(self, wanted: tuple[str, Box | None]) -> tuple[Piece, Words]:
-        name, box = wanted
+    def _array(self, wanted: tuple[str, Box | FlatRange | None]) -> tuple[Piece, Words]:
+        name, part = wanted
         piece, words = self._arrays[name]
-        if box:
-            piece, words = structs.replace(piece, box=box), _block(piece, words, box)
+        if part is not None:
+            piece = piece_for(piece, part)
+            words = _cut(piece, words)
         if name not in self._targets:
             # The caller gets this very array, and a change to it must not reach later steps.
             return piece, words.copy()
@@ -108,10 +111,11 @@ class _Decoded(CheckpointReader):
         return structs.replace(piece, dtype=dtype), casting.cast(words, piece.dtype, dtype)[0]
 
 
-def _block(tensor: Piece, words: Words, box: Box) -> Words:
-    """Return the words of one block of a whole tensor."""
+def _cut(piece: Piece, whole: Words) -> Words:
+    """Return the words of a piece, given those of its whole tensor."""
+    box = box_of(piece)
     sides = [slice(at, at + side) for at, side in zip(box.offset, box.shape, strict=True)]
-    return words.reshape(*tensor.shape, words_per_element(tensor.dtype))[*sides, :].ravel()
+    return whole.reshape(*piece.shape, words_per_element(piece.dtype))[*sides, :].ravel()
 
 
 def _common_dtype(into: Mapping[str, Any], names: Iterable[str]) -> str | None:
@@ -126,6 +130,8 @@ def _common_dtype(into: Mapping[str, Any], names: Iterable[str]) -> str | None:
 
 def _leaves(value: Any, path: tree.Path) -> Iterator[tuple[str, Any]]:
     """Yield what is within modules and plain containers, with its dotted name."""
+    while isinstance(value, Replicated):
+        value = value.value
     if is_instance(value, "torch.nn", "Module"):
         value = state_of(value, path)
     if isinstance(value, Mapping | list | tuple) and not is_stateful(value):
@@ -136,8 +142,9 @@ def _leaves(value: Any, path: tree.Path) -> Iterator[tuple[str, Any]]:
 
 
 def _is_array(value: object) -> bool:
-    return is_tensor(value) or isinstance(value, np.ndarray)
+    """Return whether a value is a tensor or an array, or declares one as a shard."""
+    return is_tensor(bare(value)) or isinstance(bare(value), np.ndarray)
 
 
 def _dtype_of(array: Any) -> str:
-    return str(array.dtype).removeprefix("torch.")
+    return str(bare(array).dtype).removeprefix("torch.")
