@@ -10,8 +10,8 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import wdcp
 from tests.cli.helpers import by_name, printed, save_each
-from tests.helpers import saved_form, tiny
-from tests.interchange.helpers import run, run_without_torch
+from tests.helpers import catalog, saved_form, tiny
+from tests.interchange.helpers import bytes_read, run, run_without_torch
 from tests.training.distributed.launch import assert_passed, fork_ranks
 from wdcp.analysis import diff
 from wdcp.format.dtypes import word_type
@@ -216,6 +216,25 @@ def test_a_weight_and_its_moments_are_decoded_once_for_each_step(folder, monkeyp
 
     held = sum(row["bytes"] for row in run("show", folder)["entries"])
     assert sum(tensor.nbytes for tensor in decoded) == 2 * held
+
+
+@pytest.mark.parametrize("steps", [(5, 6), (6, 2)])
+def test_the_chain_that_two_steps_share_is_read_once(steps, folder, monkeypatch):
+    """The tensor is split into two blocks, and the run is too large to be read whole."""
+    monkeypatch.setattr(diff, "BLOCK_BYTES", 2 << 20)
+    random = np.random.default_rng(0)
+    values = [random.integers(1 << 30, size=1 << 20, dtype=np.int32)]
+    for _ in range(5):
+        values.append(values[-1] + random.integers(16, size=1 << 20, dtype=np.int32))
+    save_each(folder, *({"w": one} for one in values))
+
+    with bytes_read() as sizes:
+        (found,) = run("diff", folder, *steps)["tensors"]
+
+    stored = sum(part.size for part in catalog(folder).parts.values())
+    assert 0.95 * stored < sum(sizes) < 1.05 * stored
+    change = abs(values[steps[1] - 1] - values[steps[0] - 1])
+    assert (found["share_changed"], found["largest_change"]) == ((change > 0).mean(), change.max())
 
 
 def test_damage_is_an_error_and_not_a_difference(folder):

@@ -1,20 +1,24 @@
-"""Compares two checkpoints, keeping only one block of the first in memory at a time."""
+"""Compares two checkpoints, one block at a time. The deltas that they share are replayed once."""
 
 import math
-import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from msgspec import structs
+
 from wdcp.analysis.inventory import Tensor, inventory
-from wdcp.analysis.tensor_stats import TensorDiffStats, diff_stats
+from wdcp.analysis.tensor_stats import TensorDiffStats, TypedWords, diff_stats
+from wdcp.codec.chunks import CHUNK_ELEMENTS
 from wdcp.codec.workers import Workers
-from wdcp.format.dtypes import ITEM_BYTES, Words, words_per_element
+from wdcp.format.dtypes import ITEM_BYTES, words_per_element
 from wdcp.format.numbers import is_numeric
 from wdcp.format.part import Box, Shape
 from wdcp.reader.checkpoint import CheckpointReader, Progress
+from wdcp.reader.replica import Arrays, Replica
 
-BLOCK_BYTES = 128 << 20
+# Up to three times this is held: the chunks that a block is in, and its values at both steps.
+BLOCK_BYTES = 64 << 20
 
 
 @dataclass(eq=False)
@@ -74,6 +78,8 @@ class Difference:
 
 
 Block = list[tuple[Difference, Box]]
+# What a block needs of one checkpoint.
+Side = list[tuple[Tensor, Box]]
 
 
 def differences(
@@ -86,9 +92,9 @@ def differences(
         if diff.new and diff.new.piece.elements:
             by_rank[diff.new.reader].append(diff)
     total = sum(diff.tensor.piece.nbytes for diffs in by_rank.values() for diff in diffs)
-    for reader, diffs in by_rank.items():
+    for diffs in by_rank.values():
         for block in _blocks(diffs):
-            _compare(reader, block, workers)
+            _compare(block, workers)
             if progress:
                 progress(_nbytes(block), total)
     return sorted(found, key=lambda diff: diff.severity, reverse=True)
@@ -147,25 +153,39 @@ def _nbytes(block: Block) -> int:
     return sum(math.prod(box.shape) * ITEM_BYTES[diff.tensor.piece.dtype] for diff, box in block)
 
 
-def _compare(reader: CheckpointReader, block: Block, workers: Workers) -> None:
+def _compare(block: Block, workers: Workers) -> None:
     olds = [(diff.old, box) for diff, box in block if diff.old and diff.comparable]
-    wanted = {old.piece.name: box for old, box in olds}
-    arrays = olds[0][0].reader.arrays(wanted, workers) if olds else {}
-    by_name = {diff.tensor.piece.name: diff for diff, _ in block}
-    lock = threading.Lock()
+    old_arrays, new_arrays = _read_both(olds, [(diff.tensor, box) for diff, box in block], workers)
 
-    def measure(name: str, at: int, words: Words) -> None:
-        diff, before = by_name[name], None
-        dtype = diff.tensor.piece.dtype
-        if diff.old and diff.comparable:
-            piece, old_words = arrays[diff.old.piece.name]
-            start, stop = (
-                edge // words_per_element(dtype) * words_per_element(piece.dtype)
-                for edge in (at, at + words.size)
-            )
-            before = old_words[start:stop], piece.dtype
-        stats = diff_stats(before, (words, dtype))
-        with lock:
-            diff.stats += stats
+    def measure(task: tuple[Difference, int]) -> TensorDiffStats:
+        diff, start = task
+        old = _slice(old_arrays, diff.old, start) if diff.old and diff.comparable else None
+        return diff_stats(old, _slice(new_arrays, diff.tensor, start))
 
-    reader.stream({diff.tensor.piece.name: box for diff, box in block}, measure, workers)
+    tasks = [
+        (diff, start)
+        for diff, box in block
+        for start in range(0, math.prod(box.shape), CHUNK_ELEMENTS)
+    ]
+    for (diff, _), stats in zip(tasks, workers.map(measure, tasks), strict=True):
+        diff.stats += stats
+
+
+def _read_both(olds: Side, news: Side, workers: Workers) -> tuple[Arrays, Arrays]:
+    """Decode the earlier checkpoint's blocks, and go on from them to the later one's."""
+    if olds and olds[0][0].reader.checkpoint.id > news[0][0].reader.checkpoint.id:
+        return _read_both(news, olds, workers)[::-1]
+    replica = Replica(workers)
+
+    def read(side: Side) -> Arrays:
+        blocks = [structs.replace(tensor.piece, box=box) for tensor, box in side]
+        return replica.advance(side[0][0].reader, blocks) if side else {}
+
+    copies = {name: (piece, words.copy()) for name, (piece, words) in read(olds).items()}
+    return copies, read(news)
+
+
+def _slice(arrays: Arrays, tensor: Tensor, start: int) -> TypedWords:
+    piece, words = arrays[tensor.piece.name]
+    width = words_per_element(piece.dtype)
+    return words[start * width : (start + CHUNK_ELEMENTS) * width], piece.dtype

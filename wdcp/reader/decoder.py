@@ -50,10 +50,16 @@ class ChunkChain(NamedTuple):
     def replayed_pieces(self) -> set[Piece]:
         return {piece for record in self.records for piece in record.pieces}
 
-    def allocate(self, into: Mapping[Piece, Words] | None = None) -> State:
-        """Return memory to replay in. A piece of this bundle uses its array in `into`, if any."""
+    def allocate(
+        self, into: Mapping[Piece, Words] | None = None, spans: Mapping[Piece, range] | None = None
+    ) -> State:
+        """Return memory to replay in. A piece of this bundle uses its array in `into`, if any.
+
+        Those arrays hold whole pieces, or else the elements that `spans` gives.
+        """
         placed = {piece: into[piece] for piece in self.pieces if into and piece in into}
-        views = chunks.cut(tuple(placed), [*placed.values()], self.start, self.stop)
+        first = spans[self.pieces[0]].start if spans else 0
+        views = chunks.cut(tuple(placed), [*placed.values()], self.start - first, self.stop - first)
         others = self.replayed_pieces - placed.keys()
         state = {piece: allocate(piece, self.stop - self.start) for piece in others}
         return state | dict(zip(placed, views, strict=True))

@@ -54,7 +54,9 @@ class Fetch:
             self._request_stored()
             self.nbytes = sum(record.size for chain in batch for record in chain.records)
 
-    def decode(self, into: Mapping[Piece, Words]) -> Iterator[tuple[ChunkChain, State]]:
+    def decode(
+        self, into: Mapping[Piece, Words], spans: Mapping[Piece, range] | None = None
+    ) -> Iterator[tuple[ChunkChain, State]]:
         """Wait for the bytes, and yield each chunk decoded. The pieces in `into` are put there."""
         cached = self._cached.result() if self._cached else None
         if self._cached and not cached:
@@ -62,7 +64,7 @@ class Fetch:
         payloads = {record: data for one in self._stored for record, data in one.result().items()}
         self._cached, self._stored = None, []
         for number, chain in enumerate(self.batch):
-            state = chain.allocate(into)
+            state = chain.allocate(into, spans)
             if cached:
                 for piece, words in zip(chain.pieces, cached[number], strict=True):
                     state[piece][:] = words
