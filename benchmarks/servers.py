@@ -7,9 +7,12 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection
 from pathlib import Path
 from typing import IO, Self
+
+from prometheus_client.parser import text_string_to_metric_families
 
 
 class Server:
@@ -38,6 +41,18 @@ class Server:
 
     def url(self, run: str) -> str:
         return f"wdcp{'s' if '--tls-cert' in self._flags else ''}://{self.address}/{run}"
+
+    def metric(self, name: str, **labels: str) -> float:
+        """Sum the samples of `wdcp_NAME` that have these labels. The server needs `--metrics`."""
+        with closing(HTTPConnection(self.metrics_address)) as connection:
+            connection.request("GET", "/metrics")
+            text = connection.getresponse().read().decode()
+        return sum(
+            sample.value
+            for family in text_string_to_metric_families(text)
+            for sample in family.samples
+            if sample.name == f"wdcp_{name}" and labels.items() <= sample.labels.items()
+        )
 
     @contextmanager
     def frozen(self) -> Iterator[None]:

@@ -1,6 +1,5 @@
 """Calls that the real client would never make, and ways to watch what a server does with them."""
 
-import http.client
 import queue
 import time
 from pathlib import Path
@@ -8,7 +7,6 @@ from pathlib import Path
 import grpc
 import numpy as np
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.servers import Server
 from tests.repository.runs import part_bytes
@@ -41,18 +39,6 @@ class Watched(Server):
 
     def client(self):
         return CheckpointsStub(self.channel())
-
-    def metric(self, name, **labels):
-        connection = http.client.HTTPConnection(self.metrics_address)
-        connection.request("GET", "/metrics")
-        text = connection.getresponse().read().decode()
-        connection.close()
-        return sum(
-            sample.value
-            for family in text_string_to_metric_families(text)
-            for sample in family.samples
-            if sample.name == f"wdcp_{name}" and labels.items() <= sample.labels.items()
-        )
 
     def reaches(self, name, value, **labels):
         until(lambda: self.metric(name, **labels) == value)

@@ -1,6 +1,7 @@
 """A server pushes each step to its followers, encoded once, and they cannot harm its trainers."""
 
 import signal
+import sys
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
@@ -9,6 +10,7 @@ import pytest
 import torch
 
 import wdcp
+from benchmarks.follow.__main__ import main
 from benchmarks.workloads import ADAMW, Recipe
 from tests.cli.helpers import save_each
 from tests.following.helpers import Trainer, cast, in_background
@@ -311,3 +313,12 @@ def test_a_server_without_the_rpc_is_followed_by_replay(tmp_path, follow, monkey
             trainer.check(next(followed), dtype=BF16)
 
     assert len(refused) == 1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
+def test_the_benchmark_runs(tmp_path, capsys):
+    main(["--tiny", "--followers=2", "--steps=1", "--saves=1", f"--folder={tmp_path}"])
+
+    printed = capsys.readouterr().out
+    assert "0.0006" in printed
+    assert printed.count("each live follower got 1 to 1 of the steps") == 3
