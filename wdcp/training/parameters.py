@@ -47,8 +47,8 @@ class Parameters:
     """The weights, optimizers and schedulers of a live state. Finding them calls no user code."""
 
     def __init__(self, state: Mapping[str, Any]) -> None:
-        found = [one for path, value in _objects(dict(state), ()) for one in _members(value, path)]
-        self.optimizers = _once_each(found, _is_optimizer)
+        found = [one for path, value in _outermost(state) for one in _members(value, path)]
+        self.optimizers = _once_each(found, is_optimizer)
         self.schedulers = _once_each(found, _is_scheduler)
         stepped = {
             id(weight)
@@ -95,9 +95,15 @@ class Start:
 
 def check_supported(state: Mapping[str, Any]) -> None:
     """Raise if a state has an object that no save could store, so that training does not start."""
-    for path, value in _objects(dict(state), ()):
+    for path, value in _outermost(state):
         if is_stateful(value):
             stacks.check_supported(value, path)
+
+
+def _outermost(state: Mapping[str, Any]) -> list[tuple[Path, Any]]:
+    found = list(_objects(dict(state), ()))
+    stacks.pair_with_models([value for _, value in found])
+    return found
 
 
 def _objects(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
@@ -139,7 +145,8 @@ def _is_weight(value: Any) -> bool:
     return is_instance(value, "torch.nn", "Parameter") or isinstance(value, stacks.FlatMember)
 
 
-def _is_optimizer(value: Any) -> bool:
+def is_optimizer(value: Any) -> bool:
+    """Return whether a value is one of torch's optimizers, or the view of one."""
     if isinstance(value, stacks.View):
         return hasattr(value, "param_groups")
     return is_instance(value, "torch.optim", "Optimizer")

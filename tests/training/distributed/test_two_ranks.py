@@ -6,7 +6,6 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
 import wdcp
@@ -310,10 +309,8 @@ def saving_on_one_rank_needs_the_local_group(folder):
 
 @scenario
 def sharding_that_cannot_be_put_together_is_refused_by_name(folder):
-    zero = ZeroRedundancyOptimizer(torch.nn.Linear(4, 4).parameters(), torch.optim.AdamW)
     engine = type("DeepSpeedEngine", (torch.nn.Module,), {"__module__": "deepspeed.runtime"})()
     refused = {
-        "ZeroRedundancyOptimizer": zero,
         "DeepSpeed": engine,
         "not saving": parallel("fsdp").model,
     }

@@ -8,29 +8,35 @@ from __future__ import annotations
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary, ref
 
 from wdcp.format.tree import Path
 from wdcp.training.adapters.base import SavedObject, is_instance, unstorable
 from wdcp.training.adapters.wrappers import unwrap
+from wdcp.training.distributed.declarations import Sharded
 
 if TYPE_CHECKING:
     from wdcp.training.restore.load_plan import LoadPlan
 
 # For each stack's package, the module of the torch adapter that has its `view_of` function.
-_STACKS: dict[str, str] = {}
+_STACKS = {
+    "torch.distributed.optim": "zero",
+    "torch.distributed.fsdp": "fsdp",
+}
 
 _UNSUPPORTED_PACKAGES = {"deepspeed": "DeepSpeed", "fairscale": "FairScale"}
 _UNSUPPORTED_CLASSES = {
-    "ZeroRedundancyOptimizer",
-    "FullyShardedDataParallel",
-    "DistributedOptimizer",
-    "DistributedFusedAdam",
+    "DistributedOptimizer": "Megatron's or torch's DistributedOptimizer",
+    "DistributedFusedAdam": "Apex's DistributedFusedAdam",
 }
+
+# The modules that were in the last state that held each optimizer.
+_models_beside: WeakKeyDictionary[Any, list[ref[Any]]] = WeakKeyDictionary()
 
 
 class View(ABC):
@@ -56,9 +62,13 @@ class View(ABC):
     def check(self, path: Path) -> None:
         """Raise if the stack is set up in a way that cannot be saved."""
 
-    def declarations(self, path: Path) -> Iterable[tuple[Path, Any]]:
-        """Return the values whose declarations say which blocks this rank reads in a load."""
-        return [(path, self.state_dict())]
+    def expected_state(self) -> Any | None:
+        """Return what the state will be laid out like, or None if its present one shows that."""
+        return None
+
+    def declarations(self) -> Iterable[tuple[Any, Sharded]]:
+        """Return tensors that may be elsewhere in the state, each with how a save stores it."""
+        return ()
 
     def plan_load(self, saved: SavedObject, path: Path, plan: LoadPlan) -> None:
         plan.hand_over(self, saved.state)
@@ -84,6 +94,26 @@ def view_of(value: Any) -> View | None:
     if isinstance(value := unwrap(value), View):
         return value
     return next(filter(None, (stack.view_of(value) for stack in _imported_stacks())), None)
+
+
+def is_flattened(weight: Any) -> bool:
+    """Return whether a weight is one of FSDP1's flat parameters, or a range of one."""
+    return bool(getattr(weight, "_fsdp_flattened", False))
+
+
+def pair_with_models(objects: Sequence[Any]) -> None:
+    """Note which modules a state holds beside each optimizer.
+
+    An optimizer of FSDP1's parameters has no link to the model, which alone knows their layout.
+    """
+    models = [ref(one) for one in objects if is_instance(one, "torch.nn", "Module")]
+    for one in objects if _has_ranks() else ():
+        if is_instance(one, "torch.optim", "Optimizer"):
+            _models_beside[one] = models
+
+
+def models_beside(optimizer: Any) -> list[Any]:
+    return [model for held in _models_beside.get(optimizer, ()) if (model := held()) is not None]
 
 
 def check_supported(value: Any, path: Path) -> None:
@@ -115,8 +145,7 @@ def _has_ranks() -> bool:
 @lru_cache(maxsize=1024)
 def _unsupported(kind: type) -> str | None:
     for base in kind.__mro__:
-        if base.__name__ in _UNSUPPORTED_CLASSES:
-            return base.__name__
-        if name := _UNSUPPORTED_PACKAGES.get(base.__module__.partition(".")[0]):
+        package = base.__module__.partition(".")[0]
+        if name := _UNSUPPORTED_PACKAGES.get(package) or _UNSUPPORTED_CLASSES.get(base.__name__):
             return name
     return None

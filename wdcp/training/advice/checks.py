@@ -14,6 +14,7 @@ import numpy as np
 
 from wdcp.format import tree
 from wdcp.training.adapters.base import is_instance
+from wdcp.training.adapters.stacks import is_flattened
 from wdcp.training.advice import outline
 from wdcp.training.advice.outline import Item, Outline, Weight, is_module, is_object, is_optimizer
 from wdcp.training.distributed.declarations import bare
@@ -41,7 +42,8 @@ def unsaved_by_optimizers(items: Iterable[Item], flat: Flattener) -> Warnings:
             )
         weights = [weight for group in item.value.param_groups for weight in group["params"]]
         stepped = [one for one in weights if (one in state if state else one.requires_grad)]
-        if missing := [weight for weight in stepped if not is_saved(weight)]:
+        # FSDP1's weights are saved in parts, and their optimizer is refused without them.
+        if missing := [one for one in stepped if not (is_flattened(one) or is_saved(one))]:
             yield (
                 ("weights", item.name),
                 f"{item.name} steps weights that are not in the state ({len(missing)} of them, the "

@@ -15,6 +15,7 @@ from wdcp.format.tree import Path, dotted
 from wdcp.training import instances
 from wdcp.training.adapters import active_adapters
 from wdcp.training.adapters.base import is_instance
+from wdcp.training.adapters.stacks import view_of
 from wdcp.training.adapters.wrappers import plain_key, unwrap
 from wdcp.training.loop.progress import change_mark
 from wdcp.training.parameters import Parameters
@@ -72,6 +73,8 @@ def outline(state: Mapping[str, Any]) -> Outline:
     items = walk(state)
     objects = [item for item in items if is_object(item)]
     modules = [item for item in objects if is_module(item.value) and not item.is_attribute]
+    # A stack renames, reshapes and casts a module's tensors as it trains.
+    modules = [item for item in modules if not view_of(item.value)]
     self_loading = {item.name: _self_loading(item.value) for item in modules}
     tensors = {
         (*item.path, key): tensor

@@ -8,7 +8,9 @@ import numpy as np
 
 from wdcp.training.adapters import adapter
 from wdcp.training.adapters.base import is_instance
+from wdcp.training.adapters.stacks import view_of
 from wdcp.training.adapters.wrappers import unwrap
+from wdcp.training.parameters import is_optimizer
 
 # This runs after every step, so it looks only at the first few of anything.
 _SAMPLE = 32
@@ -21,7 +23,9 @@ def training_marks(state: Mapping[str, Any]) -> list[Hashable]:
     swapping in averaged weights are not training.
     """
     values = [leaf for entry in state.values() for leaf in _leaves([entry], depth=3)]
-    if optimizers := [one for one in values if is_instance(one, "torch.optim", "Optimizer")]:
+    # An engine holds its optimizer. Looking into its view is slower, and so is done last.
+    held = (one for view in filter(None, map(view_of, values)) for _, one in view.members())
+    if optimizers := [*filter(is_optimizer, values)] or [*filter(is_optimizer, held)]:
         values = [*chain.from_iterable(map(_changed_by, optimizers))]
     else:
         values = [*chain.from_iterable(map(_weights_in, values))]

@@ -16,6 +16,7 @@ from wdcp.format.tree import INSTANCE, OBJECT, PICKLE, Node, Path
 from wdcp.training import instances
 from wdcp.training.adapters import active_adapters
 from wdcp.training.adapters.base import Source, is_instance, unstorable
+from wdcp.training.adapters.stacks import View, view_of
 from wdcp.training.data.random_state import global_states
 from wdcp.training.distributed.declarations import Declaration, Replicated, Sharded, Spread
 from wdcp.training.instances import Instance
@@ -72,7 +73,7 @@ class Flattener:
     ) -> None:
         check_state(state)
         self.sources: dict[str, Source] = {}
-        # The objects that have a `state_dict`, by id, and those for which it is empty.
+        # The objects that have a `state_dict`, or their views, by id, and those with an empty one.
         self.objects: dict[int, Any] = {}
         self.empty_objects: list[tuple[Path, Any]] = []
         # For each source that is part of a frozen tensor subclass, that tensor.
@@ -154,19 +155,21 @@ class Flattener:
     def _flatten_other(self, value: Any, path: Path) -> Node:
         """Flatten a value within an object's `state_dict`."""
         # The owner may make such an object late, and then only pickle can bring it back.
-        if is_stateful(value) and not self._allow_pickle:
+        if isinstance(value, View) or (is_stateful(value) and not self._allow_pickle):
             return self._flatten_object(value, path)
         return self._flatten_data(value, path, self._flatten_other)
 
     def _flatten_object(self, value: Any, path: Path) -> Node:
-        self.objects[id(value)] = value
-        state = state_of(value, path)
+        view = view_of(value)
+        self.objects[id(value)] = view or value
+        state = state_of(view or value, path)
         if state is None or (isinstance(state, dict) and not state):
             self.empty_objects.append((path, value))
         versions = self.flatten(getattr(state, "_metadata", None), path)
         if state is value:  # A dict subclass may return itself.
             state = instances.take_apart(value) or value
-        return [OBJECT, type(value).__name__, self.flatten(state, path), versions]
+        kind = view.kind if view else type(value).__name__
+        return [OBJECT, kind, self.flatten(state, path), versions]
 
     def _flatten_data(self, value: Any, path: Path, other: tree.FlattenOther) -> Node:
         """Flatten a value that is not plain Python: by an adapter, by its parts, or by pickle."""

@@ -116,9 +116,10 @@ class AsyncSaver:
             started = self._stats.clock()
             if self.staged_step is not None and step < self.staged_step:
                 raise UsageError(going_back(step, self.staged_step))
+            parameters = Parameters(state)  # This also pairs FSDP1's optimizers with their models.
             flat = Flattener(state, allow_pickle=self._allow_pickle)
             sharing = Sharing(flat, writer.coordinator.members, writer.coordinator.global_rank)
-            if (setup := Parameters(state).setup(self._script_start)) != Setup():
+            if (setup := parameters.setup(self._script_start)) != Setup():
                 flat.tree += PARAMETERS, setup.as_node()
             try:
                 sharing.divide(self._count_holders(sharing, exchange))

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from wdcp.format.tree import Path
 from wdcp.training.adapters.base import Region, unstorable
+from wdcp.training.adapters.stacks import View, view_of
 from wdcp.training.adapters.torch.tensors import is_dtensor
 from wdcp.training.distributed.declarations import Declaration, Replicated, Sharded, part_of
 
@@ -28,6 +29,7 @@ def declarations(
         for module in root.modules():
             if isinstance(module, nn.parallel.DistributedDataParallel):
                 yield from _replicated_by(module)
+    yield from (pair for one in objects if isinstance(one, View) for pair in one.declarations())
     yield from ((one, _sharded(one, (name,))) for name, one in tensors.items() if is_dtensor(one))
 
 
@@ -36,6 +38,8 @@ def buffers(objects: Sequence[Any]) -> Iterator[Tensor]:
 
 
 def expected_state(live: Any) -> Any | None:
+    if view := view_of(live):
+        return view.expected_state()
     if not isinstance(live, torch.optim.Optimizer):
         return None
     return {"state": [weight for group in live.param_groups for weight in group["params"]]}

@@ -17,9 +17,10 @@ random_state, set_random_state = generators.get_global, generators.set_global
 
 
 def state_of(value: Any, path: Path) -> Any | None:
-    stacks.check_supported(value, path)
     if view := stacks.view_of(value):
+        view.check(path)
         return view.state_dict()
+    stacks.check_supported(value, path)
     return modules.state_of(value) if isinstance(value, torch.nn.Module) else None
 
 
@@ -35,6 +36,7 @@ def plan_load(live: Any, saved: Any, path: Path, plan: LoadPlan) -> bool:
         plan.compare(path, *map(generators.describe, (saved, live)))
         plan.actions.append(lambda: live.set_state(saved.get_state()))
     elif isinstance(saved, SavedObject) and (view := stacks.view_of(live)):
+        view.check(path)
         view.plan_load(saved, path, plan)
     elif isinstance(live, torch.nn.Module) and isinstance(saved, SavedObject):
         modules.plan_load(live, saved.state, path, plan)

@@ -27,27 +27,19 @@ _MANGLED = (str, range, np.ndarray)
 
 
 def plan_load(optimizer: Optimizer, saved: SavedObject, path: Path, plan: LoadPlan) -> None:
-    state = saved.state
-    builtin = type(optimizer).__module__.startswith("torch.optim")
-    if builtin and isinstance(getattr(torch.optim, saved.kind, None), type):
-        plan.compare(path, saved.kind, type(optimizer).__name__)
-    if not (isinstance(state, Mapping) and {"state", "param_groups"} <= state.keys()):
+    state, builtin = saved.state, _is_builtin(optimizer)
+    compare_kinds(optimizer, saved.kind, path, plan)
+    if not has_usual_form(state):
         if builtin:
             plan.reject(path, f"saved as a {saved.kind}, but is now an optimizer")
         plan.hand_over(optimizer, state)
         return
-    saved_groups, groups = (
-        [group["params"] for group in side]
-        for side in (state["param_groups"], optimizer.param_groups)
-    )
-    sizes = [f"groups of {[*map(len, side)]} parameters" for side in (saved_groups, groups)]
-    if sizes[0] != sizes[1]:
-        plan.compare(path, *sizes)
+    if not has_same_groups(state, optimizer.param_groups, path, plan):
         return
     weights = {
         key: weight
-        for keys, group in zip(saved_groups, groups, strict=True)
-        for key, weight in zip(keys, group, strict=True)
+        for was, group in zip(state["param_groups"], optimizer.param_groups, strict=True)
+        for key, weight in zip(was["params"], group["params"], strict=True)
         if key in state["state"]
     }
     for key, weight in weights.items() if builtin else ():
@@ -58,6 +50,30 @@ def plan_load(optimizer: Optimizer, saved: SavedObject, path: Path, plan: LoadPl
     # torch moves the moments itself, but not a setting that is a tensor, as a capturable rate is.
     state = {**state, "param_groups": plan.placed(state["param_groups"], optimizer.param_groups)}
     plan.actions.append(partial(_load, optimizer, state, weights))
+
+
+def compare_kinds(optimizer: Any, saved_kind: str, path: Path, plan: LoadPlan) -> None:
+    """Reject the state of another of torch's own optimizers."""
+    if _is_builtin(optimizer) and isinstance(getattr(torch.optim, saved_kind, None), type):
+        plan.compare(path, saved_kind, type(optimizer).__name__)
+
+
+def has_usual_form(state: Any) -> bool:
+    return isinstance(state, Mapping) and {"state", "param_groups"} <= state.keys()
+
+
+def has_same_groups(state: Any, groups: list[Any], path: Path, plan: LoadPlan) -> bool:
+    """Return whether the saved groups have the sizes of these. Reject the state if not."""
+    saved, live = (
+        f"groups of {[len(group['params']) for group in side]} parameters"
+        for side in (state["param_groups"], groups)
+    )
+    plan.compare(path, saved, live)
+    return saved == live
+
+
+def _is_builtin(optimizer: Any) -> bool:
+    return type(optimizer).__module__.startswith("torch.optim")
 
 
 def _shape_of_state(name: str, weight: Tensor) -> list[int] | None:
@@ -77,10 +93,10 @@ def _load(optimizer: Optimizer, state: Any, weights: dict[Any, Tensor]) -> None:
     optimizer.load_state_dict(state)
     for key, saved in held.items():
         weight = weights[key]
-        optimizer.state[weight] = _as_saved(optimizer.state[weight], saved, weight)
+        optimizer.state[weight] = as_saved(optimizer.state[weight], saved, weight)
 
 
-def _as_saved(loaded: Any, saved: Any, weight: Tensor) -> Any:
+def as_saved(loaded: Any, saved: Any, weight: Tensor) -> Any:
     """Undo torch's cast of loaded state to the weight's dtype, but keep its choice of device."""
     if isinstance(saved, Tensor) and isinstance(loaded, Tensor):
         dense = saved.layout is weight.layout is torch.strided
@@ -94,10 +110,10 @@ def _as_saved(loaded: Any, saved: Any, weight: Tensor) -> Any:
         restored = copy.copy(saved)
         restored.clear()
         for key, value in loaded.items():
-            restored[key] = _as_saved(value, saved[key], weight) if key in saved else value
+            restored[key] = as_saved(value, saved[key], weight) if key in saved else value
         return restored
     if type(saved) in _SEQUENCES and type(loaded) is type(saved) and len(loaded) == len(saved):
-        items = [_as_saved(*pair, weight) for pair in zip(loaded, saved, strict=True)]
+        items = [as_saved(*pair, weight) for pair in zip(loaded, saved, strict=True)]
         return deque(items, saved.maxlen) if type(saved) is deque else type(saved)(items)
     return saved if isinstance(saved, _MANGLED) else loaded
 

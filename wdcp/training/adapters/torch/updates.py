@@ -9,6 +9,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from wdcp.codec.hints import Hints, as_number
 from wdcp.training.adapters.base import OptimizerSpec
+from wdcp.training.adapters.torch.partitions import PartitionedOptimizer
 from wdcp.training.adapters.wrappers import unwrap
 from wdcp.training.save.flatten import Flattener
 
@@ -18,13 +19,19 @@ def before_each_step(callback: Callable[[], None]) -> Callable[[], None]:
 
 
 def specs(value: Any, flat: Flattener) -> Iterator[OptimizerSpec]:
-    if not isinstance(value, Optimizer):
+    if isinstance(value, PartitionedOptimizer):
+        optimizer, groups = value.optimizer, value.stepped_groups()
+    elif isinstance(value, Optimizer):
+        optimizer = unwrap(value)
+        groups = (
+            (group, [(weight, optimizer.state.get(weight, {})) for weight in group["params"]])
+            for group in optimizer.param_groups
+        )
+    else:
         return
-    optimizer = unwrap(value)
-    for group in optimizer.param_groups:
+    for group, weights in groups:
         hints = Hints.of(optimizer, group)
-        for weight in group["params"]:
-            state = optimizer.state.get(weight, {})
+        for weight, state in weights:
             items = state.items() if isinstance(state, dict) else ()
             names = {
                 str(key): name
