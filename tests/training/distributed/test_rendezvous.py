@@ -4,6 +4,7 @@ import errno
 import os
 import signal
 import socket
+import subprocess
 import sys
 import tempfile
 import time
@@ -18,8 +19,18 @@ import torch
 import torch.distributed as dist
 
 import wdcp
+from benchmarks.workloads import Training
 from tests import forks
-from tests.helpers import catalog, no_warnings, steps
+from tests.helpers import (
+    ROOT,
+    assert_same,
+    catalog,
+    no_warnings,
+    saved_form,
+    snippets,
+    steps,
+    verified,
+)
 from tests.s3_server import free_ports
 from wdcp.training.distributed import rendezvous
 from wdcp.training.options import as_address, as_group
@@ -36,18 +47,14 @@ def address(port):
 
 
 def run_all(*calls, expected=None):
-    """Run each call in a process of its own until all have ended, and check their statuses."""
-    with tempfile.NamedTemporaryFile("r") as output, ExitStack() as stack:
+    """Run each call in a process of its own, and check their statuses.
+
+    Like mpirun, this kills the others once one has failed.
+    """
+    with tempfile.NamedTemporaryFile("r") as output:
         variables = {"GLOO_SOCKET_IFNAME": "lo"}
         processes = [forks.process(call, variables, output.name, output.name) for call in calls]
-        for process in processes:
-            process.start()
-            stack.callback(process.kill)
-        for process in processes:
-            # `join` would also wait for any child that has inherited the process's pipe.
-            wait_until(lambda process=process: not process.is_alive())
-        statuses = [process.exitcode for process in processes]
-        assert statuses == (expected or [0] * len(calls)), output.read()
+        assert forks.run(processes) == (expected or [0] * len(calls)), output.read()
 
 
 def run_ranks(function, size, address, *arguments, expected=None):
@@ -300,7 +307,7 @@ def outlive_rank_0(group, url):
         checkpoints.save(1).result()
         if group[0] == 0:
             wait_until((url / "saved").exists)
-            os.kill(os.getpid(), signal.SIGKILL)
+            os._exit(0)  # With this status, the other rank is left running.
         (url / "saved").touch()
         with pytest.raises(wdcp.UnavailableError, match="rank 0 or the launcher has died"):
             save_and_wait(checkpoints, 2)
@@ -308,6 +315,152 @@ def outlive_rank_0(group, url):
 
 @pytest.mark.slow
 def test_the_others_are_told_when_rank_0_dies(tmp_path, address):
-    run_ranks(outlive_rank_0, 2, address, tmp_path, expected=[-signal.SIGKILL, 0])
+    run_ranks(outlive_rank_0, 2, address, tmp_path)
 
     assert steps(tmp_path / "run") == [1]
+
+
+def training(seed=0):
+    """A GPT with dropout, which is wide enough for the ranks to divide some of its weights."""
+    return Training("fp32", width=192, layers=1, batch=1, seed=seed)
+
+
+def data_parallel(rank, link, seed=0):
+    """Training in which each rank draws its own batches, and `link` sums the gradients."""
+
+    def all_reduce(weight):
+        link.allreduce(weight.grad).wait()
+
+    run = training(seed)
+    for weight in run.trained:
+        weight.register_post_accumulate_grad_hook(all_reduce)
+    torch.manual_seed(100 * seed + rank)
+    return run
+
+
+def declared(run):
+    return run.state | {"model": wdcp.Replicated(run.model)}
+
+
+def leave_a_worker_behind(folder):
+    """Fork a child that outlives this process, as a loader's worker does for a while."""
+    if not os.fork():
+        try:
+            wait_until((folder / "over").exists)
+        finally:
+            os._exit(0)
+
+
+def train(group, folder, options, life, fault):
+    """Train up to step 12, unless `fault` names a rank, a step and a signal for it to get."""
+    rank, size, _ = group
+    # This stands in for MPI. It does not start torch.distributed.
+    link = dist.ProcessGroupGloo(dist.FileStore(str(folder / f"link{life}"), size), rank, size)
+    run, losses = data_parallel(rank, link, seed=life), {}
+    with wdcp.Checkpointer(folder / "run", declared(run), group=group, **options) as checkpoints:
+        assert checkpoints.resume() >= 3 * life - 1
+        for step in checkpoints.steps(12):
+            losses[step] = run.step()
+            if fault and (rank, step) == fault[:2]:
+                leave_a_worker_behind(folder)
+                os.kill(os.getpid(), fault[2])
+    unbroken = data_parallel(rank, link)
+    assert losses.items() <= {step: unbroken.step() for step in range(12)}.items()
+    assert_same(saved_form(run.state), saved_form(unbroken.state))
+    link.barrier().wait()
+    assert not dist.is_initialized()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("staged", [False, True])
+def test_a_killed_and_preempted_run_ends_equal_to_the_unbroken_one(tmp_path, address, staged):
+    options = {"staging": tmp_path / "staging" if staged else None, "max_replay": 4}
+    live = partial(run_ranks, train, 2, address, tmp_path, options)
+    try:
+        live(0, (0, 3, signal.SIGKILL), expected=[-signal.SIGKILL] * 2)
+        live(1, (1, 6, signal.SIGKILL), expected=[-signal.SIGKILL] * 2)
+        live(2, (1, 8, signal.SIGTERM), expected=[143, 143])
+        assert steps(tmp_path / "run")[-1] in (9, 10)
+        live(3, None)
+    finally:
+        (tmp_path / "over").touch()
+
+    assert steps(tmp_path / "run")[-1] == 12
+    assert not verified(tmp_path / "run").damaged
+
+
+TABLE = np.arange(7 * 5, dtype=np.float32).reshape(7, 5)
+
+
+def own_rows(table, rank, size):
+    start, stop = (len(table) * edge // size for edge in (rank, rank + 1))
+    return wdcp.Sharded(table[start:stop].copy(), table.shape, (start, 0))
+
+
+def save_shared_state(group, url):
+    run = training()
+    run.step()
+    state = declared(run) | {"table": own_rows(TABLE, *group[:2])}
+    with wdcp.Checkpointer(url, state, group=group) as checkpoints:
+        checkpoints.save(1)
+
+
+def resume_shared_state(group, url):
+    live, table = training(seed=1), own_rows(0 * TABLE, *group[:2])
+    saved = training()
+    saved.step()
+    with (
+        wdcp.Checkpointer(url, declared(live) | {"table": table}, group=group) as checkpoints,
+        mock.patch.object(dist, "ProcessGroupGloo", wraps=dist.ProcessGroupGloo) as gloo,
+        mock.patch("wdcp.training.restore.peers.logger") as fallback,
+    ):
+        assert checkpoints.resume() == 1
+    assert gloo.called == (group[1] > 1)
+    assert not fallback.warning.called
+    assert_same(saved_form(live.state), saved_form(saved.state))
+    assert_same(table.local, own_rows(TABLE, *group[:2]).local)
+
+
+def stored_bytes(url):
+    return sum(part.stat().st_size for part in (url / "parts").iterdir())
+
+
+@pytest.mark.slow
+def test_shared_tensors_are_stored_once_and_resume_on_any_number_of_ranks(tmp_path, address):
+    for size in (1, 2):
+        run_ranks(save_shared_state, size, address, tmp_path / str(size))
+
+    assert stored_bytes(tmp_path / "2") < 1.05 * stored_bytes(tmp_path / "1")
+    assert_same(wdcp.load(tmp_path / "2")["table"], TABLE)
+    for size in (1, 3):
+        run_ranks(resume_shared_state, size, address, tmp_path / "2")
+
+
+FORK_AND_EXIT = """
+import sys
+group = rank, size, os.environ["RANK0_ADDRESS"]
+if not os.fork():
+    sys.exit()
+os.wait()
+with wdcp.Checkpointer("runs/after", {"it": 1}, group=group, timeout=60) as checkpoints:
+    checkpoints.save(1)
+"""
+
+
+@pytest.mark.slow
+def test_the_manuals_script_runs_and_a_childs_exit_does_not_stop_the_store(tmp_path, address):
+    script, _ = snippets("docs/mpi.md", "python")
+    environment = os.environ | {"PMI_SIZE": "2", "RANK0_ADDRESS": address}
+    environment["PYTHONPATH"] += os.pathsep + str(ROOT)
+    with ExitStack() as stack:
+        ranks = []
+        for rank in "01":
+            command, variables = [sys.executable, "-c", script + FORK_AND_EXIT], {"PMI_RANK": rank}
+            ranks.append(subprocess.Popen(command, cwd=tmp_path, env=environment | variables))
+            stack.enter_context(ranks[-1])
+            stack.callback(ranks[-1].kill)
+        assert [one.wait(180) for one in ranks] == [0, 0]
+
+    assert steps(tmp_path / "runs/mpi")[-1] == 20
+    assert wdcp.load(tmp_path / "runs/mpi")["table"].shape == (2000, 64)
+    assert steps(tmp_path / "runs/after") == [1]

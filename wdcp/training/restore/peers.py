@@ -8,7 +8,7 @@ import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator, Set
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from msgspec import msgpack, structs
@@ -95,7 +95,7 @@ class Peers:
         import torch.distributed as dist
 
         ranks = self._ranks
-        store = dist.PrefixStore(self._key, dist.distributed_c10d._get_default_store())
+        store = dist.PrefixStore(self._key, cast(dist.Store, ranks.store))
         # A rank that gives up on the group then has time left to read by itself.
         timeout = timedelta(seconds=ranks.retrier.timeout / 2)
         return dist.ProcessGroupGloo(store, ranks.rank, ranks.size, timeout)
