@@ -21,6 +21,7 @@ from tests.following.helpers import Trainer, cast, until
 from tests.helpers import assert_same, files
 from tests.interchange.helpers import run, run_without_torch
 from wdcp.cli import main
+from wdcp.reader.following import loop
 
 SHARDED = ("--max-shard-size", "16")
 INDEX = "model.safetensors.index.json"
@@ -128,6 +129,28 @@ def test_a_signal_or_a_closed_pipe_ends_it_quietly(number, folder, tmp_path):
 
     assert_same(loaded(output), dict(trainer.saved[trainer.step]["model"]))
     assert sorted(files(output)) == [".wdcp-follow/files", "model.safetensors"]
+
+
+def test_exact_passes_over_approximate_steps(folder, tmp_path, monkeypatch):
+    real, seen = loop.updates, []
+    with Trainer(folder, tolerance=0.25) as trainer:
+        trainer.advance()
+
+        def training_in_between(*arguments, **options):
+            for update in real(*arguments, **options):
+                seen.append(update.record.exact)
+                yield update
+                if len(seen) == 1:
+                    trainer.advance()
+                elif len(seen) == 2:
+                    trainer.step += 1
+                    trainer.checkpoints.save(trainer.step, exact=True).result()
+                    trainer.finish()
+
+        monkeypatch.setattr(loop, "updates", training_in_between)
+        lines = follow(folder, "-o", tmp_path / "live", "--exact")
+
+    assert (seen, [line["step"] for line in lines]) == ([True, False, True], [1, 3])
 
 
 def test_a_loader_that_has_read_an_index_gets_that_step_or_an_error(folder, tmp_path):

@@ -5,13 +5,16 @@ import safetensors
 import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
 
 import wdcp
 from tests.cli.helpers import printed, save_each
+from tests.forks import launch
 from tests.helpers import assert_same, catalog, saved_form, tiny
 from tests.interchange.helpers import bytes_read, run
 
-pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is", "ignore:torch.quantize")
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
 
 @pytest.fixture(scope="module")
@@ -112,6 +115,41 @@ def test_steps_that_a_rollback_abandoned_do_not_count(folder, tmp_path):
     assert averaged(folder, 2, tmp_path / "a.pt")["w"].item() == 1.5
     with pytest.raises(wdcp.UsageError, match="Step 3 was abandoned"):
         averaged(folder, 2, tmp_path / "a.pt", "--step", 3)
+
+
+def _save_shards(url):
+    torch.distributed.init_process_group("gloo")
+    rank = torch.distributed.get_rank()
+    mesh, state = init_device_mesh("cpu", (2,)), {}
+    with wdcp.Checkpointer(url, state) as checkpoints:
+        for step in (1, 2, 3):
+            whole = torch.arange(12.0).reshape(3, 4) * step
+            state["sharded"] = distribute_tensor(whole, mesh, [Shard(1)])
+            state["own"] = torch.tensor([10.0 * rank + step])
+            checkpoints.save(step)
+    torch.distributed.destroy_process_group()
+
+
+@pytest.mark.slow
+def test_shards_are_averaged_whole_with_one_ranks_own_tensors(folder, tmp_path):
+    assert launch(_save_shards, folder, ranks=2) == [0, 0]
+
+    assert_same(
+        averaged(folder, 3, tmp_path / "a.pt", "--rank", 1),
+        {"sharded": torch.arange(12.0).reshape(3, 4) * 2, "own": torch.tensor([12.0])},
+    )
+
+
+def test_approximate_steps_are_marked_or_left_out(folder, tmp_path):
+    job = tiny()
+    with wdcp.Checkpointer(folder, job.state, tolerance=0.25) as checkpoints:
+        for _ in checkpoints.steps(3):
+            job.step()
+    arguments = "restore", folder, "--average", 2, "-o", tmp_path / "out", "--force"
+
+    for flags, expected in [((), ([2, 3], False)), (("--exact",), ([1, 3], True))]:
+        result = run(*arguments, *flags)
+        assert (result["averaged"], result["exact"]) == expected
 
 
 ONES = {"w": torch.ones(2)}
