@@ -70,6 +70,11 @@ class Interceptor(grpc.ServerInterceptor):  # type: ignore[misc]
         metrics.active_uploads.set_function(lambda: self._uploads.taken)
         metrics.active_followers.set_function(lambda: self._followers.taken)
 
+    @property
+    def is_busy(self) -> bool:
+        """Whether any call is under way, other than a follower's."""
+        return bool(self._calls.taken or self._public_calls.taken)
+
     def intercept_service(self, continuation: Callable[[Any], Any], details: Any) -> Any:
         # Serve every RPC as a pair of streams, which is what it is on the wire. For a unary RPC,
         # gRPC would block a thread on the request before any token check, with no timeout.

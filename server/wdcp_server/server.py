@@ -30,6 +30,7 @@ from wdcp_server.service import Service
 # These threads send refusals while all the others are busy.
 _SPARE_THREADS = 16
 _CLEAN_UP_SECONDS = 2
+_LAST_REPLY_SECONDS = 0.5
 _PING_TIMEOUT_MS = 15 * 60 * 1000
 _OPTIONS = {
     # Otherwise a second server would silently share the port.
@@ -168,7 +169,7 @@ def serve(
     report_draining()
     feeds.close()
     deadline = time.monotonic() + limits.drain_seconds
-    server.stop(limits.drain_seconds).wait(limits.drain_seconds + _CLEAN_UP_SECONDS)
+    _stop(server, interceptor, limits.drain_seconds)
     if staged:
         staged.drain(deadline - time.monotonic())
     _shut_down(threads, service)
@@ -208,6 +209,21 @@ def _serve_metrics(metrics: Metrics, address: Address) -> Address:
     return address._replace(port=http.server_port)
 
 
+def _stop(server: grpc.Server, interceptor: Interceptor, seconds: float) -> None:
+    """Refuse new calls, and give those in flight `seconds` to end.
+
+    gRPC would also wait for every connection to close, which that of a frozen follower never does.
+    """
+    stopped, deadline = server.stop(seconds), time.monotonic() + seconds + _CLEAN_UP_SECONDS
+    is_busy = True
+    while is_busy and time.monotonic() < deadline:
+        is_busy = interceptor.is_busy
+        # One more wait after the last call lets its reply go out.
+        if stopped.wait(_LAST_REPLY_SECONDS):
+            return
+    server.stop(0)
+
+
 def _shut_down(threads: ThreadPoolExecutor, service: Service) -> None:
     """Give cancelled uploads time to delete their files, then exit even if the store hangs."""
 
@@ -219,5 +235,5 @@ def _shut_down(threads: ThreadPoolExecutor, service: Service) -> None:
     closing.start()
     closing.join(_CLEAN_UP_SECONDS)
     if closing.is_alive():
-        logger.warning("Leaving calls that the store has not answered.")
+        logger.warning("Leaving calls that the store or a client has not answered.")
         os._exit(0)

@@ -1,6 +1,7 @@
 """A server pushes each step to its followers, encoded once, and they cannot harm its trainers."""
 
 import signal
+import subprocess
 import sys
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -14,7 +15,7 @@ from benchmarks.follow.__main__ import main
 from benchmarks.workloads import ADAMW, Recipe
 from tests.cli.helpers import save_each
 from tests.following.helpers import Trainer, cast, in_background
-from tests.helpers import assert_same, no_warnings, steps, tiny
+from tests.helpers import ROOT, assert_same, no_warnings, steps, tiny
 from tests.repository.test_failure_detection import serving
 from tests.server.calls import MIB, Watched, refusal, until
 from wdcp.codec.workers import Workers
@@ -237,8 +238,8 @@ def test_followers_have_slots_of_their_own_and_one_client_gets_half(watched):
     assert all(call.is_active() for call in stuck)
 
 
-def test_a_frozen_follower_holds_one_push_and_delays_no_save_and_no_exit(tmp_path, follow):
-    with Watched(tmp_path, "--drain-timeout=1h") as server:
+def test_a_frozen_follower_holds_one_push_and_delays_no_save(tmp_path, follow):
+    with Watched(tmp_path) as server:
         url, state, held = server.url("run"), large(), []
         with wdcp.Checkpointer(url, state) as checkpoints:
             checkpoints.save(1).result()
@@ -253,7 +254,27 @@ def test_a_frozen_follower_holds_one_push_and_delays_no_save_and_no_exit(tmp_pat
                 held.append(server.metric("feed_bytes"))
         assert max(held[1:]) < min(held[1:]) + MIB
 
-        server.process.send_signal(signal.SIGTERM)
+
+def test_a_stopped_follower_does_not_hold_up_the_servers_exit(tmp_path):
+    with Watched(tmp_path, "--drain-timeout=1h") as server, ExitStack() as stack:
+        url, state = server.url("run"), {"model": {"w": torch.randn(8 * MIB)}}
+        checkpoints = stack.enter_context(wdcp.Checkpointer(url, state))
+        checkpoints.save(1).result()
+        command = [sys.executable, "-m", "benchmarks.follow.follower", url, "0"]
+        follower = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, cwd=ROOT))
+        stack.callback(follower.kill)
+        assert follower.stdout.readline() == b"1\n"
+        until(lambda: server.metric("calls_total", rpc="Follow"))
+        server.reaches("active_followers", 1)
+        state["model"]["w"].normal_()
+        checkpoints.save(2).result()
+        # The step is larger than the sockets' buffers, so the server blocks in sending it.
+        follower.send_signal(signal.SIGSTOP)
+        checkpoints.close()
+        # On a busy machine, the follower may have been stopped between two calls.
+        until(lambda: server.metric("pushes_total") == 2 or not server.metric("active_followers"))
+
+        server.process.terminate()
 
         assert server.process.wait(60) == 0
 
