@@ -53,9 +53,9 @@ def noisy(rows):
 class Job:
     """On each rank, an epoch is 5 batches, so 3 steps of which the last is short."""
 
-    def __init__(self, width=16, scaler=False, **loading):
+    def __init__(self, width=16, scaler=False, accelerator=None, **loading):
         self.accelerator = accelerator = Accelerator(
-            cpu=True,
+            **accelerator or {"cpu": True},
             gradient_accumulation_steps=2,
             dataloader_config=DataLoaderConfiguration(**loading),
         )
@@ -92,9 +92,17 @@ class Job:
                 trained.append(step + 1)
         return trained
 
+    def loss(self, batch):
+        batch = batch.to(next(self.model.parameters()).dtype)  # DeepSpeed casts the model.
+        return (self.model(batch) - batch).square().mean()
+
+    @torch.no_grad()
+    def evaluate(self):
+        return self.loss(self.loader.dataset[:8])
+
     def train_on(self, batch):
         with self.accelerator.accumulate(self.model):
-            loss = (self.model(batch) - batch).square().mean()
+            loss = self.loss(batch)
             self.accelerator.backward(loss)
             self.optimizer.step()
             self.scheduler.step()
@@ -234,8 +242,8 @@ def test_refusals(folder):
     ):
         checkpoints.save(1)
 
-    job.accelerator.state.distributed_type = DistributedType.DEEPSPEED
-    with pytest.raises(wdcp.UsageError, match="DeepSpeed"):
+    job.accelerator.state.distributed_type = DistributedType.MEGATRON_LM
+    with pytest.raises(wdcp.UsageError, match="Megatron-LM"):
         checkpointer(job.accelerator, folder)
 
 

@@ -81,6 +81,12 @@ def masking(rows):
     return batch | {"input_ids": batch["input_ids"] * (torch.rand(batch["labels"].shape) > 0.2)}
 
 
+def gpt(width=16, dropout=0.1):
+    sizes = {"vocab_size": 32, "n_positions": 8, "n_embd": width, "n_layer": 1, "n_head": 2}
+    sizes |= dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), dropout)
+    return GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))
+
+
 def make(
     folder,
     *callbacks,
@@ -95,9 +101,7 @@ def make(
     **arguments,
 ):
     set_seed(0)
-    sizes = {"vocab_size": 32, "n_positions": 8, "n_embd": width, "n_layer": 1, "n_head": 2}
-    sizes |= dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), dropout)
-    model = GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))
+    model = gpt(width, dropout)
     if lora:
         model = get_peft_model(model, LoraConfig(r=2, lora_dropout=0.1, fan_in_fan_out=True))
     count = 20 * int(os.environ.get("WORLD_SIZE", 1))
@@ -133,16 +137,17 @@ def make(
 def result(trainer):
     objects = {"model": trainer.model, "optimizer": trainer.optimizer}
     objects |= {"scheduler": trainer.lr_scheduler, "scaler": trainer.accelerator.scaler}
+    return saved_form(objects) | progress(trainer)
+
+
+def progress(trainer):
     timeless = [
         {name: value for name, value in entry.items() if not name.endswith(("runtime", "second"))}
         for entry in trainer.state.log_history
         if "train_loss" not in entry
     ]
     counters = ("global_step", "epoch", "total_flos", "best_metric", "best_global_step")
-    return saved_form(objects) | {
-        "log": timeless,
-        "counters": [getattr(trainer.state, name) for name in counters],
-    }
+    return {"log": timeless, "counters": [getattr(trainer.state, name) for name in counters]}
 
 
 def unbroken(folder, **options):
@@ -445,9 +450,9 @@ def test_refusals(tmp_path):
             self.callback_handler.on_step_begin(self.args, self.state, self.control)
 
     sharded = make(tmp_path)
-    sharded.is_deepspeed_enabled = True
+    sharded.is_fsdp_xla_enabled = True
     for trainer, options, message in (
-        (sharded, {}, "DeepSpeed"),
+        (sharded, {}, "XLA's FSDP"),
         (sharded.model, {}, "Pass the Trainer first"),
         (make(tmp_path, auto_find_batch_size=True), {}, "auto_find_batch_size"),
         (make(tmp_path), {"resume_from_checkpoint": True}, "wdcp import"),

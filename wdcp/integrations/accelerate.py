@@ -6,15 +6,14 @@ from collections import ChainMap
 from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
-from torch import distributed, nn
+from torch import nn
 
-from wdcp import Checkpointer, UsageError, protect_workers
+from wdcp import Checkpointer, Replicated, UsageError, protect_workers
 from wdcp.integrations._patching import missing
 from wdcp.integrations.toolkit import unwrap
 
 __all__ = ["checkpointer"]
 
-_REFUSED = {"DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatron-LM"}
 # An accelerator has no public way to list what it holds. These are its private lists.
 _LISTS = ("_models", "_optimizers", "_schedulers", "_custom_objects")
 
@@ -31,10 +30,10 @@ def checkpointer(
     """
     if not hasattr(accelerator, "register_for_checkpointing"):
         raise UsageError(f"Pass the Accelerator first, not a {type(accelerator).__name__}.")
-    if engine := _REFUSED.get(accelerator.distributed_type.name):
+    if accelerator.distributed_type.name == "MEGATRON_LM":
         raise UsageError(
-            f"wdcp cannot put together what {engine} shards. Use DDP, or keep to "
-            "accelerator.save_state()."
+            "wdcp cannot put together what Megatron-LM shards. Use DDP, FSDP or DeepSpeed, or keep "
+            "to accelerator.save_state()."
         )
     if not isinstance(state := {} if state is None else state, Mapping):
         raise UsageError(f"The state must be a dict, not a {type(state).__name__}.")
@@ -43,7 +42,8 @@ def checkpointer(
             f"This version of Accelerate has no {', '.join(absent)}, so wdcp cannot find what was "
             "kept there. It is saved only if you pass it in state, as in {'model': model}."
         )
-        if "_models" in absent and not any(isinstance(one, nn.Module) for one in state.values()):
+        has_model = any(isinstance(unwrap(one), nn.Module) for one in state.values())
+        if "_models" in absent and not has_model:
             raise UsageError(problem)
         logging.getLogger("wdcp").warning(problem)
     if "_models" not in absent and not accelerator._models:
@@ -59,10 +59,14 @@ def checkpointer(
 
 def _entries(accelerator: Any) -> Iterator[tuple[str, Any]]:
     models, optimizers, schedulers, registered = (getattr(accelerator, one, ()) for one in _LISTS)
+    engines = [model for model in models if _is_engine(model)]
+    # An engine's entry holds its model and optimizer, and the scheduler if the engine steps that.
+    in_engines = [part for one in engines for part in (one.optimizer, one.lr_scheduler)]
     kinds = {
-        "model": [_as_prepared(accelerator, model) for model in models],
-        "optimizer": map(unwrap, optimizers),
-        "scheduler": map(unwrap, schedulers),
+        "engine": engines,
+        "model": [_as_prepared(accelerator, model) for model in models if model not in engines],
+        "optimizer": [one for one in map(unwrap, optimizers) if one not in in_engines],
+        "scheduler": [one for one in map(unwrap, schedulers) if one not in in_engines],
         "scaler": [] if accelerator.scaler is None else [accelerator.scaler],
         "registered": registered,
         "accelerator": [_Counters(accelerator)] if hasattr(accelerator, "step") else [],
@@ -72,23 +76,20 @@ def _entries(accelerator: Any) -> Iterator[tuple[str, Any]]:
             yield f"{kind}_{number}" if number else kind, value
 
 
-def _as_prepared(accelerator: Any, model: nn.Module) -> nn.Module:
-    """Mark the model as replicated if `prepare` wraps such a model in DDP."""
+def _is_engine(model: nn.Module) -> bool:
+    return type(model).__module__.startswith("deepspeed.")
+
+
+def _as_prepared(accelerator: Any, model: nn.Module) -> nn.Module | Replicated:
+    """Declare the model replicated if `prepare` wraps it in DDP. Accelerate keeps no wrapper."""
     is_split = getattr(getattr(accelerator, "parallelism_config", None), "tp_enabled", False)
     uses_ddp = accelerator.distributed_type.name.startswith("MULTI_") and not is_split
-    is_trained = any(weight.requires_grad for weight in model.parameters())
-    return _Replicated(model, accelerator.ddp_handler) if uses_ddp and is_trained else model
-
-
-class _Replicated(nn.parallel.DistributedDataParallel):
-    """Tells wdcp what the DDP wrapper would, since Accelerate does not keep that. It never runs."""
-
-    def __init__(self, module: nn.Module, ddp_options: Any) -> None:
-        nn.Module.__init__(self)  # DDP's own constructor would communicate and add hooks.
-        self.module = module
-        self.process_group: Any = distributed.group.WORLD
-        self.broadcast_buffers = getattr(ddp_options, "broadcast_buffers", True)
-        self.parameters_to_ignore = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+    if not (uses_ddp and any(weight.requires_grad for weight in model.parameters())):
+        return model
+    per_rank = list(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
+    if not getattr(accelerator.ddp_handler, "broadcast_buffers", True):
+        per_rank += [name for name, _ in model.named_buffers()]
+    return Replicated(model, per_rank=per_rank)
 
 
 class _Counters:
@@ -96,7 +97,8 @@ class _Counters:
         self._accelerator = accelerator
 
     def state_dict(self) -> dict[str, int]:
-        if not self._accelerator.sync_gradients:
+        # All accelerators share `sync_gradients`, so a new one may have an interrupted one's value.
+        if self._accelerator.step and not self._accelerator.sync_gradients:
             raise UsageError(
                 "Gradients are still being accumulated, and a checkpoint would lose them. Go on "
                 "with each pass until accelerator.sync_gradients is true."

@@ -194,6 +194,9 @@ class Fault(lightning.Callback):
 class Launched(LightningEnvironment):
     creates_processes_externally = True
 
+    def teardown(self):
+        """Keep `WORLD_SIZE`, which Lightning would delete, for the next fit in this process."""
+
 
 EXTRAS = {
     "stop": lambda: {"callbacks": [callbacks.EarlyStopping("val_loss", min_delta=9, patience=1)]},
@@ -215,8 +218,9 @@ EXTRAS = {
 def fit(url, fault=None, *, loader="plain", schedule="step", extra=None, width=8, **settings):
     """Train, and return all that the run ended with. `options` go to wdcp."""
     ranks, options = int(os.environ.get("WORLD_SIZE", 1)), settings.pop("options", {})
+    kind = settings.pop("kind", TwoOptimizers if extra == "manual" else Net)
     torch.manual_seed(0)
-    net, rows = (TwoOptimizers if extra == "manual" else Net)(schedule, width), Rows(loader, ranks)
+    net, rows = kind(schedule, width), Rows(loader, ranks)
     torch.manual_seed(int(os.environ.get("RANK", 0)))
     settings = {
         "max_epochs": EPOCHS,
@@ -226,7 +230,7 @@ def fit(url, fault=None, *, loader="plain", schedule="step", extra=None, width=8
         **settings,
     }
     if ranks > 1:
-        settings |= {"strategy": "ddp", "devices": ranks, "plugins": Launched()}
+        settings = {"strategy": "ddp", **settings, "devices": ranks, "plugins": Launched()}
     ours = [WdcpCheckpoint(url, **options)] if url else []
     trainer = lightning.Trainer(
         callbacks=[*ours, fault or Fault(), *settings.pop("callbacks", [])],

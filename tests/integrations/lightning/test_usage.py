@@ -51,10 +51,9 @@ def test_lightnings_own_checkpoints_and_progress_bar_work_alongside(tmp_path, fo
     assert torch.load(trainer.checkpoint_callback.best_model_path)["global_step"] == 2 * BATCHES
 
 
-@pytest.mark.parametrize("kind", [strategies.DeepSpeedStrategy, strategies.FSDPStrategy])
-def test_sharding_strategies_are_refused(folder, kind):
-    trainer = lightning.Trainer(barebones=True)
-    # Neither can be built without a GPU.
+def test_deepspeed_is_refused(folder):
+    trainer, kind = lightning.Trainer(barebones=True), strategies.DeepSpeedStrategy
+    # It cannot be built without a GPU.
     trainer._accelerator_connector.strategy = kind.__new__(kind)
     with pytest.raises(wdcp.UsageError, match=kind.__name__):
         WdcpCheckpoint(folder).setup(trainer, Net("step", 8), "fit")

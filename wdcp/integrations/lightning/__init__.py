@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy
+from lightning.pytorch.strategies import DeepSpeedStrategy
 
 from wdcp import UsageError, protect_workers
 from wdcp.integrations._patching import wrapped
@@ -31,10 +31,10 @@ class WdcpCheckpoint(Callback):  # type: ignore[misc]
         self._fit: Fit | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if stage == "fit" and isinstance(trainer.strategy, DeepSpeedStrategy | FSDPStrategy):
+        if stage == "fit" and isinstance(trainer.strategy, DeepSpeedStrategy):
             raise UsageError(
-                f"{type(trainer.strategy).__name__} shards the state in a way that wdcp cannot put "
-                'together. Use strategy="ddp", or Lightning\'s own checkpoints.'
+                "WdcpCheckpoint does not support DeepSpeedStrategy. Use ModelParallelStrategy, "
+                "FSDPStrategy or DDP, or keep to Lightning's own checkpoints."
             )
         if stage == "fit" and not trainer.fast_dev_run:
             # Every loader passes through this method, perhaps before `on_fit_start`.

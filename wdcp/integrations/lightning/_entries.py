@@ -7,6 +7,7 @@ from typing import Any
 import lightning
 from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import FSDPStrategy
 
 State = dict[str, Any]
 
@@ -20,6 +21,12 @@ def live(trainer: Trainer) -> State:
         "optimizers": list(trainer.optimizers),
         "schedulers": [config.scheduler for config in trainer.lr_scheduler_configs],
     }
+
+
+def model_state(trainer: Trainer) -> State:
+    """Return the module's `state_dict`, or nothing under FSDP1, which would gather every weight."""
+    is_gathered = isinstance(trainer.strategy, FSDPStrategy)
+    return {} if is_gathered else trainer.lightning_module.state_dict()
 
 
 def layout(trainer: Trainer) -> State:
@@ -142,7 +149,7 @@ def _held_elsewhere(trainer: Trainer) -> State:
         "epoch": trainer.current_epoch,
         "global_step": trainer.global_step,
         "pytorch-lightning_version": lightning.__version__,
-        "state_dict": trainer.lightning_module.state_dict(),
+        "state_dict": model_state(trainer),
         "optimizer_states": [optimizer.state_dict() for optimizer in trainer.optimizers],
         "lr_schedulers": [one.scheduler.state_dict() for one in trainer.lr_scheduler_configs],
         "loops": {"fit_loop": progress(trainer)},

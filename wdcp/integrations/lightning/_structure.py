@@ -9,7 +9,7 @@ from torch.nn.utils import prune
 from torch.optim.lr_scheduler import LRScheduler
 
 from wdcp import MismatchError
-from wdcp.integrations.lightning._entries import State
+from wdcp.integrations.lightning._entries import State, model_state
 
 _WAY_OUT = "Make the same change in an `on_load_checkpoint` hook, which then runs before the load"
 
@@ -93,7 +93,8 @@ class Structure:
                 described[f"model.{name}".rstrip(".")] = f"a {type(module).__name__}"
         masked = pruned(self._trainer)
         aliases = {f"{name}_{part}": name for name in masked for part in ("orig", "mask")}
-        described |= {f"model.{aliases.get(key, key)}": "a tensor" for key in model.state_dict()}
+        for key in model_state(self._trainer):
+            described[f"model.{aliases.get(key, key)}"] = "a tensor"
         for number, optimizer in enumerate(self._trainer.optimizers):
             size = len(optimizer.param_groups[0]["params"])
             described[f"optimizers.{number}"] = f"a {type(optimizer).__name__} of {size} parameters"

@@ -58,10 +58,10 @@ def _protected_loader(get_loader: Any, *arguments: Any, **options: Any) -> Any:
 def _check(trainer: Any, options: dict[str, Any]) -> None:
     if not isinstance(trainer, Trainer):
         raise UsageError(f"Pass the Trainer first, not a {type(trainer).__name__}.")
-    if trainer.is_deepspeed_enabled:
+    if getattr(trainer, "is_fsdp_xla_enabled", False):
         raise UsageError(
-            "wdcp cannot put together what DeepSpeed shards. Use DDP, or keep to the Trainer's "
-            "own checkpoints."
+            "wdcp cannot put together what XLA's FSDP shards. Keep to the Trainer's own "
+            "checkpoints."
         )
     if trainer.args.auto_find_batch_size:
         raise UsageError(

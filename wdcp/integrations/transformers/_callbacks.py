@@ -13,7 +13,7 @@ from transformers.trainer_utils import has_length
 
 from wdcp import Batches, Checkpointer, MismatchError, UsageError
 from wdcp.integrations._patching import missing, wrapped
-from wdcp.integrations.toolkit import RandomState, unwrap
+from wdcp.integrations.toolkit import RandomState
 from wdcp.integrations.transformers import _entries as entries
 from wdcp.integrations.transformers import _trl as trl
 
@@ -80,11 +80,7 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
 
     def _resume(self) -> int:
         trainer, state, skip = self._trainer, self._state, self._skip
-        state["model"] = trainer.model_wrapped
-        state["optimizer"] = unwrap(trainer.optimizer)
-        state["scheduler"] = unwrap(trainer.lr_scheduler)
-        if trainer.accelerator.scaler is not None:
-            state["scaler"] = trainer.accelerator.scaler
+        state.update(entries.live(trainer))
         # Plain entries are loaded if they were saved, but can be skipped only if they are known.
         state.update({name: None for name in ("trainer", "data", "log") if name in skip})
         state.update(further := trl.entries(trainer))
@@ -105,6 +101,11 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
         has_adapter = entries.has_adapters(trainer.model) and "adapter" in saved.entries
         if not has_adapter or "model" in (*saved.entries, *skip):
             return self._checkpoints.resume([*skip, *left_out])
+        if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
+            raise MismatchError(
+                "An imported adapter cannot be loaded into a sharded model. Load it with "
+                "PeftModel.from_pretrained before you make the Trainer, and use a new run."
+            )
         step = self._checkpoints.resume([*skip, *left_out, "model"])
         if "adapter" in state:
             entries.load_adapter(trainer.model, state.pop("adapter"))

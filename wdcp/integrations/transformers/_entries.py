@@ -1,4 +1,4 @@
-"""What Transformers' `Trainer` keeps besides its model and optimizer, as plain values."""
+"""The parts of Transformers' `Trainer` that are saved as entries of the state."""
 
 import json
 import logging
@@ -13,7 +13,7 @@ from transformers.trainer_callback import ExportableState
 
 from wdcp import MismatchError
 from wdcp.integrations._patching import missing
-from wdcp.integrations.toolkit import numeric_metrics
+from wdcp.integrations.toolkit import numeric_metrics, unwrap
 
 # These fields of a `TrainerState` are restored. The others follow from today's arguments.
 _PROGRESS = ("epoch", "global_step", "num_input_tokens_seen", "total_flos", "log_history")
@@ -28,6 +28,18 @@ logger = logging.getLogger("wdcp")
 def warn_if_missing(names: list[str], consequence: str) -> None:
     if names:
         logger.warning("This version of the Trainer has no %s. %s", ", ".join(names), consequence)
+
+
+def live(trainer: Any) -> dict[str, Any]:
+    """Return the objects that training changes. The model keeps the wrapper that distributes it."""
+    model, scheduler = trainer.model_wrapped, unwrap(trainer.lr_scheduler)
+    if trainer.is_deepspeed_enabled:
+        # The engine holds the optimizer and the loss scaler, but usually not the scheduler.
+        objects = {"engine": model}
+        return objects if scheduler is model.lr_scheduler else objects | {"scheduler": scheduler}
+    objects = {"model": model, "optimizer": unwrap(trainer.optimizer), "scheduler": scheduler}
+    scaler = trainer.accelerator.scaler
+    return objects if scaler is None else objects | {"scaler": scaler}
 
 
 def trainer_state(trainer: Any) -> dict[str, Any]:
