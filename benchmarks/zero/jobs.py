@@ -30,7 +30,7 @@ def prepare_cpu() -> None:
 def configuration(
     stage: int, dtype: str = "bf16", *, fused: bool = False, **zero: Any
 ) -> dict[str, Any]:
-    """Return a configuration with AdamW, clipping and a schedule. `fused` picks DeepSpeed's Adam."""
+    """Return a configuration with AdamW, clipping and a schedule. `fused` picks FusedAdam."""
     adam = {"lr": 6e-4, "betas": (0.9, 0.95), "weight_decay": 0.1, "torch_adam": not fused}
     schedule = {"total_num_steps": 1000, "warmup_num_steps": 10, "warmup_min_ratio": 0.1}
     buckets = {"reduce_bucket_size": _BUCKET, "allgather_bucket_size": _BUCKET}
