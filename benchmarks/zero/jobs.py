@@ -1,7 +1,10 @@
 """Real training under DeepSpeed on CPU ranks, for the benchmark and the tests."""
 
 import logging
+import os
+import sys
 import warnings
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,8 +18,15 @@ CONTEXT = 64
 _BUCKET = 1 << 20
 
 
+def environment() -> dict[str, str]:
+    """Return the variables that a process needs before it calls `prepare_cpu`."""
+    # DeepSpeed compiles its optimizers with ninja, which pip puts beside Python.
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    return {"DS_ACCELERATOR": "cpu", "GLOO_SOCKET_IFNAME": "lo", "PATH": path}
+
+
 def prepare_cpu() -> None:
-    """Import DeepSpeed and set it up for any CPU. `DS_ACCELERATOR` must be "cpu"."""
+    """Import DeepSpeed and set it up for any CPU."""
     import deepspeed
 
     # Without this, it probes for each of its C++ extensions and compiles one to replace gloo.

@@ -11,10 +11,10 @@ import pickle
 import subprocess
 import sys
 from functools import cache
-from pathlib import Path
 
 import pytest
 
+from benchmarks.zero import jobs
 from tests import forks
 from tests.helpers import ROOT
 from tests.isolated import has_only_loopback
@@ -39,15 +39,10 @@ def fork_ranks(ranks, folder, functions, **arguments):
 
 @cache
 def _server():
-    environment = os.environ | {
-        "DS_ACCELERATOR": "cpu",
-        # DeepSpeed compiles its optimizers with ninja, which pip puts beside Python.
-        "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
-    }
     server = subprocess.Popen(
         [sys.executable, "-m", "tests.isolated", "-m", __name__],
         cwd=ROOT,
-        env=environment,
+        env=os.environ | jobs.environment(),
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
     )
@@ -69,9 +64,7 @@ def _serve():
     replies = os.fdopen(os.dup(1), "wb", buffering=0)
     os.dup2(2, 1)
 
-    from benchmarks.zero.jobs import prepare_cpu
-
-    prepare_cpu()
+    jobs.prepare_cpu()
     # This process runs no test itself, so it needs no fork server.
     forks._context = lambda: multiprocessing.get_context("fork")
     replies.write(_READY)
