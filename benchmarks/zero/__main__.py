@@ -111,7 +111,9 @@ def main() -> int:
     parser.add_argument("--layers", type=int, default=6)
     parser.add_argument("--saves", type=int, default=7)
     parser.add_argument("--stages", type=int, nargs="+", default=[1, 2, 3])
-    parser.add_argument("--adams", nargs="+", choices=["torch", "fused"], default=["torch", "fused"])
+    parser.add_argument(
+        "--adams", nargs="+", choices=["torch", "fused"], default=["torch", "fused"]
+    )
     parser.add_argument("--folder", help="where to save, by default the temporary folder")
     options = parser.parse_args()
     if "RANK" in os.environ:

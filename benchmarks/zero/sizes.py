@@ -19,7 +19,10 @@ def against_one_process(url: Path, scratch: Path) -> float:
     saved, first = wdcp.checkpoints(url), wdcp.load(url)["engine"]
     model = torch.nn.ParameterList(first["model"].values())
     optimizer = torch.optim.AdamW(model.parameters())
-    state, group = {"model": model, "optimizer": optimizer}, "local" if dist.is_initialized() else None
+    state, group = (
+        {"model": model, "optimizer": optimizer},
+        "local" if dist.is_initialized() else None,
+    )
     with wdcp.Checkpointer(scratch, state, window=len(saved), group=group) as checkpoints:
         for step in (one.step for one in saved):
             engine = wdcp.load(url, step)["engine"]

@@ -189,7 +189,9 @@ def test_one_process_loads_whole_tensors_without_deepspeed(saved_on_two, monkeyp
 
     assert_holds(saved, gathered, step=3)
     assert saved["model"]["head.weight"] is saved["model"]["tokens.weight"]
-    assert_same({name: one.to(weights[name].dtype) for name, one in saved["model"].items()}, weights)
+    assert_same(
+        {name: one.to(weights[name].dtype) for name, one in saved["model"].items()}, weights
+    )
     Awkward().load_state_dict(saved["model"])
 
 

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 _STACKS = {
     "torch.distributed.optim": "zero",
     "torch.distributed.fsdp": "fsdp",
+    "deepspeed": "deepspeed",
 }
 
 _UNSUPPORTED_PACKAGES = {"deepspeed": "DeepSpeed", "fairscale": "FairScale"}
@@ -68,6 +69,10 @@ class View(ABC):
 
     def declarations(self) -> Iterable[tuple[Any, Sharded]]:
         """Return tensors that may be elsewhere in the state, each with how a save stores it."""
+        return ()
+
+    def buffers(self) -> Iterable[Any]:
+        """Return the buffers of any module that this view stands for."""
         return ()
 
     def plan_load(self, saved: SavedObject, path: Path, plan: LoadPlan) -> None:
@@ -128,6 +133,8 @@ def check_supported(value: Any, path: Path) -> None:
         partitioned = any(hasattr(p, "ds_id") for p in getattr(one, "_parameters", {}).values())
         if name := "DeepSpeed" if partitioned else _unsupported(kind):
             hint = "Use one of the stacks in docs/distributed.md, or declare it with wdcp.Sharded."
+            if name == "DeepSpeed":
+                hint = "Put the engine in the state instead. It has the model and the optimizer."
             raise unstorable(path, f"sharded by {name}, which wdcp cannot put together", hint)
 
 
@@ -145,6 +152,8 @@ def _has_ranks() -> bool:
 @lru_cache(maxsize=1024)
 def _unsupported(kind: type) -> str | None:
     for base in kind.__mro__:
+        if base.__module__ == "deepspeed.runtime.lr_schedules":
+            return None
         package = base.__module__.partition(".")[0]
         if name := _UNSUPPORTED_PACKAGES.get(package) or _UNSUPPORTED_CLASSES.get(base.__name__):
             return name

@@ -34,7 +34,8 @@ def declarations(
 
 
 def buffers(objects: Sequence[Any]) -> Iterator[Tensor]:
-    return (buffer for module in _modules(objects) for buffer in module.buffers())
+    holders = (one for one in objects if isinstance(one, nn.Module | View))
+    return (buffer for holder in holders for buffer in holder.buffers())
 
 
 def expected_state(live: Any) -> Any | None:

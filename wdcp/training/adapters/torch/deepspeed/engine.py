@@ -1,5 +1,6 @@
 """The views through which an engine and its model are saved and loaded."""
 
+import copy
 import inspect
 from collections.abc import Iterator, Mapping
 from functools import cached_property, partial
@@ -51,6 +52,7 @@ class EngineView(View):
 
     def check(self, path: Path) -> None:
         refusals.check_engine(self._engine, path)
+        self._model.check((*path, "model"))
         if self._optimizer:
             self._optimizer.check((*path, "optimizer"))
 
@@ -81,7 +83,9 @@ class EngineView(View):
             return
         for name in ("optimizer", "scheduler", "loss_scaler"):
             was, now = state[name], live[name]
-            plan.compare((*path, name), *("None" if one is None else "in use" for one in (was, now)))
+            plan.compare(
+                (*path, name), *("None" if one is None else "in use" for one in (was, now))
+            )
             if isinstance(was, dict) and isinstance(now, dict) and (new := now.keys() - was.keys()):
                 plan.reject((*path, name), f"saved as another kind, which has no {min(new)}")
         plan.actions.append(partial(self.load_state_dict, state))
@@ -118,22 +122,26 @@ class ModelView(View):
 
     def __init__(self, module: nn.Module, trained: list[Partition]) -> None:
         self._module, self._trained = module, trained
+        self._weights, self._live = dict(named_weights(module)), modules.state_of(module)
 
     @property
     def kind(self) -> str:
         return type(unwrap(self._module)).__name__
 
     def check(self, path: Path) -> None:
-        keys, stepped = modules.state_of(self._module), {one.weight for one in self._trained}
-        if missing := stepped - {one for name, one in named_weights(self._module) if name in keys}:
+        saved = {weight for name, weight in self._weights.items() if name in self._live}
+        if missing := {one.weight for one in self._trained} - saved:
             what = f"a model whose state_dict() lacks {len(missing)} of the trained weights"
             raise unstorable(path, what, "Make each one a parameter of the model, by its own name.")
 
     def members(self) -> Iterator[tuple[Path, Any]]:
-        return (((name,), weight) for name, weight in named_weights(self._module))
+        return (((name,), weight) for name, weight in self._weights.items())
+
+    def buffers(self) -> Iterator[Tensor]:
+        return self._module.buffers()
 
     def state_dict(self) -> Any:
-        state, parts, ranks = modules.state_of(self._module), self._parts(), layouts.all_ranks()
+        state, parts, ranks = copy.copy(self._live), self._parts(), layouts.all_ranks()
         for name, value in state.items():
             if name in parts:
                 state[name] = parts[name]
@@ -143,8 +151,7 @@ class ModelView(View):
 
     def plan_load(self, saved: SavedObject, path: Path, plan: LoadPlan) -> None:
         """Copy this rank's parts, and leave all else to the module's own `load_state_dict`."""
-        live, rest = modules.state_of(self._module), saved.state.copy()
-        rest._metadata = getattr(saved.state, "_metadata", {})
+        live, rest = self._live, copy.copy(saved.state)  # `copy` keeps the `_metadata`.
         rest.update((name, bare(value)) for name, value in saved.state.items())
         for name, part in self._parts().items():
             if name in rest and name in live:
@@ -155,10 +162,10 @@ class ModelView(View):
     def _parts(self) -> dict[str, Sharded]:
         """Return this rank's part of each weight that has a master, or that stage 3 has split."""
         parts = {one.weight: one.of(one.stepped) for one in self._trained}
-        for weight in self._module.parameters():
+        for weight in self._weights.values():
             if weight not in parts and hasattr(weight, "ds_tensor"):
                 parts[weight] = _frozen_part(weight)
-        return {name: parts[one] for name, one in named_weights(self._module) if one in parts}
+        return {name: parts[one] for name, one in self._weights.items() if one in parts}
 
 
 class _LossScaler:

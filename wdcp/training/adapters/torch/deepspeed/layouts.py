@@ -59,7 +59,7 @@ class _Unfused(_Wrapped):
     def update_model(self) -> None:
         for group in self.groups():
             for one in group:
-                one.weight.data.copy_(one.of(one.stepped).local.detach().view(one.shape))
+                one.weight.data.copy_(one.local_weight().view(one.shape))
 
 
 class _Fused(_Unfused):
@@ -128,7 +128,9 @@ class _Split(_Wrapped):
 
     def update_model(self) -> None:
         zero = self.wrapper
-        pairs = zip(zero.fp16_partitioned_groups_flat, zero.fp32_partitioned_groups_flat, strict=True)
+        pairs = zip(
+            zero.fp16_partitioned_groups_flat, zero.fp32_partitioned_groups_flat, strict=True
+        )
         for weights, masters in pairs:
             weights.data.copy_(masters.data)
         # Small and recently used parameters stay gathered, and those copies are now out of date.
