@@ -54,8 +54,8 @@ lint: .venv/has-linters
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-bench: .venv/has-test-tools test-programs
-	$(INSTALL) -e ".[s3]" -r benchmarks/requirements.txt transformers peft
+bench: .venv/has-frameworks test-programs
+	$(INSTALL) -r benchmarks/requirements.txt
 	$(BIN)/python -m benchmarks.finish --plot docs/finish.png
 	$(BIN)/python -m benchmarks.staging
 	$(BIN)/python -m benchmarks.commits
@@ -64,6 +64,8 @@ bench: .venv/has-test-tools test-programs
 	$(BIN)/python -m benchmarks.optimizers
 	$(BIN)/python -m benchmarks.overhead
 	$(BIN)/python -m benchmarks.guard
+	$(BIN)/python -m benchmarks.zero
+	$(BIN)/python -m benchmarks.follow
 	$(BIN)/python -m benchmarks.load
 	$(BIN)/python -m benchmarks.compare $(ARGS)
 

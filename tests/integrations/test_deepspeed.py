@@ -91,5 +91,4 @@ def test_accelerate_resumes(tmp_path, stage):
     own = {"engine", "scheduler", "registered", "accelerator"}
     assert wdcp.load(job.url).keys() == own | {"batches"}
     last = listing(job.url)[-1]
-    print(last)
     assert 3.2 * last["stored_bytes"] < last["state_bytes"]

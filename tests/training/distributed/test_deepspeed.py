@@ -255,7 +255,6 @@ def larger_runs(tmp_path_factory):
 def test_deltas_are_small_and_cost_no_more_than_in_one_process(larger_runs, tmp_path, stage, fused):
     url = larger_runs / f"{stage}-{fused}"
 
-    print(sizes.delta_ratio(url), sizes.against_one_process(url, tmp_path / "x"))
     assert sizes.delta_ratio(url) >= 7
     assert sizes.against_one_process(url, tmp_path / "alone") <= 1.05
 

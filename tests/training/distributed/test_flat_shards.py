@@ -4,6 +4,7 @@ import copy
 import os
 import signal
 import warnings
+from contextlib import chdir
 from functools import cache, partial
 from unittest import mock
 
@@ -17,8 +18,7 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import wdcp
-from tests.helpers import assert_same, catalog, cli, no_warnings, saved_form, steps
-from tests.training.distributed.jobs import fully_shard
+from tests.helpers import assert_same, catalog, cli, no_warnings, saved_form, snippets, steps
 from tests.training.distributed.launch import assert_passed, fork_ranks
 from wdcp.history import plan
 from wdcp.reader.checkpoint import CheckpointReader
@@ -192,7 +192,8 @@ def finish_after_the_kill(folder):
         unbroken = built(name, seed=0)
         for _ in range(6):
             step(unbroken)
-        assert steps(url := folder.with_name(name)) == [1, 2, 3]
+        url = folder.with_name(name)
+        assert steps(url) == [1, 2, 3]
         state = built(name, seed=1)
         if name.startswith(("full", "grad_op")):
             with torch.no_grad():  # FSDP keeps the weights that it gathers for an evaluation.
@@ -280,10 +281,6 @@ def stored(url):
 
 @on_ranks(2)
 def a_run_moves_between_all_the_stacks(folder):
-    def second(seed):
-        return with_optimizer(fully_shard(Network(seed), mesh=mesh))
-
-    mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
     builds = [
         lambda seed: with_optimizer(nn.parallel.DistributedDataParallel(Network(seed))),
         lambda seed: with_optimizer(fsdp(Network(seed), orig=False)),
@@ -428,6 +425,15 @@ def what_cannot_be_saved_is_refused_before_training(folder):
     refused("overlap_with_ddp", {"optimizer": overlapping})
     fairscale = type("FullyShardedDataParallel", (nn.Module,), {"__module__": "fairscale.nn"})
     refused("FairScale", {"model": nn.Sequential(fairscale())})
+
+
+@on_ranks(2)
+def the_documented_loop_runs(folder):
+    folder.mkdir(exist_ok=True)
+    with chdir(folder), mock.patch.object(dist, "init_process_group"):
+        exec(*snippets("docs/fsdp.md", "python"), {})
+
+    assert wdcp.load(folder / "runs/fsdp", 20)["model"]["weight"].shape == (512, 512)
 
 
 @pytest.fixture(scope="module")

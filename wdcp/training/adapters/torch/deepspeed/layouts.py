@@ -114,7 +114,7 @@ class _SlicedBfloat16(_Sliced):
 
 
 class _Split(_Wrapped):
-    """Stage 3: each parameter is split over the ranks. A rank concatenates its parts by subgroup."""
+    """Stage 3: each parameter is split over the ranks. A rank joins its parts by subgroup."""
 
     def groups(self) -> list[list[Partition]]:
         zero = self.wrapper
