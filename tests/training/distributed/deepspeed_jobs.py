@@ -100,6 +100,12 @@ def own_state(engine):
     return copy.deepcopy(state)
 
 
+def link_moments(engine):
+    """Let `gathered_state` see all groups. In a new run, stages 1 and 2 link only the first."""
+    if engine.zero_optimization_stage() < 3:
+        engine.optimizer._relink_hp_params_optimizer_state()
+
+
 def gathered_state(engine):
     """The masters and moments of a ZeRO engine, by name, as DeepSpeed gathers them."""
     from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state

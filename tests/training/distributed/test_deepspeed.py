@@ -18,6 +18,7 @@ from tests.training.distributed.deepspeed_jobs import (
     Awkward,
     Case,
     gathered_state,
+    link_moments,
     model_weights,
     own_state,
 )
@@ -31,7 +32,8 @@ pytestmark = [pytest.mark.extra, pytest.mark.timeout(900)]
 CPU = {"device": "cpu", "pin_memory": False}
 CASES = {
     **{f"stage{stage}": Case(stage) for stage in range(4)},
-    "stage0-fp32": Case(0, "fp32"),
+    # In this mode, DeepSpeed cannot clip the gradient of a scalar.
+    "stage0-fp32": Case(0, "fp32", config={"gradient_clipping": 0}),
     "stage0-fp16-fused": Case(0, "fp16", fused=True),
     "stage1-fp32-sgd": Case(1, "fp32", optimizer=torch.optim.SGD),
     "stage1-fp32-gradients": Case(1, config={"data_types": {"grad_accum_dtype": "fp32"}}),
@@ -138,6 +140,7 @@ def save_each_stage(folder):
     for stage in STAGES:
         engine = Case(stage, config={"gradient_accumulation_steps": 2}).engine()
         train_and_save(folder.parent / f"run{stage}", engine, 3)
+        link_moments(engine)
         state = gathered_state(engine), model_weights(engine), engine.get_lr()
         if dist.get_rank() == 0:
             torch.save(state, folder.parent / f"expected{stage}")
@@ -210,8 +213,9 @@ def train_gpt2(folder):
                 tokens = torch.randint(256, (2, 16))
                 engine.backward(engine(tokens, labels=tokens).loss)
                 engine.step()
+        engine.eval()
         with torch.no_grad():
-            logits = engine.eval()(TOKENS).logits
+            logits = engine(TOKENS).logits
         if dist.get_rank() == 0:
             config.save_pretrained(folder)
             torch.save(logits, folder / f"logits{stage}")
@@ -325,6 +329,7 @@ def skip_parts(folder):
     for stage in (2, 3):
         trained, url = Case(stage).engine(), folder / str(stage)
         train_and_save(url, trained, 2)
+        link_moments(trained)
         engine = Case(stage).engine(seed=1)
         skipped = {name: model_weights(engine)[name] for name in ("up.weight", "frozen.bias")}
         resume(url, engine, skip=[f"engine.model.{name}" for name in skipped])
@@ -347,7 +352,7 @@ def save_without_an_optimizer(folder):
         config = jobs.configuration(stage)
         del config["optimizer"], config["scheduler"]
         torch.manual_seed(seed)
-        return deepspeed.initialize(model=Awkward(), config=config)[0].eval()
+        return deepspeed.initialize(model=Awkward().eval(), config=config)[0]
 
     for stage in (0, 3):
         saved, loaded = reference(stage, 0), reference(stage, 1)

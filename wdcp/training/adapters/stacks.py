@@ -43,7 +43,7 @@ _models_beside: WeakKeyDictionary[Any, list[ref[Any]]] = WeakKeyDictionary()
 class View(ABC):
     """Stands for a stack's object in one save or load. It copies nothing, and is cheap to make.
 
-    A view that has `load_state_dict` may also stand within the `state_dict` of another.
+    A view may also stand within the `state_dict` of another.
     """
 
     @property
@@ -75,8 +75,9 @@ class View(ABC):
         """Return the buffers of any module that this view stands for."""
         return ()
 
+    @abstractmethod
     def plan_load(self, saved: SavedObject, path: Path, plan: LoadPlan) -> None:
-        plan.hand_over(self, saved.state)
+        """Add the loading of a saved state to the plan, or else say why it does not fit."""
 
 
 @dataclass(frozen=True)

@@ -30,8 +30,8 @@ _shared_piece = lru_cache(maxsize=1 << 14)(Piece)
 
 
 def is_stateful(value: object) -> bool:
-    """Return whether a value is an object with `state_dict` and `load_state_dict`."""
-    return (
+    """Return whether a value is a view, or an object with `state_dict` and `load_state_dict`."""
+    return isinstance(value, View) or (
         not isinstance(value, type)
         and callable(getattr(value, "state_dict", None))
         and callable(getattr(value, "load_state_dict", None))

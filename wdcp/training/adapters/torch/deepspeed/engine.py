@@ -88,10 +88,10 @@ class EngineView(View):
             )
             if isinstance(was, dict) and isinstance(now, dict) and (new := now.keys() - was.keys()):
                 plan.reject((*path, name), f"saved as another kind, which has no {min(new)}")
-        plan.actions.append(partial(self.load_state_dict, state))
+        plan.actions.append(partial(self._finish_load, state))
 
-    def load_state_dict(self, state: Any) -> None:
-        """Finish a load. The model and the optimizer are views too, and so are loaded by now."""
+    def _finish_load(self, state: Any) -> None:
+        """Load the rest. The model and the optimizer are views too, and so are loaded by now."""
         engine, counters = self._engine, state["counters"]
         self._layout.update_model()
         if self._optimizer:
