@@ -48,7 +48,7 @@ class Case:
         # Under stage 3 there are several subgroups, and only the small parameters stay gathered.
         zero = {"sub_group_size": 60, "stage3_param_persistence_threshold": 20} | self.zero
         config = jobs.configuration(self.stage, self.dtype, fused=self.fused, **zero)
-        # This scale overflows at once, and again whenever it has grown back.
+        # This scale soon overflows, and again whenever it has grown back.
         config["fp16"] |= {"initial_scale_power": 16, "loss_scale_window": 1, "hysteresis": 1}
         config |= self.config
         torch.manual_seed(seed)

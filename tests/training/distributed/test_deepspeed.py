@@ -82,7 +82,8 @@ def train_without_wdcp(folder):
         with naming(name):
             engine = case.engine()
             losses = [jobs.step(engine) for _ in range(TOTAL)]
-            assert (case.dtype == "fp16") == bool(engine.skipped_steps)
+            # Without ZeRO, the loss scale only grows in these few steps.
+            assert bool(engine.skipped_steps) == (case.dtype == "fp16" and case.stage > 0)
             assert engine.skipped_steps < KILLED_AT - 1
             torch.save((losses, own_state(engine)), folder.parent / f"{name}.{dist.get_rank()}")
 
