@@ -86,6 +86,36 @@ def test_what_the_evaluator_changes_is_set_right_at_the_next_step(on_disk):
                 into["model"].tokens.weight.zero_()
 
 
+class Keeper(torch.nn.Module):
+    """Keeps the very tensors that it is asked to load."""
+
+    def __init__(self):
+        super().__init__()
+        self.extra = torch.zeros(4)
+        self.register_buffer("table", torch.zeros(4))
+
+    def get_extra_state(self):
+        return self.extra
+
+    def _load_from_state_dict(self, state, prefix, *_):
+        self.extra, self.table = state[f"{prefix}_extra_state"], state[f"{prefix}table"]
+
+
+def test_what_an_object_keeps_from_a_load_is_its_own_to_change(on_disk):
+    weight = torch.nn.Parameter(torch.zeros(4))
+    saved = {"model": Keeper(), "tied": {"a": weight, "b": weight}}
+    into = {"model": Keeper(), "tied": {"a": torch.nn.Parameter(torch.ones(4)), "b": None}}
+    followed = wdcp.follow(on_disk.url, into=into)
+    with wdcp.Checkpointer(on_disk.url, saved) as checkpoints:
+        for step in (1, 2):
+            checkpoints.save(step).result()
+            next(followed)
+
+            for kept in (into["model"].extra, into["model"].table, into["tied"]["b"].detach()):
+                assert kept.tolist() == [0] * 4
+                kept += 1
+
+
 def test_an_optimizer_beside_a_short_model_keeps_its_dtype(on_disk):
     other = tiny(seed=3)
     into = {"model": evaluator(), "scheduler": other.scheduler, "optimizer": other.optimizer}

@@ -78,12 +78,18 @@ class _Decoded(CheckpointReader):
         self.checkpoint = Checkpoint(update.record.id, update.record.step, 0, (update.cursor,))
         self.rank, self.parameters, self.state = 0, None, tree.entries(update.state)
         self._arrays = update.arrays
-        live = dict(_leaves(into, ()))
+        live, names = dict(_leaves(into, ())), list(tree.tensors(fitted_tree(self, into)))
         # The live tensor that each stored one is copied into.
         self._targets = {
             stored: live[name]
-            for name, stored in tree.tensors(fitted_tree(self, into))
+            for name, stored in names
             if _is_array(live.get(name)) and tuple(live[name].shape) == self.tensor(stored).shape
+        }
+        # A parameter is loaded by copying. Anything else may keep the array that it is given.
+        self._lent = self._targets.keys() - {
+            stored
+            for name, stored in names
+            if not is_instance(live.get(name), "torch.nn", "Parameter")
         }
         self._quantized = casting.quantized_parts(update.state)
 
@@ -101,14 +107,12 @@ class _Decoded(CheckpointReader):
         if part is not None:
             piece = piece_for(piece, part)
             words = _cut(piece, words)
-        if name not in self._targets:
-            # The caller gets this very array, and a change to it must not reach later steps.
-            return piece, words.copy()
-        dtype = _dtype_of(self._targets[name])
+        dtype = _dtype_of(self._targets[name]) if name in self._targets else piece.dtype
         castable = piece.dtype in casting.FLOATS and name not in self._quantized
-        if dtype == piece.dtype or not (castable and dtype in casting.FLOATS):
-            return piece, words
-        return structs.replace(piece, dtype=dtype), casting.cast(words, piece.dtype, dtype)[0]
+        if dtype != piece.dtype and castable and dtype in casting.FLOATS:
+            return structs.replace(piece, dtype=dtype), casting.cast(words, piece.dtype, dtype)[0]
+        # Later steps are decoded from these words, so the caller must not be able to change them.
+        return piece, words if name in self._lent else words.copy()
 
 
 def _cut(piece: Piece, whole: Words) -> Words:
