@@ -286,6 +286,15 @@ def test_a_mistake_is_explained_and_writes_nothing(flags, message, folder, tmp_p
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("output", ["run", "run/live", "link/live"])
+def test_an_output_within_the_run_is_refused_before_it_can_block_the_trainer(output, tmp_path):
+    (tmp_path / "link").symlink_to("run")
+
+    with pytest.raises(wdcp.UsageError, match="within the run's own folder"):
+        follow(tmp_path / "run", "-o", tmp_path / output)
+    assert not (tmp_path / "run").exists()
+
+
 def test_following_and_averaging_need_no_torch(folder, tmp_path):
     finish_at(folder, 3)
     run_without_torch(

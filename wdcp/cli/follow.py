@@ -31,6 +31,7 @@ from wdcp.cli.targets import (
 from wdcp.errors import UsageError
 from wdcp.history.info import CheckpointInfo
 from wdcp.repository.client import Run
+from wdcp.repository.stores import local_path
 
 if TYPE_CHECKING:
     from wdcp.interchange.exporter import Export
@@ -54,6 +55,7 @@ def follow(
 ) -> None:
     """Keep a folder or file at the newest step, and print a line of JSON after each update."""
     target = Target.parse(output, folder_format, max_shard_size, config, embeddings)
+    _check_outside(target.path, url)
     exports = _exports(url, target, only or [], dtype, rank, timeout)
     with _quiet_exits(), _updating(target, force) as update, closing(exports):
         for record, export in exports:
@@ -66,6 +68,13 @@ def follow(
                 )
             line = checkpoint_json(record) | {"output": str(target.path), "bytes": written}
             print(json.dumps(line, allow_nan=False), flush=True)
+
+
+def _check_outside(output: Path, url: str) -> None:
+    """A trainer refuses to begin a run in a folder that holds the output."""
+    folder = local_path(url)
+    if folder and Path(os.path.realpath(output)).is_relative_to(os.path.realpath(folder)):
+        raise UsageError(f"{output} is within the run's own folder. Give -o a path outside {url}.")
 
 
 def _exports(
