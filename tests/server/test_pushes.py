@@ -191,6 +191,22 @@ def test_a_follower_whose_tensors_went_bad_gets_them_whole(watched, url, caplog)
     assert encoded() == {"whole": 1, "difference": 1}
 
 
+def test_a_script_may_end_without_closing_its_follower(url):
+    with wdcp.Checkpointer(url, {"epoch": 3}) as checkpoints:
+        checkpoints.save(1)
+    # As when torch is loaded, this keeps the follower alive until after gRPC's modules are cleared.
+    script = f"""if True:
+        import threading, wdcp
+        threading.kept = wdcp.follow({url!r})
+        print(next(threading.kept)[1])
+        threading.Thread(target=threading.Event().wait, daemon=True).start()
+    """
+
+    ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=ROOT)
+
+    assert (ended.returncode, ended.stdout, ended.stderr) == (0, "{'epoch': 3}\n", "")
+
+
 def test_a_damaged_push_is_refused(watched, url):
     save_each(url, {"w": torch.randn(1000)})
     with Run.open(url) as run:

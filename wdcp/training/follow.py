@@ -1,7 +1,8 @@
 """`follow`, which yields a run's state as it advances, or loads it into live objects."""
 
+import weakref
 from collections.abc import Generator, Iterable, Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any
 
 import numpy as np
@@ -68,7 +69,16 @@ def follow(
                 saved = _Decoded(update, into or {})
                 yield update.record, read_state(workers, wanted, into, allow_pickle, saved)
 
-    return states()
+    items = states()
+    weakref.finalize(items, _close_at_exit, weakref.ref(items))
+    return items
+
+
+def _close_at_exit(follower: "weakref.ref[Generator[Any, None, None]]") -> None:
+    """Close a follower that is still open. Python would do so later, when gRPC is already gone."""
+    if items := follower():
+        with suppress(ValueError):  # A daemon thread is waiting in it.
+            items.close()
 
 
 class _Decoded(CheckpointReader):
