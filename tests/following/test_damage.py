@@ -50,7 +50,7 @@ def test_a_damaged_delta_is_passed_over_until_the_next_base(
         trainer.store(3, 4)
 
     assert_step(waiting.result(60), 4)
-    assert caplog.text.count(WAITS) == 1
+    assert caplog.text.count(f"of {folder} {WAITS}") == 1
     assert part_of(folder, 2).name in caplog.text
 
 

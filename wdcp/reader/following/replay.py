@@ -63,7 +63,10 @@ class Replay:
             except DamagedError as error:
                 if not cursor or (head and head.catalog.finished):
                     raise
-                self._warn(f"{error} The follower waits for a checkpoint that can be read.")
+                self._warn(
+                    f"{error} The follower of {self._run.name} waits for a checkpoint that can be "
+                    "read."
+                )
                 return Status.CURRENT
         self._warn(
             f"The checkpoints of {self._run.name} expire before the follower has read them. Widen "
