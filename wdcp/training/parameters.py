@@ -1,6 +1,6 @@
 """What no `state_dict` says: which weights each optimizer steps, by name, and which are frozen."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import reduce
 from typing import Any
 
@@ -12,9 +12,10 @@ from wdcp.format.patterns import child_path
 from wdcp.format.tree import Node, Path, dotted
 from wdcp.training import instances
 from wdcp.training.adapters import stacks
-from wdcp.training.adapters.base import is_instance
+from wdcp.training.adapters.base import is_instance, unstorable
 from wdcp.training.adapters.wrappers import named_weights, unwrap
-from wdcp.training.save.flatten import is_stateful
+from wdcp.training.save.flatten import Flattener, is_stateful
+from wdcp.training.save.sharing import Sharing
 
 _ATOMS = (int, float, str, bool, bytes, type(None))
 
@@ -93,11 +94,25 @@ class Start:
         self.groups = {dotted(path): len(one.param_groups) for path, one in live.optimizers.items()}
 
 
-def check_supported(state: Mapping[str, Any]) -> None:
-    """Raise if a state has an object that no save could store, so that training does not start."""
-    for path, value in _outermost(state):
-        if is_stateful(value):
-            stacks.check_supported(value, path)
+def check_supported(state: Mapping[str, Any], members: Sequence[int], rank: int) -> None:
+    """Raise if a state has an object that no save could store, so that training does not start.
+
+    `members` are the ranks that will save, and `rank` is this one.
+    """
+    objects = {path: value for path, value in _outermost(state) if is_stateful(value)}
+    views = {path: view for path, value in objects.items() if (view := stacks.view_of(value))}
+    owners = {id(unwrap(one)): path for path, view in views.items() for one in view.contents()}
+    for path, value in objects.items():
+        stacks.check_supported(value, path)
+        if owner := owners.get(id(value)):
+            raise unstorable(path, f"already saved as a part of {dotted(owner)}", "Leave it out.")
+    if views:  # This raises if a stack has shards on ranks that do not save. It copies nothing.
+        entries = {
+            str(path[0]): value
+            for path, value in objects.items()
+            if len(path) == 1 and (path in views or is_instance(value, "torch.nn", "Module"))
+        }
+        Sharing(Flattener(entries, allow_pickle=True, random={}), members, rank)
 
 
 def _outermost(state: Mapping[str, Any]) -> list[tuple[Path, Any]]:

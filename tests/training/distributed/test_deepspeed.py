@@ -1,5 +1,6 @@
 """DeepSpeed engines on real ranks. A function whose name has no `test_` runs on each rank."""
 
+import logging
 import os
 import re
 import signal
@@ -418,6 +419,14 @@ def refuse_before_training(folder):
     engine = Case(3).engine()
     assert_refused(folder, {"model": engine.module}, "Put the engine")
     assert_refused(folder, {"engine": engine, "optimizer": engine.optimizer}, "Put the engine")
+    own = Case(3, optimizer=torch.optim.AdamW).engine()
+    assert_refused(folder, {"engine": own, "optimizer": own.client_optimizer}, "part of engine")
+    sliced = Case(2).engine()
+    assert_refused(folder, {"engine": sliced, "model": sliced.module}, "part of engine")
+    with pytest.raises(wdcp.UnstorableError, match="ranks that are not saving"):
+        resume(folder / f"alone{dist.get_rank()}", sliced, group="local")
+    with mock.patch.object(sliced, "seq_dp_world_size", 1):  # As a Megatron `mpu` would set it.
+        assert_refused(folder, {"engine": sliced}, "only some ranks")
     with mock.patch.object(deepspeed, "__version__", "0.9.5+abc"):
         assert_refused(folder, {"engine": engine}, "before 0.20.3")
     # A CPU cannot start these, so they are set only once the engine has been built.
@@ -444,6 +453,35 @@ def refuse_before_training(folder):
     assert_refused(folder, {"engine": pipeline}, "pipeline parallelism")
 
 
+def warn_of_a_model_without_its_engine(folder):
+    state = {"model": Case(2).engine().module}
+    with (
+        mock.patch.object(logging.getLogger("wdcp"), "warning") as warning,
+        wdcp.Checkpointer(folder, state) as checkpoints,
+    ):
+        checkpoints.save(1)
+    assert ("Put the engine" in str(warning.call_args_list)) == (dist.get_rank() == 0)
+
+
+def freeze_and_unfreeze_without_zero(folder):
+    def build():
+        engine = Case(0, "fp32", config={"gradient_clipping": 0}, optimizer=torch.optim.AdamW)
+        return engine.engine()
+
+    def train(engine, steps):
+        for step in steps:
+            engine.module.up.requires_grad_(step not in (1, 2))
+            engine.module.frozen.requires_grad_(step > 0)
+            jobs.step(engine)
+
+    train(unbroken := build(), range(4))
+    for total in (2, 4):
+        engine = build()
+        with no_warnings(), wdcp.Checkpointer(folder, {"engine": engine}) as checkpoints:
+            train(engine, checkpoints.steps(total))
+    assert_same(model_weights(engine), model_weights(unbroken))
+
+
 def run_the_documented_loop(folder):
     folder.mkdir(exist_ok=True)
     with chdir(folder):
@@ -459,6 +497,8 @@ SCENARIOS = [
     refuse_what_does_not_fit,
     refuse_to_save_between_micro_batches,
     refuse_before_training,
+    warn_of_a_model_without_its_engine,
+    freeze_and_unfreeze_without_zero,
 ]
 
 

@@ -13,9 +13,17 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
-from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, ShardingStrategy
+from torch.distributed.fsdp import (
+    FullyShardedDataParallel,
+    MixedPrecision,
+    ShardingStrategy,
+    fully_shard,
+)
+from torch.distributed.fsdp._common_utils import clean_tensor_name
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_map_only
 
 import wdcp
 from tests.helpers import assert_same, catalog, cli, no_warnings, saved_form, snippets, steps
@@ -153,13 +161,35 @@ def own_memory(state):
     return copy.deepcopy([tensors, optimizer.state_dict(), state["scheduler"].state_dict()])
 
 
+def joined_moments(model, optimizer, weights):
+    """On a CPU, FSDP's own gather gives both of Adam's moments one buffer, so it cannot be used."""
+    names = {one: clean_tensor_name(name) for name, one in model.named_parameters()}
+    held, own = (
+        [None] * model.world_size,
+        {names[one]: s for one, s in optimizer.state.items() if s},
+    )
+    dist.all_gather_object(held, own, group=model.process_group)
+    joined = {}
+    for name in (name for name in names.values() if any(name in part for part in held)):
+        states = [part[name] for part in held if name in part]
+        joined[name] = states[0] | {
+            key: torch.cat([one[key].flatten() for one in states]).view_as(weights[name])
+            for key, value in states[0].items()
+            if value.ndim
+        }
+    return joined
+
+
 def by_name(state):
     """The whole weights and optimizer state, as the stack's own collectives gather them."""
     model, optimizer = state["model"], state["optimizer"]
     if isinstance(model, FullyShardedDataParallel):
         with warnings.catch_warnings(action="ignore"):
+            weights = copy.deepcopy(dict(model.state_dict()))
+            if model._use_orig_params:
+                return [weights, joined_moments(model, optimizer, weights)]
             moments = model.optim_state_dict(model, optimizer, group=model.process_group)
-            return copy.deepcopy([dict(model.state_dict()), moments["state"]])
+            return [weights, copy.deepcopy(moments["state"])]
     model = getattr(model, "module", model)
     names = {weight: name for name, weight in model.named_parameters()}
     own = {names[one]: held for one, held in getattr(optimizer, "optim", optimizer).state.items()}
@@ -168,7 +198,8 @@ def by_name(state):
         held *= optimizer.world_size
         dist.all_gather_object(held, own, group=optimizer.process_group)
     moments = {name: one for part in held for name, one in part.items()}
-    return copy.deepcopy([dict(model.state_dict()), moments])
+    whole = tree_map_only(DTensor, DTensor.full_tensor, [dict(model.state_dict()), moments])
+    return copy.deepcopy(whole)
 
 
 def train_until_killed(folder):
@@ -286,6 +317,7 @@ def a_run_moves_between_all_the_stacks(folder):
         lambda seed: with_optimizer(fsdp(Network(seed), orig=False)),
         lambda seed: zero(Network(seed)),
         lambda seed: with_optimizer(fsdp(Network(seed), orig=True)),
+        lambda seed: with_optimizer(fully_shard(Network(seed))),
         lambda seed: with_optimizer(fsdp(Network(seed), orig=False)),
     ]
     expected = None
@@ -425,6 +457,54 @@ def what_cannot_be_saved_is_refused_before_training(folder):
     refused("overlap_with_ddp", {"optimizer": overlapping})
     fairscale = type("FullyShardedDataParallel", (nn.Module,), {"__module__": "fairscale.nn"})
     refused("FairScale", {"model": nn.Sequential(fairscale())})
+
+
+@on_ranks(2)
+def a_rank_that_saves_alone_is_refused_before_training(folder):
+    for kind in ("full-flat", "full-orig", "zero"):
+        with pytest.raises(wdcp.UnstorableError, match="ranks that are not saving"):
+            resumed(folder / f"{kind}{dist.get_rank()}", built(kind, seed=0), group="local")
+
+
+@on_ranks(2)
+def buffers_that_differ_get_rank_0s_values_on_other_ranks(folder):
+    for number, options in enumerate(({}, {"mixed_precision": BF16})):
+        url, model = folder / str(number), fsdp(Network(0), False, **options)
+        model.blocks[0].calls.fill_(dist.get_rank() + 1)
+        step(state := with_optimizer(model))
+        with wdcp.Checkpointer(url, state) as checkpoints:
+            checkpoints.save(1)
+
+        again = resumed(url, with_optimizer(fsdp(Network(1), False, **options)))
+        assert again["model"].blocks[0].calls.tolist() == model.blocks[0].calls.tolist()
+        alone = resumed(url, with_optimizer(Network(1)), group="local")
+        assert alone["model"].blocks[0].calls.tolist() == pytest.approx([1.1] * 3, rel=0.01)
+
+
+@on_ranks(2)
+def a_block_that_was_prefetched_and_skipped_is_saved_as_its_shard(folder):
+    for strategy, precision in (("FULL_SHARD", None), ("SHARD_GRAD_OP", BF16), ("NO_SHARD", BF16)):
+        options = {"forward_prefetch": True, "mixed_precision": precision}
+        state, unbroken = (
+            with_optimizer(fsdp(Network(0), False, strategy, **options)) for _ in range(2)
+        )
+        for one in (state, unbroken):
+            torch.manual_seed(0)
+            step(one)
+        model, last = state["model"], state["model"].blocks[2]
+        with wdcp.Checkpointer(url := folder / strategy, state) as checkpoints:
+            checkpoints.save(1)
+            with torch.no_grad(), mock.patch.object(last, "forward", lambda x: x):
+                model(torch.arange(3))
+            assert last._handle._prefetched
+            checkpoints.save(2)
+
+        first, second = (wdcp.load(url, at, only=["model.blocks.2", "optimizer"]) for at in (1, 2))
+        assert_same(second, first, strategy)
+        for one in (state, unbroken):
+            torch.manual_seed(1)
+            step(one)
+        assert_same(by_name(state)[1], by_name(unbroken)[1], strategy)
 
 
 @on_ranks(2)

@@ -18,7 +18,7 @@ from weakref import WeakKeyDictionary, ref
 from wdcp.format.tree import Path
 from wdcp.training.adapters.base import SavedObject, is_instance, unstorable
 from wdcp.training.adapters.wrappers import unwrap
-from wdcp.training.distributed.declarations import Sharded
+from wdcp.training.distributed.declarations import Declaration
 
 if TYPE_CHECKING:
     from wdcp.training.restore.load_plan import LoadPlan
@@ -63,11 +63,15 @@ class View(ABC):
     def check(self, path: Path) -> None:
         """Raise if the stack is set up in a way that cannot be saved."""
 
+    def contents(self) -> Iterable[Any]:
+        """Return the objects that this view saves, and that cannot also be saved by themselves."""
+        return ()
+
     def expected_state(self) -> Any | None:
         """Return what the state will be laid out like, or None if its present one shows that."""
         return None
 
-    def declarations(self) -> Iterable[tuple[Any, Sharded]]:
+    def declarations(self) -> Iterable[tuple[Any, Declaration]]:
         """Return tensors that may be elsewhere in the state, each with how a save stores it."""
         return ()
 
@@ -105,6 +109,11 @@ def view_of(value: Any) -> View | None:
 def is_flattened(weight: Any) -> bool:
     """Return whether a weight is one of FSDP1's flat parameters, or a range of one."""
     return bool(getattr(weight, "_fsdp_flattened", False))
+
+
+def has_hidden_master(weight: Any) -> bool:
+    """Return whether ZeRO stage 1 or 2 overwrites a weight from a master at each step."""
+    return hasattr(weight, "_hp_mapping")
 
 
 def pair_with_models(objects: Sequence[Any]) -> None:

@@ -115,6 +115,7 @@ class Advisor:
             yield from checks.changed_tensors(built, state, items, flat)
             yield from checks.changed_optimizers(built, state)
             yield from checks.changed_schedulers(built, items)
+        yield from checks.models_without_engines(items)
         yield from checks.unsaved_by_optimizers(items, flat)
 
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from wdcp.format import tree
 from wdcp.training.adapters.base import is_instance
-from wdcp.training.adapters.stacks import is_flattened
+from wdcp.training.adapters.stacks import has_hidden_master, is_flattened, view_of
 from wdcp.training.advice import outline
 from wdcp.training.advice.outline import Item, Outline, Weight, is_module, is_object, is_optimizer
 from wdcp.training.distributed.declarations import bare
@@ -49,6 +49,18 @@ def unsaved_by_optimizers(items: Iterable[Item], flat: Flattener) -> Warnings:
                 f"{item.name} steps weights that are not in the state ({len(missing)} of them, the "
                 f"first {outline.describe(missing[0])}), so a resume will undo their "
                 "training. Put them, or their module, in the state.",
+            )
+
+
+def models_without_engines(items: Iterable[Item]) -> Warnings:
+    """Find a model that a DeepSpeed engine trains, and that stands in place of the engine."""
+    for item in (item for item in items if is_module(item.value) and not item.is_attribute):
+        if any(map(has_hidden_master, item.value.parameters())) and not view_of(item.value):
+            yield (
+                ("engine", item.name),
+                f"DeepSpeed trains {item.name} through master weights, which are not saved. The "
+                "first step after a resume will overwrite what was loaded. Put the engine in the "
+                "state instead.",
             )
 
 

@@ -228,7 +228,8 @@ def _mark(value: Any) -> Hashable:
 def _children(item: Item) -> Iterator[Item]:
     value = item.value
     if is_object(item):
-        for name, held in _attributes(value).items():
+        # A view saves all that its object holds, but in parts, which no check would recognise.
+        for name, held in () if view_of(value) else _attributes(value).items():
             if _may_be_saved(value, name, held):
                 yield Item((*item.path, name), held, is_attribute=True)
         return

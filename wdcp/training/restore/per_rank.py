@@ -29,7 +29,7 @@ def check_world_size_change(
             f"{change}. {', '.join(map(repr, differing))} belonged to each rank, and "
             f"cannot be carried over. To go on without, resume with skip={differing}."
         )
-    buffers = ", and DDP's buffers are rank 0's" if saved.leading else ""
+    buffers = ", and the models' buffers are rank 0's" if saved.leading else ""
     logger.warning("%s, so random states are left as they are%s.", change, buffers)
 
 

@@ -93,7 +93,7 @@ def resume(
     Return the parent of the next save, the run's catalog, the checkpoint if the run has one, and
     the script's settings that were recorded with it.
     """
-    check_supported(state)
+    check_supported(state, ranks.members, ranks.global_rank)
     ranks.join(run.retrier)
     read = partial(_read_state, workers, ranks, state, skip, allow_pickle, start)
     found, epoch = _read_newest_intact(run, ranks, read)

@@ -24,6 +24,7 @@ from wdcp.training.adapters.stacks import FlatMember, View, is_flattened
 from wdcp.training.adapters.torch import modules
 from wdcp.training.adapters.torch.partitions import Part, Partition, PartitionedOptimizer, Whole
 from wdcp.training.adapters.wrappers import named_weights, unwrap
+from wdcp.training.distributed.declarations import Replicated
 from wdcp.training.restore.load_plan import LoadPlan
 
 _ADD_MODEL = "Put the outermost FullyShardedDataParallel in the state."
@@ -42,6 +43,8 @@ class ModelView(View):
 
     def __init__(self, root: nn.Module) -> None:
         self._root, self._units = root, _units_in(root)
+        # The buffers in the last `state_dict`, each with the ranks of the wrapper that it is in.
+        self._buffers: dict[Tensor, Sequence[int]] = {}
 
     @property
     def kind(self) -> str:
@@ -64,9 +67,16 @@ class ModelView(View):
     def state_dict(self) -> Any:
         with self._unwrapped() as (module, partitions):
             state = modules.state_of(module)
+            self._buffers = _buffers_of(self._units)
         declared = {id(local): part.declared(local) for local, part in partitions.items()}
         state.update({key: declared.get(id(value), value) for key, value in state.items()})
         return state
+
+    def declarations(self) -> Iterator[tuple[Tensor, Replicated]]:
+        return ((one, Replicated(one, ranks=ranks)) for one, ranks in self._buffers.items())
+
+    def buffers(self) -> Iterable[Tensor]:
+        return self._buffers
 
     def plan_load(self, saved: SavedObject, path: Path, plan: LoadPlan) -> None:
         first = len(plan.actions)
@@ -78,8 +88,7 @@ class ModelView(View):
         # After a forward pass, FSDP may keep the gathered weights, and would use them again.
         for handle in filter(None, (unit._handle for unit in self._units)):
             if handle.uses_sharded_strategy and hasattr(handle.flat_param, "_local_shard"):
-                handle.reshard(free_unsharded_flat_param=True)
-                handle._prefetched = False
+                _reshard(handle)
         with self._unwrapped(writing=True):
             for action in actions:
                 action()
@@ -185,6 +194,9 @@ def _partitions(unit: Any) -> list[Partition]:
     """Return what this rank holds of each parameter that one FSDP wrapper has flattened."""
     if not unit._handle:
         return []
+    # A wrapper that a forward pass prefetched and then skipped still has its gathered weights.
+    if unit._handle._prefetched and unit.training_state.name == "IDLE":
+        _reshard(unit._handle)
     flat, found = unit._handle.flat_param, []
     ranks, replicas = _ranks_of(unit)
     for index, (shape, held) in enumerate(zip(flat._shapes, flat._shard_param_infos, strict=True)):
@@ -200,6 +212,21 @@ def _partitions(unit: Any) -> list[Partition]:
     return found
 
 
+def _reshard(handle: Any) -> None:
+    """Point a flat parameter at this rank's shard, and make the next forward pass gather again."""
+    handle.reshard(free_unsharded_flat_param=handle.uses_sharded_strategy)
+    handle.post_reshard()
+    handle._prefetched = False
+
+
+def _buffers_of(units: Sequence[Any]) -> dict[Tensor, Sequence[int]]:
+    """Return the buffers within these wrappers, each with the ranks of its innermost wrapper."""
+    found: dict[Tensor, Sequence[int]] = {}
+    for unit in units:
+        found |= dict.fromkeys(unit.module.buffers(), _ranks_of(unit)[0])
+    return found
+
+
 def _ranks_of(unit: Any) -> tuple[Sequence[int], Sequence[int]]:
     """Return the ranks that hold a wrapper's parameters, and those that hold this rank's slice."""
     group, rank = dist.get_process_group_ranks(unit.process_group), dist.get_rank()
@@ -209,7 +236,7 @@ def _ranks_of(unit: Any) -> tuple[Sequence[int], Sequence[int]]:
         ranks = list(range(dist.get_world_size()))
     else:  # The two groups are a row and a column of a device mesh.
         ranks = sorted(one + other - rank for one in group for other in across)
-    return ranks, across if unit._handle.uses_sharded_strategy else ranks
+    return ranks, ranks if unit.sharding_strategy.name == "NO_SHARD" else across
 
 
 def _partitions_by_stepped(models: Sequence[nn.Module]) -> dict[Any, list[tuple[int, Partition]]]:

@@ -56,6 +56,9 @@ class EngineView(View):
         if self._optimizer:
             self._optimizer.check((*path, "optimizer"))
 
+    def contents(self) -> tuple[Any, ...]:
+        return self._engine.module, self._engine.basic_optimizer
+
     def members(self) -> Iterator[tuple[Path, Any]]:
         yield from ((("model", name), one) for name, one in named_weights(self._engine.module))
         # The layout of an engine that `check` refuses may not be readable.
@@ -154,7 +157,7 @@ class ModelView(View):
         live, rest = self._live, copy.copy(saved.state)  # `copy` keeps the `_metadata`.
         rest.update((name, bare(value)) for name, value in saved.state.items())
         for name, part in self._parts().items():
-            if name in rest and name in live:
+            if name in rest and name in live and not _is_same_tensor(part.local, live[name]):
                 tensors.plan_load(part.local, rest[name], (*path, name), plan)
                 rest[name] = live[name]
         modules.plan_load(self._module, rest, path, plan)
@@ -179,6 +182,11 @@ class _LossScaler:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         vars(self._scaler).update(state)
+
+
+def _is_same_tensor(master: Tensor, weight: Tensor) -> bool:
+    """Without ZeRO, a float32 weight is its own master, and must not be given two values."""
+    return bool(place := tensors.identity(master)) and place == tensors.identity(weight)
 
 
 def _frozen_part(weight: Any) -> Sharded:

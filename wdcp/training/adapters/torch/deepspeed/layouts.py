@@ -30,7 +30,7 @@ class Layout:
     def groups(self) -> list[list[Partition]]:
         """Return this rank's part of each parameter, for each of the optimizer's groups."""
         return [
-            [self._whole(weight, weight) for weight in group["params"] if weight.requires_grad]
+            [self._whole(weight, weight) for weight in group["params"]]
             for group in self.optimizer.param_groups
         ]
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from wdcp.format.tree import Path
 from wdcp.training.adapters.base import unstorable
-from wdcp.training.adapters.torch.deepspeed.layouts import is_known
+from wdcp.training.adapters.torch.deepspeed.layouts import all_ranks, is_known
 
 # The layouts are read from private attributes, which older versions lack.
 _OLDEST_VERSION = "0.20.3"
@@ -40,6 +40,7 @@ def unsupported_feature(engine: Any) -> str | None:
         "pipeline parallelism": engine.pipeline_parallelism,
         "tensor parallelism": engine.mp_world_size > 1 or engine.autotp_size() > 1,
         "a mixture of experts": engine.has_moe_layers,
+        "a data-parallel group of only some ranks": engine.seq_dp_world_size < len(all_ranks()),
         "NVMe offload": any(one and one.device == "nvme" for one in offloads),
         "an offload ratio below 1": engine.zero_partial_offload() < 1,
         "ZeRO++ (hpZ or quantization)": (
