@@ -17,7 +17,7 @@ import torch
 
 from tests.s3_server import free_ports
 
-_CORE = [
+PRELOADED = [
     "tests.helpers",
     "torch._dynamo",
     "torch.distributed.fsdp",
@@ -42,7 +42,7 @@ def _context():
     """Start the fork server. It imports a framework only if the collected tests have."""
     frameworks = [name for name in _FRAMEWORKS if name.partition(".")[0] in sys.modules]
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(_CORE + frameworks)
+    context.set_forkserver_preload(PRELOADED + frameworks)
     with contextlib.chdir(Path(__file__).parents[1]):  # It finds `tests` in its working directory.
         multiprocessing.forkserver.ensure_running()
     return context

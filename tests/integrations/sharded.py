@@ -90,6 +90,9 @@ class TrainerJob(Job):
         if trainer.is_world_process_zero():
             adapters = getattr(trainer.model, "peft_config", {})
             adapters.get("default", trainer.model.config).save_pretrained(self.folder / "config")
+        if getattr(self.stack, "stage", None) == 3:
+            # The Trainer counts only the weights that happen to be gathered at each step.
+            trainer.state.total_flos = 0
         others = saved_form({"scheduler": trainer.lr_scheduler}) | trainers.progress(trainer)
         return watch.trained, self.stack.tensors(trainer.model_wrapped, trainer.optimizer) | others
 

@@ -70,7 +70,7 @@ class Fsdp(Stack):
         return {"weights": plain, "moments": moments}
 
 
-@pytest.mark.parametrize("version", [2])
+@pytest.mark.parametrize("version", [1, 2])
 def test_the_trainer_resumes_and_ends_with_its_best_weights(tmp_path, version):
     job = TrainerJob(Fsdp(version, {"activation_checkpointing": True}), tmp_path, **LOAD_BEST)
     ended = job.check_resume()
@@ -82,7 +82,7 @@ def test_the_trainer_resumes_an_adapter(tmp_path):
     TrainerJob(Fsdp(2), tmp_path, lora=True).check_adapter()
 
 
-@pytest.mark.parametrize("version", [2])
+@pytest.mark.parametrize("version", [1, 2])
 def test_accelerate_resumes(tmp_path, version):
     job = AccelerateJob(Fsdp(version), tmp_path, width=384)
     job.check_resume()

@@ -87,7 +87,7 @@ def resumed(folder, kind):
     assert_same(result, run(kind, None, Fault()))
 
 
-@pytest.mark.parametrize("kind", [Fsdp2, TensorParallel])
+@pytest.mark.parametrize("kind", [Fsdp2, TensorParallel, Fsdp1])
 def test_a_killed_run_ends_as_one_without_wdcp(tmp_path, folder, kind):
     output, status = fork_ranks(2, tmp_path, [killed], kind=kind)
     assert status

@@ -5,6 +5,7 @@ there lasts for the whole session, and the ranks are forks of it.
 """
 
 import atexit
+import importlib
 import multiprocessing
 import os
 import pickle
@@ -65,6 +66,9 @@ def _serve():
     os.dup2(2, 1)
 
     jobs.prepare_cpu()
+    # Each rank would otherwise spend seconds on these. The last brings in torch's compiler.
+    for name in (*forks.PRELOADED, "deepspeed.runtime.zero.muon.original_muon"):
+        importlib.import_module(name)
     # This process runs no test itself, so it needs no fork server.
     forks._context = lambda: multiprocessing.get_context("fork")
     replies.write(_READY)
