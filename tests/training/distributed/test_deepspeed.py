@@ -437,8 +437,9 @@ def refuse_before_training(folder):
     ):
         with mock.patch.dict(vars(engine._config.zero_config), {setting: value}):
             assert_refused(folder, {"engine": engine}, re.escape(name))
-    engine.offload_states(pin_memory=False)
-    assert_refused(folder, {"engine": engine}, "reload_states")
+    # Only FusedAdam can be offloaded, and on a CPU that is another class.
+    with mock.patch.object(engine.optimizer, "offloaded_states", {"optim_states"}):
+        assert_refused(folder, {"engine": engine}, "reload_states")
 
     adafactor = Case(2).engine()
     adafactor.optimizer.optimizer = torch.optim.Adafactor(adafactor.optimizer.param_groups)
