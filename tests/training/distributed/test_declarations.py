@@ -123,6 +123,23 @@ def blocks_of_tensors_and_arrays_come_back_whole(folder):
     assert_same(live["same"].value, same)
 
 
+def moments_follow_a_weight_that_is_declared_by_its_data(folder):
+    def build():
+        weight = nn.Parameter(torch.zeros(2, 3))
+        declared = wdcp.Sharded(weight.data, (4, 3), (2 * dist.get_rank(), 0))
+        return weight, {"weight": declared, "optimizer": torch.optim.AdamW([weight])}
+
+    weight, state = build()
+    weight.grad = torch.full((2, 3), dist.get_rank() + 1.0)
+    state["optimizer"].step()
+    with wdcp.Checkpointer(folder, state) as checkpoints:
+        checkpoints.save(1)
+
+    loaded = wdcp.load(folder, into=build()[1])
+
+    assert_same(loaded["optimizer"].state_dict(), state["optimizer"].state_dict())
+
+
 def a_spread_dict_has_the_entries_of_all_ranks(folder):
     rank = dist.get_rank()
     own = wdcp.Sharded(torch.full((3,), rank), (3,), 0)
@@ -158,6 +175,7 @@ def shards_that_do_not_make_up_the_tensor_are_refused(folder):
 TWO_RANKS = [
     a_replicated_module_is_stored_once,
     blocks_of_tensors_and_arrays_come_back_whole,
+    moments_follow_a_weight_that_is_declared_by_its_data,
     a_spread_dict_has_the_entries_of_all_ranks,
     shards_that_do_not_make_up_the_tensor_are_refused,
 ]

@@ -1,8 +1,10 @@
 """The registry of array libraries. To support another, add a package here with an `ADAPTER`."""
 
 import sys
+from collections.abc import Hashable
 from functools import cache
 from importlib import import_module
+from typing import Any
 
 from wdcp.errors import UsageError
 from wdcp.training.adapters.base import Adapter
@@ -43,3 +45,9 @@ def find_coordinator(group: object, timeout: float) -> Coordinator:
             "started."
         )
     return Coordinator()
+
+
+def memory_of(tensor: Any) -> Hashable:
+    """Return a key that is equal for tied tensors."""
+    identities = (adapter.tensors.identity(tensor) for adapter in active_adapters().values())
+    return next(filter(None, identities), id(tensor))

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from wdcp.format import tree
+from wdcp.training.adapters import memory_of
 from wdcp.training.adapters.base import is_instance
 from wdcp.training.adapters.stacks import has_hidden_master, is_flattened, view_of
 from wdcp.training.advice import outline
@@ -180,7 +181,7 @@ def changed_tensors(
             )
             continue
         fitting[path], owner = value, built.ties.get(path)
-        if owner in fitting and outline.memory_of(fitting[owner]) != outline.memory_of(value):
+        if owner in fitting and memory_of(fitting[owner]) != memory_of(value):
             yield (
                 ("tie", holder),
                 f"{name} shared its memory with {tree.dotted(owner)} when the run began or "

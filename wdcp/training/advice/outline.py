@@ -13,7 +13,7 @@ import numpy as np
 
 from wdcp.format.tree import Path, dotted
 from wdcp.training import instances
-from wdcp.training.adapters import active_adapters
+from wdcp.training.adapters import memory_of
 from wdcp.training.adapters.base import is_instance
 from wdcp.training.adapters.stacks import view_of
 from wdcp.training.adapters.wrappers import plain_key, unwrap
@@ -168,12 +168,6 @@ def describe(value: Any) -> str:
         return "None or missing" if value is None else f"of type {type(value).__name__}"
     kind, dtype = "an array" if is_array else "a tensor", str(value.dtype).removeprefix("torch.")
     return f"{kind} of {dtype} with shape {list(value.shape)}"
-
-
-def memory_of(tensor: Any) -> Hashable:
-    """Return a key that is equal for tied tensors."""
-    identities = (adapter.tensors.identity(tensor) for adapter in active_adapters().values())
-    return next(filter(None, identities), id(tensor))
 
 
 def optimizer_groups(state: Mapping[str, Any]) -> dict[str, list[list[Weight]]]:

@@ -7,7 +7,7 @@ from wdcp.errors import MismatchError, WdcpError
 from wdcp.format.part import Shape
 from wdcp.format.tree import Path, dotted
 from wdcp.training import instances
-from wdcp.training.adapters import active_adapters
+from wdcp.training.adapters import active_adapters, memory_of
 from wdcp.training.adapters.base import Region, is_instance
 from wdcp.training.distributed.declarations import Replicated, Sharded, part_of
 from wdcp.training.save.flatten import is_stateful, state_of
@@ -24,8 +24,10 @@ def find_regions(
     above = {name[:at] for name in names for at, letter in enumerate(f"{name}.") if letter == "."}
     leaves = dict(pair for entry in state for pair in _leaves(state[entry], (entry,), above))
     # An optimizer lists the bare tensors, so look for what is declared of them elsewhere.
-    declared = {id(one.local): one for one in leaves.values() if isinstance(one, Sharded)}
-    regions = {name: _region(declared.get(id(one), one), name) for name, one in leaves.items()}
+    declared = {memory_of(one.local): one for one in leaves.values() if isinstance(one, Sharded)}
+    regions = {
+        name: _region(declared.get(memory_of(one), one), name) for name, one in leaves.items()
+    }
     found = {}
     for name in names:
         holder, _, key = name.rpartition(".")
