@@ -44,7 +44,7 @@ class FlatRange(NamedTuple):
         boxes, at = [], self.start
         while at < self.stop:
             # Take as many whole rows as fit, along the outermost axis where a row starts here.
-            corner, sides, rest, row = [], [], at, math.prod(self.shape)
+            corner, sides, rest, row = list[int](), list[int](), at, math.prod(self.shape)
             for axis, side in enumerate(self.shape):
                 row //= side
                 index, rest = divmod(rest, row)

@@ -244,10 +244,8 @@ def _partitions_by_stepped(models: Sequence[nn.Module]) -> dict[Any, list[tuple[
     everything = (module for model in models for module in model.modules())
     places = {module: place for place, module in enumerate(dict.fromkeys(everything))}
     found = defaultdict(list)
-    for unit in places:
-        for index, part in enumerate(
-            _partitions(unit) if isinstance(unit, FullyShardedDataParallel) else ()
-        ):
+    for unit in dict.fromkeys(unit for model in models for unit in _units_in(model)):
+        for index, part in enumerate(_partitions(unit)):
             flat = unit._handle.flat_param
             place = places[flat._param_infos[index].module]
             found[flat if flat._params is None else part.weight].append((place, part))

@@ -252,7 +252,9 @@ def _check_ranges(members: Members, path: Path, plan: LoadPlan) -> None:
     """Reject saved state that cannot be joined into the state of one flat tensor."""
     first: dict[str, tuple[Any, str]] = {}
     for part, key, state in members:
-        for name, value in state.items() if isinstance(part, Partition) else ():
+        if not isinstance(part, Partition):
+            continue
+        for name, value in state.items():
             if _is_range(value) and value.shape != (part.length,):
                 shapes = f"shape {list(value.shape)}", f"shape {list(part.shape)}"
                 plan.reject((*path, key, name), "saved as {}, but is now {}".format(*shapes))

@@ -164,7 +164,7 @@ class ModelView(View):
 
     def _parts(self) -> dict[str, Sharded]:
         """Return this rank's part of each weight that has a master, or that stage 3 has split."""
-        parts = {one.weight: one.of(one.stepped) for one in self._trained}
+        parts = {one.weight: one.declared_weight() for one in self._trained}
         for weight in self._weights.values():
             if weight not in parts and hasattr(weight, "ds_tensor"):
                 parts[weight] = _frozen_part(weight)
