@@ -103,7 +103,7 @@ class TrainerJob(Job):
         if self.settings.get("lora"):
             model = PeftModel.from_pretrained(trainers.gpt(), output, is_trainable=True)
         else:
-            model = GPT2LMHeadModel.from_pretrained(output)
+            model = GPT2LMHeadModel.from_pretrained(output, dtype=torch.float32)
         found = {name: one for name, one in model.named_parameters() if one.requires_grad}
         assert found
         assert_same(found, {name: weights[name] for name in found})
