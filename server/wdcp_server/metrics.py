@@ -78,7 +78,8 @@ class NewestSteps(Collector):
         runs = self._runs.copy()
         recent = {name: run for name, run in runs.items() if now - run.time < _REMEMBERED_SECONDS}
         yield from _gauges(_RUN_GAUGES, recent)
-        yield from _gauges(_STAGED_GAUGES, {**recent, **self.staged})
+        newest: dict[str, Checkpoint | RunSummary] = {**recent, **self.staged}
+        yield from _gauges(_STAGED_GAUGES, newest)
 
 
 def _gauges(

@@ -84,7 +84,9 @@ def test_the_trainer_resumes_an_adapter(tmp_path):
 
 @pytest.mark.parametrize("version", [1, 2])
 def test_accelerate_resumes(tmp_path, version):
-    job = AccelerateJob(Fsdp(version), tmp_path, width=384)
+    # Under FSDP1, an optimizer that was made before `prepare` otherwise steps the old weights.
+    config = {"use_orig_params": True} if version == 1 else {}
+    job = AccelerateJob(Fsdp(version, config), tmp_path, width=384)
     job.check_resume()
 
     # The step is predicted, and the ranks store the weights and their moments once between them.

@@ -32,7 +32,9 @@ pytestmark = [pytest.mark.extra, pytest.mark.timeout(900)]
 
 CPU = {"device": "cpu", "pin_memory": False}
 CASES = {
-    **{f"stage{stage}": Case(stage) for stage in range(4)},
+    # Stage 3 goes first, because it replaces torch's `linear` for good with one that rounds
+    # differently.
+    **{f"stage{stage}": Case(stage) for stage in (3, 2, 1, 0)},
     # In this mode, DeepSpeed cannot clip the gradient of a scalar.
     "stage0-fp32": Case(0, "fp32", config={"gradient_clipping": 0}),
     "stage0-fp16-fused": Case(0, "fp16", fused=True),
