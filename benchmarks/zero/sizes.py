@@ -6,6 +6,18 @@ import torch
 import torch.distributed as dist
 
 import wdcp
+from benchmarks.zero import jobs
+
+
+def save_steps(url: Path, stage: int, *, fused: bool, width: int) -> None:
+    """Train a two-layer GPT in bfloat16, and save its steps 4 to 8."""
+    engine = jobs.gpt_engine(jobs.configuration(stage, fused=fused), width, layers=2)
+    for _ in range(3):
+        jobs.step(engine)
+    with wdcp.Checkpointer(url, {"engine": engine}) as checkpoints:
+        for step in range(4, 9):
+            jobs.step(engine)
+            checkpoints.save(step)
 
 
 def delta_ratio(url: Path) -> float:

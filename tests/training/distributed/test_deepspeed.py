@@ -243,14 +243,7 @@ SIZED = [(stage, fused) for stage in STAGES for fused in (False, True)]
 
 def save_larger_models(folder):
     for stage, fused in SIZED:
-        engine = jobs.gpt_engine(jobs.configuration(stage, fused=fused), width=128, layers=2)
-        url = folder.parent / f"{stage}-{fused}"
-        for _ in range(3):
-            jobs.step(engine)
-        with wdcp.Checkpointer(url, {"engine": engine}) as checkpoints:
-            for step in range(4, 9):
-                jobs.step(engine)
-                checkpoints.save(step)
+        sizes.save_steps(folder.parent / f"{stage}-{fused}", stage, fused=fused, width=128)
 
 
 @pytest.fixture(scope="module")
