@@ -1,5 +1,6 @@
 """Locations as people type them, and the errors for those that are mistakes."""
 
+import json
 import os
 import re
 import shlex
@@ -11,7 +12,7 @@ import pytest
 import torch
 
 import wdcp
-from tests.cli.helpers import save_each
+from tests.cli.helpers import printed, save_each
 from tests.helpers import files, steps
 from tests.interchange.helpers import run
 from wdcp.cli import app
@@ -32,6 +33,8 @@ COMMANDS = [
     "rollback URL 2",
     "gc URL",
 ]
+# This waits for a run to begin and to end, where the others return.
+FOLLOW = "follow URL -o ~/live"
 
 
 def command(line, url):
@@ -46,7 +49,7 @@ def uses(url):
             checkpoints.resume()
 
     yield from (resume, lambda: wdcp.load(url), lambda: wdcp.rollback(url, 1))
-    for line in [*COMMANDS[1:], "import weights.pt URL", "copy runs/gpt URL"]:
+    for line in [*COMMANDS[1:], FOLLOW, "import weights.pt URL", "copy runs/gpt URL"]:
         yield lambda line=line: command(line, url)
 
 
@@ -62,7 +65,7 @@ def home(tmp_path, monkeypatch):
 def test_every_command_that_takes_a_run_is_tried_here():
     names = {one.name for one in app.registered_commands}
 
-    assert names == {line.split()[0] for line in COMMANDS} | {"import", "demo"}
+    assert names == {line.split()[0] for line in [*COMMANDS, FOLLOW]} | {"import", "demo"}
 
 
 SPELLINGS = {
@@ -94,6 +97,14 @@ def test_every_spelling_of_a_folder_is_the_same_run(home, spelling):
     assert set(os.listdir()) == {
         *("runs", "weights.pt", "mes modèles", "copied", "out.html", "out.safetensors")
     }
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_every_spelling_of_a_folder_can_be_followed(home, spelling):
+    with wdcp.Checkpointer(home / NAME, STATE) as checkpoints:
+        list(checkpoints.steps(1))
+
+    assert json.loads(printed("follow", SPELLINGS[spelling](home), "-o", "live"))["step"] == 1
 
 
 def test_spaces_accents_and_a_slash_work_in_every_store(anywhere):

@@ -151,11 +151,28 @@ def integrations():
         yield from describe_module(import_module(f"wdcp.integrations.{name}"))
 
 
-def commands():
+def programs():
     project = tomllib.loads((checkout() / "pyproject.toml").read_text())["project"]
-    for program, entry_point in project["scripts"].items():
-        app = import_module(entry_point.partition(":")[0]).app
-        yield from describe_command(program, get_command(app))
+    return {
+        program: get_command(import_module(entry_point.partition(":")[0]).app)
+        for program, entry_point in project["scripts"].items()
+    }
+
+
+def commands():
+    for program, command in programs().items():
+        yield from describe_command(program, command)
+
+
+def parse_choice(item):
+    """Give a recorded choice to its option, which raises unless it still takes that word."""
+    words, flag, choice = item.split(" > ")
+    program, *subcommands = words.split()
+    command = programs()[program]
+    for name in subcommands:
+        command = command.commands[name]
+    (option,) = (one for one in command.params if flag in one.opts)
+    return plain(option.process_value(command.context_class(command), choice))
 
 
 def protocol():
