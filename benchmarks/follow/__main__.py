@@ -65,7 +65,8 @@ def show_crowds(tiny: bool, followers: int, saves: int, folder: str | None) -> N
     crowds = {
         "1 follower": Crowd(1),
         f"{followers}, one frozen": Crowd(followers, frozen=True),
-        f"{followers}, one frozen, at nice 19": Crowd(followers, frozen=True, niceness=19),
+        "1 that only receives": Crowd(1, decode=False),
+        f"{followers} that only receive, one frozen": Crowd(followers, frozen=True, decode=False),
         "no follower": Crowd(0),
     }
     print(f"Seconds until a save is durable: the median of {saves}. The target is 1.2x.")
@@ -73,7 +74,7 @@ def show_crowds(tiny: bool, followers: int, saves: int, folder: str | None) -> N
         outcomes = crowd.measure(server, make_job(tiny, RATES[1]), [*crowds.values()], saves)
         with_one = 0.0
         for name, (seconds, held, followed) in zip(crowds, outcomes, strict=True):
-            with_one = with_one or median(seconds)
+            with_one = median(seconds) if crowds[name].followers == 1 else with_one
             print(
                 f"  {name}: {median(seconds):.3f} (from {min(seconds):.3f} to {max(seconds):.3f}), "
                 f"{median(seconds) / with_one:.2f}x that with one follower"

@@ -18,8 +18,8 @@ class Crowd(NamedTuple):
     followers: int
     # One of them is stopped by SIGSTOP, just as it is about to be sent a step.
     frozen: bool = False
-    # At the lowest priority they take little of the trainer's cores, as if on other machines.
-    niceness: int = 0
+    # Followers on other machines would not decode on the trainer's cores.
+    decode: bool = True
 
 
 class Outcome(NamedTuple):
@@ -45,7 +45,7 @@ def measure(server: Server, job: Job, crowds: Sequence[Crowd], saves: int) -> It
         train_and_save()
         for crowd in crowds:
             with ExitStack() as stack:
-                live = [_start(url, crowd.niceness, stack) for _ in range(crowd.followers)]
+                live = [_start(url, crowd.decode, stack) for _ in range(crowd.followers)]
                 for process in live:
                     _steps_until(process, step)
                 train_and_save()
@@ -59,8 +59,9 @@ def measure(server: Server, job: Job, crowds: Sequence[Crowd], saves: int) -> It
             yield Outcome(seconds, held, got)
 
 
-def _start(url: str, niceness: int, stack: ExitStack) -> "subprocess.Popen[bytes]":
-    command = [sys.executable, "-m", "benchmarks.follow.follower", url, str(niceness)]
+def _start(url: str, decode: bool, stack: ExitStack) -> "subprocess.Popen[bytes]":
+    work = "decode" if decode else "receive"
+    command = [sys.executable, "-m", "benchmarks.follow.follower", url, work]
     process = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE))
     stack.callback(process.kill)
     return process

@@ -358,4 +358,4 @@ def test_the_benchmark_runs(tmp_path, capsys):
 
     printed = capsys.readouterr().out
     assert "0.0006" in printed
-    assert printed.count("each live follower got 1 to 1 of the steps") == 3
+    assert printed.count("each live follower got 1 to 1 of the steps") == 4

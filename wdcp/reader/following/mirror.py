@@ -78,7 +78,7 @@ class Mirror:
 
     def apply(self, push: Push) -> None:
         """Decode a push in place, and check the digest of every chunk."""
-        cursor, header = self.cursor, _read_header(push)
+        cursor, header = self.cursor, read_header(push)
         old = self._take(header.pieces if header.parent else ())
         if header.parent not in ("", cursor):
             raise DamagedError("it builds on another checkpoint")
@@ -130,7 +130,7 @@ def _encode(update: Update, parent: str, old: Mapping[Piece, Words], workers: Wo
     return Push(seal(header), data)
 
 
-def _read_header(push: Push) -> _Header:
+def read_header(push: Push) -> _Header:
     header = unseal(push.header, _Header)
     tree.check(header.state)
     if (
