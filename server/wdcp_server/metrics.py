@@ -46,6 +46,8 @@ class Metrics:
         self.active_uploads = self._gauge("active_uploads", "Uploads under way.")
         self.active_followers = self._gauge("active_followers", "Followers' calls under way.")
         self.pushes = Counter("wdcp_pushes", "Pushes encoded.", ["kind"], registry=self.registry)
+        for kind in ("difference", "whole"):
+            self.pushes.labels(kind)  # A rate misses the first push unless its series starts at 0.
         self.feed_memory = self._gauge("feed_bytes", "Memory used for followers.")
         self.memory = self._gauge("replica_bytes", "Memory used by the cache and its uploads.")
         self.budget = self._gauge("replica_budget_bytes", "The limit that --memory sets.")
