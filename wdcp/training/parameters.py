@@ -121,18 +121,22 @@ def _outermost(state: Mapping[str, Any]) -> list[tuple[Path, Any]]:
     return found
 
 
-def _objects(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
-    """Yield each object and tensor that is within no object, with its path."""
-    if len(path) > limits.MAX_NESTING:
-        return  # The save refuses this, and says why.
+def _objects(value: Any, path: Path, within: tuple[int, ...] = ()) -> Iterator[tuple[Path, Any]]:
+    """Yield each object and tensor that is within no object, with its path.
+
+    `within` has the ids of the values that hold this one.
+    """
+    if len(path) > limits.MAX_NESTING or id(value) in within:
+        return  # The save refuses these, and says why.
+    within += (id(value),)
     if isinstance(value := unwrap(value), dict | list | tuple):
         for key, child in value.items() if isinstance(value, dict) else enumerate(value):
             if type(child) not in _ATOMS:
-                yield from _objects(child, child_path(path, key))
+                yield from _objects(child, child_path(path, key), within)
         return
     yield path, value
     if not is_stateful(value) and (parts := instances.take_apart(value)):
-        yield from _objects(parts.plain, path)
+        yield from _objects(parts.plain, path, within)
 
 
 def _members(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:

@@ -89,6 +89,16 @@ def test_a_refusal_names_the_path_and_the_fix_and_changes_nothing(folder, make, 
     assert_same(wdcp.load(folder), state)
 
 
+def test_a_cycle_that_is_there_from_the_start_is_refused_too(folder):
+    state = {"weights": torch.zeros(9), "bad": cycle()}
+
+    with (
+        wdcp.Checkpointer(folder, state) as checkpoints,
+        pytest.raises(UnstorableError, match="contains itself"),
+    ):
+        list(checkpoints.steps(1))
+
+
 def test_a_state_right_at_the_limits_loads(on_disk):
     state = {
         "deep": nested(limits.MAX_NESTING - 1, torch.ones(1)),
