@@ -1,5 +1,4 @@
 import json
-import os
 import random
 import shlex
 import shutil
@@ -109,7 +108,7 @@ def test_adapters_go_under_their_own_name_and_back_to_peft(folder, tmp_path):
     assert_same(opened.state_dict(), model.state_dict())
 
 
-@pytest.mark.parametrize("how", ["peft", "add_adapter", "within a module", "unknown optimizer"])
+@pytest.mark.parametrize("how", ["peft", "add_adapter", "within a module", "Adagrad"])
 def test_a_run_that_trained_lora_exports_what_peft_opens(folder, tmp_path, how):
     from peft import LoraConfig, PeftModel, get_peft_model
 
@@ -120,7 +119,7 @@ def test_a_run_that_trained_lora_exports_what_peft_opens(folder, tmp_path, how):
         model.add_adapter(config)
     else:
         model = get_peft_model(model, config, adapter_name="mine")
-    kind = torch.optim.Adagrad if how == "unknown optimizer" else torch.optim.AdamW
+    kind = torch.optim.Adagrad if how == "Adagrad" else torch.optim.AdamW
     state = {"model": model, "optimizer": kind(model.parameters(), lr=0.1)}
     only = []
     if how == "within a module":
@@ -178,14 +177,10 @@ def test_a_cast_export_opens_in_that_dtype(original, source, folder, tmp_path):
 def pretrained():
     from transformers import AutoModelForCausalLM
 
-    for cached in (True, False):
-        try:
-            return AutoModelForCausalLM.from_pretrained(
-                "distilbert/distilgpt2", local_files_only=cached
-            )
-        except OSError as error:
-            reason = f"distilbert/distilgpt2 cannot be downloaded: {error}"
-    return (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+    try:
+        return AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    except OSError:
+        pytest.skip("no distilgpt2: `make test-all` downloads it from the Hugging Face Hub")
 
 
 def test_a_fine_tuned_distilgpt2_gives_the_same_logits(folder, tmp_path):

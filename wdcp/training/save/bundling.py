@@ -86,15 +86,18 @@ def _with_their_state(flat: Flattener, buffers: Mapping[Piece, Buffer]) -> dict[
     for spec in sorted(flat.optimizer_specs, key=lambda spec: not spec.state):
         if spec.weight not in sources or (weight := sources[spec.weight].piece) in taken:
             continue
+        step = spec.hints.step
+        if spec.counter in sources and (counter := sources[spec.counter].piece).elements == 1:
+            step = buffers[counter].native.item()
+        # Adagrad has state for weights that it never steps, and a bundled weight counts as trained.
+        if step == 0 and sources[spec.weight].frozen:
+            continue
         members = {weight: ""}
         for key, name in spec.state.items():
             piece = sources[name].piece if name in sources else weight
             alike = (piece.shape, piece.box) == (weight.shape, weight.box)
             if alike and piece not in taken and len(members) < MAX_BUNDLE_PIECES:
                 members.setdefault(piece, key)
-        step = spec.hints.step
-        if spec.counter in sources and (counter := sources[spec.counter].piece).elements == 1:
-            step = buffers[counter].native.item()
         hinted[tuple(members)] = _completed(spec.hints, tuple(members.values())[1:], step)
         taken.update(members)
     return hinted
