@@ -13,7 +13,7 @@ AZURITE := .tools/azure/node_modules/.bin/azurite-blob
 CLOUD_TESTS := $(addprefix tests/repository/,test_contract.py test_stores.py test_clouds.py)
 
 .PHONY: demo check test test-extra test-clouds test-all test-oldest gpu-check lint bench stubs \
-	check-stubs test-programs
+	check-stubs test-programs test-model
 # Two installs into one environment must not overlap.
 .NOTPARALLEL:
 
@@ -26,7 +26,7 @@ check: lint
 	$(PYTEST) --ignore tests/integrations -m "not extra and not slow" $(ARGS)
 	@echo 'Left out: the tests marked slow, which `make test` runs, and those marked extra or cloud.'
 
-test-extra: .venv/has-frameworks test-programs
+test-extra: .venv/has-frameworks test-programs test-model
 	$(PYTEST) -m extra $(ARGS)
 
 test-clouds: .venv/has-clouds .tools/gcs/ready
@@ -116,6 +116,11 @@ from_conda = test -x .tools/$(2)/bin/$(1) || test -z "$(CONDA)" || \
 test-programs:
 	@$(call from_conda,weed,s3,"seaweedfs>=4.18")
 	@$(call from_conda,grpcurl,ops,grpcurl)
+
+# The tests themselves never contact the Hub. Without the model, the one that needs it is skipped.
+test-model: .venv/has-test-tools
+	@$(BIN)/hf download --quiet distilbert/distilgpt2 config.json model.safetensors || \
+		echo "Could not download distilgpt2."
 
 # Stubs from newer tools demand the newest grpcio and protobuf from every user. These need
 # Python 3.12 or older.
