@@ -191,7 +191,7 @@ def test_killed_within_an_epoch_and_at_its_end(tmp_path, server, ranks):
     assert listing(url)[-1]["state_bytes"] < 3.5 * weights
     ratios = [one["state_bytes"] / one["stored_bytes"] for one in deltas(url)]
     print(ratios)
-    assert len(ratios) == 6
+    assert len(ratios) == STEPS - 1
     assert min(ratios) >= 3.2
 
     if ranks == 2:

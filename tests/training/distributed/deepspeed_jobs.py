@@ -93,7 +93,8 @@ def own_state(engine):
         "moments": [*inner.state.values()],
         "groups": [{**group, "params": None} for group in inner.param_groups],
         "scheduler": engine.lr_scheduler.state_dict(),
-        "scaler": scaler and (scaler.cur_scale, getattr(scaler, "cur_iter", None)),
+        # A constant scale counts its steps only for the log.
+        "scaler": scaler and (scaler.cur_scale, engine.fp16_enabled() and scaler.cur_iter),
         "autocast": autocast_scaler and autocast_scaler.state_dict(),
         "counters": counters,
     }
