@@ -75,6 +75,7 @@ def write(folder, tolerance=0.0, staging=None):
         "array": np.arange(SIZE, dtype=np.int64) ** 3,
         "sparse": torch.eye(3).to_sparse(),
         "plain": {1: (2.5, None), "é": [b"x", 1 << 70, 1j], "c": Counter("aa"), "d": deque([1], 2)},
+        "large": {"bytes": bytes(range(256)) * 63, "text": "é" * 5000, "list": [0.5] * 500},
     }
     expected = {}
     options = {"max_replay": 4, "window": 3, "tolerance": tolerance}
@@ -88,6 +89,9 @@ def write(folder, tolerance=0.0, staging=None):
             state["rounded"].copy_(followed)
             for drifting in (*state["drifting"], state["array"]):
                 drifting[step::5] -= 3
+            state["large"]["bytes"] = b"%d" % step * 50 + state["large"]["bytes"]
+            state["large"]["text"] += str(step)
+            state["large"]["list"].append((step, "é"))
             checkpoints.report(loss=1 / (step + 1))
             saved = saved_form(state | {"optimizers": saved_form(optimizers)})
             expected[step + 1] = fingerprint(saved)

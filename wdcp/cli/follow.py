@@ -91,7 +91,7 @@ def _exports(
     from wdcp.reader.parts import reading
 
     trained: set[str] = set()
-    if target.kind == "shards":
+    if target.holds_model_alone:
         with Run.open(url, timeout=timeout) as run:
             head = wait_for_run(run)
             with reading(run, lambda head: head.catalog.timeline[-1:], head=head) as parts:

@@ -92,8 +92,7 @@ def restore(
             opening as reader,
             progress_bar("Restoring") as progress,
         ):
-            # `from_pretrained` ignores prefixed names, and a mean is no state to resume from.
-            weights_alone = target.kind == "shards" or average
+            weights_alone = target.holds_model_alone or average  # A mean cannot be resumed from.
             only = only or (weights_entry(reader.state) if weights_alone else [])
             source = (
                 averaging.average(reader, only, dtype, workers, progress)

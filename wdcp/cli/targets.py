@@ -17,13 +17,15 @@ from wdcp.sizes import parse_size
 if TYPE_CHECKING:
     from wdcp.interchange.exporter import Export
 
-Kind = Literal["pt", "safetensors", "shards", "dcp"]
+Kind = Literal["pt", "safetensors", "shards", "dcp", "raw"]
 
 _FILES: dict[str, Kind] = {".pt": "pt", ".pth": "pt", ".safetensors": "safetensors"}
 # People also give these names to folders, so they mean a file only if nothing says otherwise.
 _USUALLY_FILES: dict[str, Kind] = {
     **dict.fromkeys((".ckpt", ".bin", ".pth.tar", ".pt.tar", ".ckpt.tar", ".torch"), "pt"),
     **dict.fromkeys((".sft", ".safetensor"), "safetensors"),
+    # The names that XGBoost and LightGBM give their models.
+    **dict.fromkeys((".ubj", ".txt"), "raw"),
 }
 _EXPORTED_FILES = (
     *("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors"),
@@ -35,9 +37,15 @@ class Format(StrEnum):
     safetensors = "safetensors"
     dcp = "dcp"
     pt = "pt"
+    raw = "raw"
 
 
-_KINDS: dict[Format, Kind] = {Format.safetensors: "shards", Format.dcp: "dcp", Format.pt: "pt"}
+_KINDS: dict[Format, Kind] = {
+    Format.safetensors: "shards",
+    Format.dcp: "dcp",
+    Format.pt: "pt",
+    Format.raw: "raw",
+}
 
 
 def _parse_dtype(text: str) -> str:
@@ -48,7 +56,9 @@ def _parse_dtype(text: str) -> str:
 
 Output = Annotated[
     str | None,
-    typer.Option("--output", "-o", metavar="OUT", help="A .pt, .safetensors or folder path."),
+    typer.Option(
+        "--output", "-o", metavar="OUT", help="A .pt, .safetensors, .ubj, .txt or folder path."
+    ),
 ]
 Only = Annotated[
     list[str] | None,
@@ -105,8 +115,13 @@ class Target:
         shard_bytes = parse_size("--max-shard-size", shard_size or "5GB", least=1)
         return cls(path, kind, shard_bytes, _configs(config) if config else {}, embeddings)
 
+    @property
+    def holds_model_alone(self) -> bool:
+        """Whether the model is selected by default. `from_pretrained` ignores prefixed names."""
+        return self.kind in ("shards", "raw")
+
     def atomic_output(self, force: bool) -> AbstractContextManager[Path]:
-        if self.kind in _FILES.values():
+        if self.kind not in ("shards", "dcp"):
             return atomic_file(self.path, force)
         return atomic_folder(self.path, force, (*_EXPORTED_FILES, *self.configs))
 
@@ -125,6 +140,8 @@ class Target:
                 # Set the config's dtype too, or `from_pretrained` would cast the weights back.
                 cast = {key: export.dtype or config[key] for key in _dtype_keys(config)}
                 (path / name).write_text(json.dumps(config | cast, indent=2))
+        elif self.kind == "raw":
+            path.write_bytes(export.raw_bytes())
         elif self.kind == "pt":
             torch_files.save(export.values(allow_pickle=allow_pickle), path)
         else:
@@ -139,7 +156,8 @@ def _kind(output: str, path: Path, chosen: Format | None) -> Kind:
     is_folder = output.endswith("/")
     if (kind := _FILES.get(path.suffix.lower())) and not is_folder:
         if chosen and chosen != kind:
-            writes = "a .pt file" if chosen is Format.pt else "a folder, as in -o export/"
+            files = {Format.pt: "a .pt file", Format.raw: "a file of another kind, such as .ubj"}
+            writes = files.get(chosen, "a folder, as in -o export/")
             raise UsageError(f"--format {chosen} writes {writes}. Name one, or leave it out.")
         return kind
     if output and chosen:
@@ -151,7 +169,8 @@ def _kind(output: str, path: Path, chosen: Format | None) -> Kind:
             return kind
     raise UsageError(
         "Name a .pt or .safetensors file to write, as in -o checkpoint.pt, or a folder, as in "
-        "-o export/. With --format pt, a file may have any name."
+        "-o export/. XGBoost's model goes in a .ubj file, and LightGBM's in a .txt file. With "
+        "--format pt or raw, a file may have any name."
     )
 
 

@@ -12,7 +12,7 @@ from wdcp.codec.predictors import predictor_of
 from wdcp.codec.predictors.base import Predictor
 from wdcp.errors import DamagedError
 from wdcp.format.dtypes import Words, words_per_element
-from wdcp.format.part import RAW, Pieces, Recipe, Term
+from wdcp.format.part import LENGTH, RAW, Pieces, Recipe, Term
 from wdcp.format.records import BytesLike, Hasher
 
 # Smaller chunks fit the CPU cache better, but are slower because of Python's cost per chunk.
@@ -40,6 +40,10 @@ def encode(recipe: Recipe, old: Sequence[Words], new: Sequence[Words]) -> tuple[
         return b"".join(array.data for array in new), []
     packed, finite = [], list[int]()
     for term in recipe:
+        if not (predictor := _prepare(term)[0]).streams:
+            block = predictor.encode(*_members(term, old, new))
+            packed += LENGTH.pack(len(block)), block
+            continue
         packer, streams, count, saw_finite = _predict(term, old, new)
         packed.append(packer.pack(streams, count))
         finite += term.members if saw_finite else ()
@@ -71,6 +75,11 @@ def decode(recipe: Recipe, data: BytesLike, state: Sequence[Words]) -> None:
     for term in recipe:
         predictor, constants = _prepare(term)
         members = [state[member] for member in term.members]
+        if not predictor.streams:
+            start = at + LENGTH.size
+            at = start + int.from_bytes(data[at:start], "little")
+            predictor.decode(*members, data[start:at])
+            continue
         packer = _packer(members[0].size)
         at = packer.unpack(data, at, predictor.streams, members[0].size)
         predictor.decode(*members, constants, packer.streams)
@@ -99,9 +108,12 @@ def _predict(
     predictor, constants = _prepare(term)
     count = new[term.members[0]].size
     packer = _packer(count)
-    members = [side[member] for side in (old, new) for member in term.members]
-    finite = predictor.encode(*members, constants, packer.streams)
+    finite = predictor.encode(*_members(term, old, new), constants, packer.streams)
     return packer, predictor.streams, count, bool(finite)
+
+
+def _members(term: Term, old: Sequence[Words], new: Sequence[Words]) -> list[Words]:
+    return [side[member] for side in (old, new) for member in term.members]
 
 
 @lru_cache(maxsize=1024)

@@ -17,8 +17,10 @@ from wdcp.codec.choice import Sample, choose
 from wdcp.codec.families.draft import GRADIENT_BITS, NUDGE, Observed
 from wdcp.codec.hints import Hints
 from wdcp.codec.predictors import derived, formula
+from wdcp.codec.predictors.edit import EDIT
 from wdcp.codec.search import Description, Trial, improve, measure, search, try_out, vary
 from wdcp.codec.snapshot import Arrays
+from wdcp.format import large
 from wdcp.format.part import Pieces, Recipe, Term
 
 _SAMPLE = 1024
@@ -130,6 +132,7 @@ class Planner:
 
     def predict(self, old: Mapping[Pieces, Arrays], new: Mapping[Pieces, Arrays]) -> Predictions:
         found = Predictions(terms={key: list(new[key].grids) for key in old if new[key].grids})
+        found.recipes = dict.fromkeys(filter(_is_large_value, old), (EDIT.term(),))
         self._plans = {key: plan for key, plan in self._plans.items() if key in new}
         self._saves += 1
         for group in _groups(old, new):
@@ -197,6 +200,10 @@ class Planner:
         finding.wait = 1 if is_surprise else min(4 * finding.wait, _LONGEST_WAIT)
         finding.bits, finding.next_search = _usual(best), self._saves + finding.wait
         return best, finding
+
+
+def _is_large_value(pieces: Pieces) -> bool:
+    return len(pieces) == 1 and pieces[0].dtype == "uint8" and large.is_piece(pieces[0].name)
 
 
 def _groups(old: Mapping[Pieces, Arrays], new: Mapping[Pieces, Arrays]) -> list[_Group]:

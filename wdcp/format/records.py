@@ -57,6 +57,11 @@ def unseal(sealed: bytes, kind: type[T], version: int = FORMAT_VERSION) -> T:
             f"This run is in format {found}, which this wdcp cannot read. Upgrade wdcp."
         )
     packed = inflate(content[_HEADER_BYTES:], MAX_RECORD_BYTES, zstandard.ZstdDecompressor())
+    return unpack_checked(packed, kind)
+
+
+def unpack_checked(packed: bytes, kind: type[T]) -> T:
+    """Decode MessagePack whose declared lengths may be false."""
     # This pass allocates nothing, and checks every declared length before the real one does.
     return unpack(unpack(packed, msgspec.Raw), kind)
 

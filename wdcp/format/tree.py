@@ -17,7 +17,8 @@ from uuid import UUID
 from zoneinfo import ZoneInfo
 
 from wdcp.errors import DamagedError, UnstorableError, VersionError, WdcpError
-from wdcp.format.limits import MAX_NESTING
+from wdcp.format.limits import MAX_NESTING, MAX_RECORD_BYTES
+from wdcp.format.records import unpack_checked
 
 Node: TypeAlias = Any
 Path = tuple[object, ...]
@@ -27,6 +28,8 @@ BuildOther = Callable[[str, list[Any]], Any]
 TENSOR, OBJECT, INSTANCE, PICKLE = "tensor", "object", "instance", "pickle"
 # A dict of which each rank has some entries. Its first node is a name, which the ranks share.
 SPREAD = "spread"
+# Bytes that are held in tensors, and a node that is held in bytes. `large.py` writes them.
+LARGE, PACKED = "large", "packed"
 # The class name of an object of which only the `state_dict` is known, as after an import.
 UNKNOWN_CLASS = ""
 # The keys at the root of a part's tree. `LEADING` lists the buffers that DDP broadcasts.
@@ -72,6 +75,7 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
     "deque": lambda maxlen, *items: deque(items, maxlen),
     "defaultdict": lambda name, *items: defaultdict(_factory(name), _pairs(items)),
 }
+_PLAIN_TAGS = frozenset((*_SEQUENCES, *_MAPPINGS, *_BUILDERS))
 
 
 def dotted(path: Path) -> str:
@@ -146,11 +150,39 @@ def build(node: Node, other: BuildOther) -> Any:
             return _SEQUENCES[tag](children)
         if tag in _MAPPINGS:
             return _MAPPINGS[tag](_pairs(children))
+        if tag == LARGE:
+            return _joined(*children)
+        if tag == PACKED:
+            return build(_unpacked(*children), other)
         return _BUILDERS[tag](*children) if tag in _BUILDERS else other(tag, children)
     except WdcpError:  # Some of our errors are also ValueErrors, but do not mean damage.
         raise
     except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
         raise DamagedError(f"The checkpoint holds a malformed {tag}: {error}") from error
+
+
+def is_plain(node: Node) -> bool:
+    """Return whether a node holds only plain Python values, and no tensor or object."""
+    return type(node) is not list or (node[0] in _PLAIN_TAGS and all(map(is_plain, node[1:])))
+
+
+def _joined(size: int, *tensors: tuple[Any, Any]) -> bytes:
+    """Return the first `size` bytes of some tensors, each of which is a piece and its words."""
+    if len({piece for piece, _ in tensors}) < len(tensors):
+        raise ValueError("it lists a tensor twice")
+    data = b"".join(words.data for _, words in tensors)
+    if not 0 <= size <= len(data):
+        raise ValueError("it is longer than its tensors")
+    return data[:size]
+
+
+def _unpacked(data: bytes) -> Node:
+    if len(data) > MAX_RECORD_BYTES:
+        raise ValueError(f"it is over the limit of {MAX_RECORD_BYTES:,} bytes")
+    check(node := unpack_checked(data, object))
+    if not is_plain(node):
+        raise ValueError("it holds more than plain values")
+    return node
 
 
 def unknown_tag(tag: str) -> VersionError:

@@ -10,7 +10,7 @@ from typing import Any
 from msgspec import structs
 
 from wdcp.errors import UsageError
-from wdcp.format import tree
+from wdcp.format import large, tree
 from wdcp.format.dtypes import ITEM_BYTES, Words
 from wdcp.format.part import Piece
 from wdcp.interchange.formats import lora, safetensors
@@ -41,6 +41,20 @@ class Export:
             arrays[name] = self._tensor(name), self._cast(name, arrays[name][1])
         self._warn_of_overflow()
         return unflatten(self.picked.node, arrays, allow_pickle=allow_pickle)
+
+    def raw_bytes(self) -> bytes:
+        """Return the one selected value, which must be bytes or text."""
+        names, value = [stored for _, stored in self.picked.tensors()], None
+        if all(map(large.is_piece, names)):
+            value = unflatten(self.picked.node, self._source.arrays(names), allow_pickle=False)
+        while isinstance(value, dict) and len(value) == 1:
+            (value,) = value.values()
+        if not isinstance(value, bytes | bytearray | str):
+            raise UsageError(
+                "A raw file, such as .ubj or .txt, holds one value that is bytes or text. Name one "
+                "with --only, or restore to .pt."
+            )
+        return value.encode(errors="surrogatepass") if isinstance(value, str) else bytes(value)
 
     def write_file(self, path: Path) -> None:
         self._write({path: self._names()})
@@ -89,7 +103,7 @@ class Export:
 
     def _names(self) -> dict[str, str]:
         """Map exported names to stored ones. A tied tensor is written once for each name."""
-        pairs = self.picked.tensors()
+        pairs = [pair for pair in self.picked.tensors() if not large.is_piece(pair[1])]
         if not pairs or len(names := dict(pairs)) < len(pairs):
             problem = "two tensors of one name" if pairs else "no tensor"
             raise UsageError(f"That is {problem}, which safetensors cannot hold. Restore to .pt.")

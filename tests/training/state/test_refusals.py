@@ -115,7 +115,7 @@ def test_too_many_tensors_are_refused(folder, monkeypatch):
 
 
 def test_too_large_an_index_fails_that_save_only(on_disk):
-    state = {"blob": bytes(limits.MAX_RECORD_BYTES)}
+    state = {"blob": {bytes(limits.MAX_RECORD_BYTES)}}  # What a set holds stays in the index.
     with wdcp.Checkpointer(on_disk.url, state) as checkpoints:
         checkpoints.save(1)
         with pytest.raises(UnstorableError, match=r"over the limit.*tensors or arrays"):

@@ -1,6 +1,6 @@
 """The table of all predictors by name. The formula is not in it, since each term has its own."""
 
-from wdcp.codec.predictors import adam, derived, formula, grid, plain, sgd
+from wdcp.codec.predictors import adam, derived, edit, formula, grid, plain, sgd
 from wdcp.codec.predictors.base import Predictor
 from wdcp.errors import VersionError
 from wdcp.format.part import Term
@@ -10,6 +10,7 @@ PREDICTORS = {
     for predictor in (
         plain.WHOLE,
         plain.DIFFERENCE,
+        edit.EDIT,
         adam.ADAM,
         adam.ADAM_SHORT,
         adam.ADAM_BFLOAT16,

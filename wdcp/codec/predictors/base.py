@@ -19,11 +19,14 @@ class Predictor:
     `encode(*old, *new, constants, streams)` fills the streams. `decode(*state, constants,
     streams)` turns the old state into the new, in place. Once released, a predictor's decoding
     never changes: add another under a new name.
+
+    A predictor with no streams does its own compression: `encode(*old, *new)` returns a block of
+    bytes, which `decode(*state, block)` is given.
     """
 
     name: str
     # It may return True to say that all the new values are finite, which saves checking them.
-    encode: Callable[..., bool | None]
+    encode: Callable[..., Any]
     decode: Callable[..., None]
     # The dtype of each piece, or None if any dtype will do.
     dtypes: tuple[str | None, ...]

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from wdcp.errors import UnstorableError, UsageError
-from wdcp.format import limits, patterns, tree
+from wdcp.format import large, limits, patterns, tree
 from wdcp.format.part import Piece
 from wdcp.format.tree import INSTANCE, OBJECT, PICKLE, Node, Path
 from wdcp.training import instances
@@ -89,6 +89,7 @@ class Flattener:
         self._by_declaration: dict[Sharded, str] = {}
 
         values = tree.flatten(dict(state), (), self._flatten_outermost)
+        values = large.move_out(values, (), self._add_bytes)
         # Read the random states last, because a `state_dict` may draw numbers.
         states = self.flatten(global_states() if random is None else random, (RANDOM_NAME,))
         self.tree: Node = ["dict", tree.STATE, values, tree.RANDOM, states]
@@ -134,6 +135,9 @@ class Flattener:
             return name
         identities = (adapter.tensors.identity(value) for adapter in self._adapters.values())
         return self._by_identity.get(next(filter(None, identities), None))
+
+    def _add_bytes(self, array: Any, path: Path) -> Node:
+        return self.add("numpy", array, path, "uint8")
 
     def _first_name(self, identity: Hashable | None, name: str) -> str:
         """Return the name of the first tensor that this one is tied to, which may be its own."""
@@ -194,7 +198,7 @@ class Flattener:
                     what += f" that pickle fails on ({error})"
                     raise unstorable(path, what, "Leave it out.") from error
             else:
-                return [PICKLE, self.add("numpy", np.frombuffer(pickled, np.uint8), path, "uint8")]
+                return [PICKLE, self._add_bytes(np.frombuffer(pickled, np.uint8), path)]
         if not parts:
             raise unstorable(
                 path,

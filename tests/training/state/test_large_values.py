@@ -1,0 +1,195 @@
+"""Large bytes, text and lists are stored as small deltas, and come back as they were."""
+
+from collections import deque
+from contextlib import closing
+from dataclasses import dataclass
+
+import msgspec
+import numpy as np
+import pytest
+import torch
+import zstandard
+from safetensors.torch import load_file
+
+import wdcp
+from tests.helpers import assert_same, catalog, cli, no_warnings, replays, verified
+from wdcp.codec import chunks
+from wdcp.codec.predictors.edit import EDIT
+from wdcp.errors import DamagedError
+from wdcp.format import large, tree
+from wdcp.format.part import LENGTH, Piece
+from wdcp.training.save.flatten import Flattener
+
+
+def noise(size, seed=0):
+    return np.random.default_rng(seed).bytes(size)
+
+
+def stored_bytes(url):
+    held = catalog(url)
+    return {one.step: held.parts[one.parts[0]].size for one in held.timeline}
+
+
+def edited(data, step):
+    """Grow at the start and the end, as a serialised booster does, and change in the middle."""
+    half = len(data) // 2
+    return noise(6, step) + data[:half] + b"new" + data[half + 3 :] + noise(500, step)
+
+
+@dataclass
+class Notes:
+    text: str
+
+
+class Holder:
+    def __init__(self, data):
+        self.data = data
+
+    def state_dict(self):
+        return self.data
+
+    def load_state_dict(self, data):
+        self.data = data
+
+
+KINDS = {
+    "bytes": lambda data: data,
+    "bytearray": bytearray,
+    "text": lambda data: data.decode("latin-1"),
+    "surrogates": lambda data: data.decode(errors="surrogateescape"),
+    "list": lambda data: [{"line": line} for line in data.split(b"\n")],
+    "tuple": lambda data: tuple(data.split(b"\n")),
+    "deque": lambda data: deque(data.split(b"\n"), 5000),
+    "nested": lambda data: {1: [None, (data,)]},
+    "dataclass": lambda data: Notes(data.hex()),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
+@no_warnings()
+def test_a_value_that_changes_a_little_costs_little_even_after_a_resume(folder, kind):
+    data = noise(100_000)
+    for total in (2, 4):
+        state = {"value": kind(b"")}
+        with wdcp.Checkpointer(folder, state) as checkpoints:
+            if checkpoints.resume():
+                assert_same(state["value"], kind(data))
+            for step in checkpoints.steps(total):
+                state["value"] = kind(data := edited(data, step))
+
+    first, *later = stored_bytes(folder).values()
+    assert len(later) == 3
+    assert max(later) < first / 15
+
+
+def test_a_value_of_20_mb_gives_small_deltas(folder):
+    state = {"value": noise(20 << 20)[:-700]}  # It outgrows its last piece at step 2.
+    with wdcp.Checkpointer(folder, state) as checkpoints:
+        for step in checkpoints.steps(3):
+            state["value"] = edited(state["value"], step)
+
+    assert wdcp.load(folder) == state
+    assert max(stored_bytes(folder)[step] for step in (2, 3)) < (20 << 20) / 1000
+
+
+@pytest.mark.parametrize("staged", [False, True])
+def test_a_value_of_any_size_is_followed_compacted_verified_and_copied(on_disk, tmp_path, staged):
+    sizes = [10, 5000, 16384, 16385, 70_000, 70_001, 300_000, 20_000, 0, 300_000]
+    values, state = [noise(300_000)[:size] for size in sizes], {}
+    options = {"max_replay": 3, "window": 20, "staging": tmp_path / "staging" if staged else None}
+    with (
+        wdcp.Checkpointer(on_disk.url, state, **options) as checkpoints,
+        closing(wdcp.follow(on_disk.url, only="value")) as follower,
+    ):
+        for step, state["value"] in enumerate(values, 1):
+            checkpoints.save(step)
+            checkpoints.wait()
+            assert next(follower)[1]["value"] == state["value"]
+    wdcp.copy(on_disk.url, tmp_path / "copy")
+
+    assert max(replays(on_disk.url).values()) == 3
+    assert not verified(on_disk.url).damaged
+    assert [wdcp.load(on_disk.url, step + 1)["value"] for step in range(len(sizes))] == values
+    assert wdcp.load(tmp_path / "copy") == state
+
+
+def test_small_values_keys_and_what_a_resume_looks_into_stay_in_the_tree():
+    big = "x" * large.MIN_BYTES
+    state = {
+        "small": [big[1:], big[1:].encode(), [0] * large.MIN_ITEMS],
+        "short": [big[:100]] * (large.MIN_ITEMS - 1),
+        "keys": {big: big, "set": {big}},
+        "optimizer": {"param_groups": [{"params": list(range(5000))}]},
+    }
+    flat = Flattener(state, random={})
+
+    assert not flat.sources
+    assert flat.tree[2] == tree.flatten(state, (), None)
+
+
+def test_a_long_list_that_holds_arrays_and_a_value_that_is_there_twice_come_back(folder):
+    data = noise(40_000)
+    state = {"mixed": [*[0.5] * 1000, np.arange(3), data], "again": data}
+    with wdcp.Checkpointer(folder, state) as checkpoints:
+        checkpoints.save(1)
+
+    assert_same(wdcp.load(folder), state)
+
+
+def test_restore_writes_a_value_as_a_raw_file_and_leaves_it_out_of_safetensors(folder, tmp_path):
+    state = {"model": Holder(noise(40_000)), "notes": {"text": "é"}, "weight": torch.ones(2)}
+    with wdcp.Checkpointer(folder, state) as checkpoints:
+        checkpoints.save(1)
+
+    def restore(name, *options):
+        return cli("restore", folder, "-o", tmp_path / name, *options)
+
+    restore("model.ubj")
+    restore("notes.md", "--format", "raw", "--only", "notes.text")
+    restore("all.safetensors")
+    refused = restore("weight.txt", "--only", "weight")
+
+    assert (tmp_path / "model.ubj").read_bytes() == state["model"].data
+    assert (tmp_path / "notes.md").read_bytes() == "é".encode()
+    assert list(load_file(tmp_path / "all.safetensors")) == ["weight"]
+    assert refused.returncode
+    assert "--only" in refused.stderr
+    assert not (tmp_path / "weight.txt").exists()
+
+
+def block(frame, extra=0):
+    return LENGTH.pack(len(frame) + extra) + frame
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        b"\1",
+        block(b"not zstd"),
+        block(zstandard.compress(bytes(99))),
+        block(zstandard.compress(bytes(101))),
+        block(zstandard.compress(bytes(100)), extra=1),
+        block(zstandard.compress(bytes(100))) + b"\0",
+    ],
+)
+def test_a_malformed_edit_is_damage(data):
+    with pytest.raises(DamagedError):
+        chunks.decode((EDIT.term(),), data, [np.zeros(100, np.uint8)])
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        ["large", 5, ["tensor", "a"]],
+        ["large", -1, ["tensor", "a"]],
+        ["large", 8, ["tensor", "a"], ["tensor", "a"]],
+        ["large", 1, b"a"],
+        ["packed", b"\xdd\xff\xff\xff\xff"],
+        ["packed", msgspec.msgpack.encode([1, 2])],
+        ["packed", msgspec.msgpack.encode(["list", ["tensor", "a"]])],
+        ["packed", "text"],
+    ],
+)
+def test_a_malformed_node_is_damage(node):
+    with pytest.raises(DamagedError):
+        tree.build(node, lambda *_: (Piece("a", "uint8", (4,)), np.zeros(4, np.uint8)))
