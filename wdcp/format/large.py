@@ -17,15 +17,20 @@ from wdcp.format.tree import Node, Path
 AddTensor = Callable[[Words, Path], Node]
 
 MIN_BYTES = 4 << 10
-# Names and patterns cannot select items of a packed sequence, so a short one is never packed.
-MIN_ITEMS = 256
+# Names and patterns cannot select within a packed container, so a small one is never packed.
+MIN_ITEMS, MIN_KEYS = 256, 1024
 _SMALLEST_PIECE, _LARGEST_PIECE = 16 << 10, 1 << 20
 # A piece's name is its value's, followed by this and a number.
 _MARK = "#bytes"
 _ROOM_FOR_MARK = 32
 # For each tag, the position in the node at which its items, or its keys and values, begin.
 _SEQUENCES = {"list": 1, "tuple": 1, "deque": 2}
-_MAPPINGS = {"dict": 1, "ordered": 1, "defaultdict": 2}
+_SETS = {"set": 1, "frozenset": 1}
+_MAPPINGS = {"dict": 1, "ordered": 1, "counter": 1, "defaultdict": 2}
+# The fewest nodes that a container of each kind has if it is packed.
+_LONG = {tag: start + MIN_ITEMS for tag, start in (_SEQUENCES | _SETS).items()}
+_LONG |= {tag: start + 2 * MIN_KEYS for tag, start in _MAPPINGS.items()}
+_MAY_BE_LARGE = (list, bytes, str)
 
 
 def is_piece(name: str) -> bool:
@@ -42,16 +47,21 @@ def move_out(node: Node, path: Path, add: AddTensor) -> Node:
             return ["str", _as_tensors(node.encode(), path, add)]
         return _as_tensors(node, path, add)
     tag = node[0]
+    # The root stays a dict, since readers look up its entries.
+    if tag in _LONG and len(node) >= _LONG[tag] and path and (packed := _packed(node, path)):
+        return [tree.PACKED, _as_tensors(packed, path, add)]
     if tag in _MAPPINGS:
-        for at in range(_MAPPINGS[tag], len(node), 2):
-            # A resume looks into an optimizer's groups before it decodes any tensor.
-            if node[at] != "param_groups":
-                node[at + 1] = move_out(node[at + 1], (*path, node[at]), add)
+        keys = node[_MAPPINGS[tag] :: 2]
+        # A resume rearranges the state of an optimizer or a scheduler before it decodes anything.
+        if path and ("param_groups" in keys or "_last_lr" in keys):
+            return node
+        for at in range(_MAPPINGS[tag] + 1, len(node), 2):
+            if type(node[at]) in _MAY_BE_LARGE:
+                node[at] = move_out(node[at], (*path, node[at - 1]), add)
     elif tag in _SEQUENCES:
-        if packed := _packed(node, path):
-            return [tree.PACKED, _as_tensors(packed, path, add)]
         for number, at in enumerate(range(_SEQUENCES[tag], len(node))):
-            node[at] = move_out(node[at], (*path, number), add)
+            if type(node[at]) in _MAY_BE_LARGE:
+                node[at] = move_out(node[at], (*path, number), add)
     elif tag in (tree.OBJECT, tree.INSTANCE):
         node[2] = move_out(node[2], path, add)
         if tag == tree.INSTANCE:
@@ -61,11 +71,11 @@ def move_out(node: Node, path: Path, add: AddTensor) -> Node:
     return node
 
 
-def _packed(sequence: Node, path: Path) -> bytes | None:
-    """Return a long sequence of plain values as MessagePack, and None for any other."""
-    if len(sequence) - _SEQUENCES[sequence[0]] < MIN_ITEMS or not tree.is_plain(sequence):
+def _packed(container: Node, path: Path) -> bytes | None:
+    """Return a container as MessagePack, or None unless it is plain and of a fitting size."""
+    if not tree.is_plain(container):
         return None
-    packed = msgspec.msgpack.encode(sequence)
+    packed = msgspec.msgpack.encode(container)
     fits = MIN_BYTES <= len(packed) <= limits.MAX_RECORD_BYTES
     return packed if fits and _can_name(path) else None
 

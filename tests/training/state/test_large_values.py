@@ -1,6 +1,7 @@
 """Large bytes, text and lists are stored as small deltas, and come back as they were."""
 
-from collections import deque
+import re
+from collections import Counter, deque
 from contextlib import closing
 from dataclasses import dataclass
 
@@ -60,6 +61,7 @@ KINDS = {
     "list": lambda data: [{"line": line} for line in data.split(b"\n")],
     "tuple": lambda data: tuple(data.split(b"\n")),
     "deque": lambda data: deque(data.split(b"\n"), 5000),
+    "dict": lambda data: dict.fromkeys(re.split(b"[0-3]", data), 0.5),
     "nested": lambda data: {1: [None, (data,)]},
     "dataclass": lambda data: Notes(data.hex()),
 }
@@ -120,6 +122,9 @@ def test_small_values_keys_and_what_a_resume_looks_into_stay_in_the_tree():
         "short": [big[:100]] * (large.MIN_ITEMS - 1),
         "keys": {big: big, "set": {big}},
         "optimizer": {"param_groups": [{"params": list(range(5000))}]},
+        "scheduler": {"base_lrs": [0.5] * 5000, "_last_lr": [0.5] * 5000},
+        "few keys": dict.fromkeys(range(large.MIN_KEYS - 1), 0.5),
+        **{f"entry{n}": 0.5 for n in range(large.MIN_KEYS)},
     }
     flat = Flattener(state, random={})
 
@@ -130,10 +135,38 @@ def test_small_values_keys_and_what_a_resume_looks_into_stay_in_the_tree():
 def test_a_long_list_that_holds_arrays_and_a_value_that_is_there_twice_come_back(folder):
     data = noise(40_000)
     state = {"mixed": [*[0.5] * 1000, np.arange(3), data], "again": data}
+    state["sets"] = [set(range(3000)), Counter(range(3000))]
     with wdcp.Checkpointer(folder, state) as checkpoints:
         checkpoints.save(1)
 
     assert_same(wdcp.load(folder), state)
+
+
+def test_only_and_skip_select_large_values_and_what_is_beside_them(folder):
+    saved = {"log": {"text": "é" * 5000, "losses": [0.5] * 1000, "best": 1}}
+    with wdcp.Checkpointer(folder, saved) as checkpoints:
+        checkpoints.save(1)
+    live = {"log": {"text": "mine", "losses": [9.0], "best": 0}}
+    with wdcp.Checkpointer(folder, live) as checkpoints:
+        checkpoints.resume(skip=["log.text", "log.losses.0"])
+
+    assert live == {"log": {"text": "mine", "losses": [9.0, *[0.5] * 999], "best": 1}}
+    for name, value in saved["log"].items():
+        assert wdcp.load(folder, only=f"log.{name}") == {"log": {name: value}}
+
+
+def test_an_imported_large_value_can_be_compared_and_restored(folder, tmp_path):
+    state = {"weight": torch.ones(2), "log": [{"loss": n / 7} for n in range(1000)]}
+    torch.save(state, tmp_path / "in.pt")
+    cli("import", tmp_path / "in.pt", folder, check=True)
+    cli("restore", folder, "-o", tmp_path / "out.pt", check=True)
+    assert_same(torch.load(tmp_path / "out.pt"), state)
+    with wdcp.Checkpointer(folder, state) as checkpoints:
+        checkpoints.resume()
+        state["log"].append({"loss": 0.0})
+        checkpoints.save(1)
+
+    assert "log.#bytes0" in cli("diff", folder, 0, 1, check=True).stdout
 
 
 def test_restore_writes_a_value_as_a_raw_file_and_leaves_it_out_of_safetensors(folder, tmp_path):
