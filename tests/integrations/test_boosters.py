@@ -117,10 +117,9 @@ def test_an_initial_model_and_a_schedule_go_on_where_they_were(library, folder):
 @no_warnings()
 def test_a_callback_keeps_its_state_its_changes_and_its_verdict(library, folder):
     class Countdown(library.Callback):
-        order = 25  # LightGBM records a round's metrics before this.
-
         def __init__(self):
             self.left = 12
+            self.order = 25  # LightGBM records a round's metrics before this.
 
         def hook(self, number, set_rate):
             self.left -= 1

@@ -248,8 +248,9 @@ def _early_stopping(params: Mapping[str, Any]) -> list[_Callback]:
 
 
 def _in_order(callbacks: list[_Callback]) -> list[_Callback]:
-    """Sort callbacks as LightGBM does. Those with no `order` come first."""
-    return sorted(dict.fromkeys(callbacks), key=lambda one: getattr(one, "order", -1))
+    """Sort callbacks as LightGBM does. Those with no `order` of their own come first."""
+    orders = {one: vars(one).get("order", at - len(callbacks)) for at, one in enumerate(callbacks)}
+    return sorted(orders, key=orders.__getitem__)
 
 
 def _as_results(results: Results) -> list[Any]:

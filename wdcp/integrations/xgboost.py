@@ -153,7 +153,7 @@ def _series(log: _Log) -> dict[tuple[str, str], list[float]]:
 def _settings(config: Mapping[str, Any], section: str = "") -> dict[str, str]:
     """Return the training parameters in a booster's configuration, without the model's own."""
     is_training = section.endswith("_param") and not section.endswith("model_param")
-    found = {}
+    found: dict[str, str] = {}
     for name, value in config.items():
         if isinstance(value, dict):
             found |= _settings(value, name)

@@ -13,6 +13,7 @@ import zstandard
 from safetensors.torch import load_file
 
 import wdcp
+from tests.forks import launch
 from tests.helpers import assert_same, catalog, cli, no_warnings, replays, verified
 from wdcp.codec import chunks
 from wdcp.codec.predictors.edit import EDIT
@@ -153,6 +154,30 @@ def test_only_and_skip_select_large_values_and_what_is_beside_them(folder):
     assert live == {"log": {"text": "mine", "losses": [9.0, *[0.5] * 999], "best": 1}}
     for name, value in saved["log"].items():
         assert wdcp.load(folder, only=f"log.{name}") == {"log": {name: value}}
+
+
+def save_and_resume_on_a_rank(url):
+    torch.distributed.init_process_group("gloo")
+    own = noise(20_000, torch.distributed.get_rank())
+    shared = wdcp.Replicated({"weight": torch.ones(64), "log": [0.5] * 1000})
+    state = {"shared": shared, "own": own}
+    with wdcp.Checkpointer(url, state) as checkpoints:
+        for step in checkpoints.steps(2):
+            state["own"] = own = edited(own, step)
+        state["own"] = b""
+        checkpoints.resume()
+    assert state["own"] == own
+
+
+def test_each_rank_has_its_own_and_only_equal_ones_survive_a_change_of_world_size(folder):
+    assert launch(save_and_resume_on_a_rank, folder, ranks=2) == [0, 0]
+    state = {"shared": {"weight": torch.zeros(64), "log": []}, "own": b""}
+    with wdcp.Checkpointer(folder, state) as checkpoints:
+        with pytest.raises(wdcp.MismatchError, match=r"skip=\['own'\]"):
+            checkpoints.resume()
+        checkpoints.resume(skip="own")
+
+    assert_same(state["shared"], {"weight": torch.ones(64), "log": [0.5] * 1000})
 
 
 def test_an_imported_large_value_can_be_compared_and_restored(folder, tmp_path):
