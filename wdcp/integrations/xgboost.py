@@ -75,7 +75,7 @@ def train(
         )
 
 
-class _Saving(TrainingCallback):
+class _Saving(TrainingCallback):  # type: ignore[misc, unused-ignore]
     """Calls the other callbacks as an unbroken run would, and saves after them."""
 
     def __init__(
