@@ -83,8 +83,8 @@ bench: .venv/has-frameworks test-programs
 	touch $@
 
 .venv/has-frameworks: .venv/has-test-tools
-	$(INSTALL) -e ".[server,s3,ray,transformers,accelerate,lightning,keras]" \
-		peft tensorflow-cpu torchdata trl bitsandbytes torchao omegaconf h5py attrs pydantic
+	$(INSTALL) -e ".[server,s3,ray,transformers,accelerate,lightning,keras,lightgbm]" \
+		xgboost-cpu peft tensorflow-cpu torchdata trl bitsandbytes torchao omegaconf h5py attrs pydantic
 	DS_ACCELERATOR=cpu $(INSTALL) deepspeed ninja
 	touch $@
 
