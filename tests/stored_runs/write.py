@@ -32,11 +32,21 @@ FORMULAS = {
 }
 
 
+class Labelled(torch.Tensor):
+    """A stored run has this class's name."""
+
+
 def fingerprint(value):
     """A hash of types, shapes and bits, computed without wdcp."""
-    if isinstance(value, torch.Tensor):
+    if isinstance(value, torch.nn.Parameter):
+        return fingerprint(value.detach())
+    if isinstance(value, torch.ScriptObject):
+        described = fingerprint(value.__getstate__())
+    elif isinstance(value, torch.Tensor) and value.is_quantized:
+        described = fingerprint([value.int_repr(), value.dequantize()])
+    elif isinstance(value, torch.Tensor):
         described = [str(value.dtype), list(value.shape), raw_bytes(value.to_dense()).hex()]
-    elif isinstance(value, np.ndarray):
+    elif isinstance(value, np.ndarray | np.generic):
         described = [value.dtype.str, list(value.shape), value.tobytes().hex()]
     elif isinstance(value, dict):
         described = [[repr(key), fingerprint(child)] for key, child in value.items()]
