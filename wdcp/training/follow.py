@@ -22,6 +22,7 @@ from wdcp.reader.following.source import Request, Update
 from wdcp.reader.resharding import box_of, piece_for
 from wdcp.repository.client import DEFAULT_TIMEOUT
 from wdcp.repository.url import Location, StorageOptions
+from wdcp.training.adapters import contents_of, tree_adapters
 from wdcp.training.adapters.base import is_instance
 from wdcp.training.distributed.declarations import Replicated, bare
 from wdcp.training.load import read_state
@@ -143,11 +144,12 @@ def _common_dtype(into: Mapping[str, Any], names: Iterable[str]) -> str | None:
 
 
 def _leaves(value: Any, path: tree.Path) -> Iterator[tuple[str, Any]]:
-    """Yield what is within modules and plain containers, with its dotted name."""
+    """Yield what is within modules, pytrees and plain containers, with its dotted name."""
     while isinstance(value, Replicated):
         value = value.value
     if is_instance(value, "torch.nn", "Module"):
         value = state_of(value, path)
+    value = value if is_stateful(value) else contents_of(value)
     if isinstance(value, Mapping | list | tuple) and not is_stateful(value):
         for key, child in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from _leaves(child, (*path, key))
@@ -157,7 +159,9 @@ def _leaves(value: Any, path: tree.Path) -> Iterator[tuple[str, Any]]:
 
 def _is_array(value: object) -> bool:
     """Return whether a value is a tensor or an array, or declares one as a shard."""
-    return is_tensor(bare(value)) or isinstance(bare(value), np.ndarray)
+    if is_tensor(value := bare(value)) or isinstance(value, np.ndarray):
+        return True
+    return any(trees.is_array(value) for trees in tree_adapters())
 
 
 def _dtype_of(array: Any) -> str:

@@ -7,12 +7,12 @@ from importlib import import_module
 from typing import Any
 
 from wdcp.errors import UsageError
-from wdcp.training.adapters.base import Adapter
+from wdcp.training.adapters.base import Adapter, TreeAdapter
 from wdcp.training.distributed.coordinator import Coordinator
 from wdcp.training.distributed.rendezvous import Rendezvous
 
 # Each is the name of a library, of its package here, and the prefix of its tags in a tree.
-LIBRARIES = ("torch", "numpy")
+LIBRARIES = ("torch", "jax", "numpy")
 
 
 @cache
@@ -30,6 +30,17 @@ def adapter(library: str) -> Adapter:
 def active_adapters() -> dict[str, Adapter]:
     """Return the adapters of the libraries that are imported. No other can be in a state."""
     return {library: adapter(library) for library in LIBRARIES if sys.modules.get(library)}
+
+
+def tree_adapters() -> list[TreeAdapter]:
+    return [each.trees for each in active_adapters().values() if each.trees]
+
+
+def contents_of(value: Any) -> Any:
+    """Return what a library's container holds, as it is saved, or else the value itself."""
+    for trees in tree_adapters():
+        value = trees.contents(value)
+    return value
 
 
 def find_coordinator(group: object, timeout: float) -> Coordinator:

@@ -1,4 +1,4 @@
-"""What wdcp needs from an array library: five roles, and the records that they exchange."""
+"""What wdcp needs from an array library: six roles, and the records that they exchange."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from wdcp.errors import UnstorableError
 from wdcp.format.dtypes import Words
 from wdcp.format.part import Box, FlatRange, Piece
 from wdcp.format.tree import Node, Path, dotted
-from wdcp.training.distributed.declarations import Declaration
+from wdcp.training.distributed.declarations import Layout
 
 if TYPE_CHECKING:
     from wdcp.training.distributed.coordinator import Coordinator
@@ -56,7 +56,7 @@ class Region(NamedTuple):
 class OptimizerSpec(NamedTuple):
     """The tensors that one optimizer changes for one weight, by their names in the state."""
 
-    # The name of the optimizer's class.
+    # The name of the optimizer's class, or other words that tell the user which it is.
     kind: str
     # None if the weight is not in the state.
     weight: str | None
@@ -120,16 +120,35 @@ class ObjectAdapter(Protocol):
     def plan_load(self, live: Any, saved: Any, path: Path, plan: LoadPlan) -> bool:
         """Add the loading of a value to the plan. Return False if it is not this library's."""
 
-    def random_state(self) -> Any: ...
+    def random_state(self) -> Any:
+        """Return the library's global random state, or None if it has none."""
 
     def set_random_state(self, state: Any) -> None: ...
+
+
+class TreeAdapter(Protocol):
+    """Reads and replaces a library's immutable arrays, and the containers that hold them."""
+
+    def is_array(self, value: object) -> bool: ...
+
+    def arrays_in(self, value: Any) -> Iterable[Any]:
+        """Yield the library's arrays within a value, at any depth."""
+
+    def contents(self, value: Any) -> Any:
+        """Return what one of the library's containers holds, or else the value itself."""
+
+    def replaces(self, live: Any, saved: Any) -> bool:
+        """Return whether `plan_replacement` is the way to load this value."""
+
+    def plan_replacement(self, live: Any, saved: Any, path: Path, plan: LoadPlan) -> Any:
+        """Add the loading of a value to the plan, and return what is to stand in its place."""
 
 
 class OptimizerAdapter(Protocol):
     """Tells the codec what a library's optimizers do."""
 
-    def specs(self, value: Any, flat: Flattener) -> Iterable[OptimizerSpec]:
-        """Describe each weight that `value` steps, if it is an optimizer."""
+    def specs(self, flat: Flattener) -> Iterable[OptimizerSpec]:
+        """Describe each weight that one of a state's optimizers steps."""
 
     def before_each_step(self, callback: Callable[[], None]) -> Callable[[], None]:
         """Call `callback` before every optimizer step, until the returned function is called."""
@@ -147,7 +166,7 @@ class LayoutAdapter(Protocol):
 
     def declarations(
         self, objects: Sequence[Any], tensors: Mapping[str, Any]
-    ) -> Iterable[tuple[Any, Declaration]]:
+    ) -> Iterable[tuple[Any, Layout]]:
         """Yield those of a state's tensors that other ranks hold too, each with how they do."""
 
     def buffers(self, objects: Sequence[Any]) -> Iterable[Any]:
@@ -171,6 +190,7 @@ class Adapter(NamedTuple):
     optimizers: OptimizerAdapter
     layout: LayoutAdapter | None = None
     ranks: RanksAdapter | None = None
+    trees: TreeAdapter | None = None
 
 
 def is_instance(value: object, module: str, name: str) -> bool:

@@ -73,7 +73,8 @@ class RandomState:
 
 def global_states() -> dict[str, Any]:
     """Return the global random state of each library that is in use."""
-    return {name: adapter.objects.random_state() for name, adapter in active_adapters().items()}
+    states = {name: adapter.objects.random_state() for name, adapter in active_adapters().items()}
+    return {name: state for name, state in states.items() if state is not None}
 
 
 def set_global_states(states: Mapping[str, Any]) -> None:

@@ -46,7 +46,13 @@ class Replicated:
     per_rank: str | Collection[str] = ()
 
 
+class Blocks(tuple[Sharded, ...]):
+    """The blocks of one tensor that a process holds, on its several devices."""
+
+
 Declaration = Sharded | Replicated
+# How a tensor lies across the ranks, by the word of the user or of an adapter.
+Layout = Declaration | Blocks
 
 
 class Spread(dict[Any, Any]):

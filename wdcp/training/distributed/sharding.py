@@ -68,11 +68,11 @@ def _position(ranks: frozenset[int], rank: int) -> int:
     return sorted(ranks).index(rank)
 
 
-def is_shared(name: str, shard: Shard, job: frozenset[int]) -> bool:
+def is_shared(name: str, shards: Sequence[Shard], job: frozenset[int]) -> bool:
     """Return whether the saving ranks divide this tensor. If not, this rank stores all of it."""
-    if len(shard.ranks) > 1 and (shard.ranks is job or shard.ranks <= job):
+    if len(ranks := shards[0].ranks) > 1 and (ranks is job or ranks <= job):
         return True
-    if math.prod(shard.local.shape) != math.prod(shard.shape):
+    if sum(math.prod(one.local.shape) for one in shards) != math.prod(shards[0].shape):
         hint = "Give Checkpointer a group that has all of its ranks."
         raise unstorable((name,), "sharded over ranks that are not saving", hint)
     return False

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from wdcp.training.adapters import adapter
+from wdcp.training.adapters import adapter, tree_adapters
 from wdcp.training.adapters.base import is_instance
 from wdcp.training.adapters.stacks import view_of
 from wdcp.training.adapters.wrappers import unwrap
@@ -41,6 +41,8 @@ def change_mark(value: Any) -> Hashable:
             return id(value), adapter("torch").tensors.version(value)
         except (RuntimeError, ValueError):  # A sparse or lazy tensor has no memory of its own.
             return None
+    if any(trees.is_array(value) for trees in tree_adapters()):
+        return id(value)
     return repr(value) if type(value) in (int, float) else None
 
 
@@ -65,6 +67,9 @@ def _weights_in(value: Any) -> Iterator[Any]:
         yield from _trainable(value.parameters())
     elif isinstance(value, np.ndarray) or is_instance(value, "torch", "Tensor"):
         yield value
+    else:  # Splitting a random key is not training.
+        arrays = (array for trees in tree_adapters() for array in trees.arrays_in(value))
+        yield from islice((one for one in arrays if "float" in one.dtype.name), _SAMPLE)
 
 
 def _trainable(weights: Iterator[Any]) -> Iterator[Any]:

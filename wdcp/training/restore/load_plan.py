@@ -12,7 +12,7 @@ from typing import Any
 from wdcp.errors import MismatchError
 from wdcp.format.tree import Path, dotted
 from wdcp.training import instances
-from wdcp.training.adapters import active_adapters
+from wdcp.training.adapters import active_adapters, tree_adapters
 from wdcp.training.adapters.base import SavedObject, is_instance
 from wdcp.training.distributed.declarations import Declaration, bare, with_value
 from wdcp.training.instances import CONTAINERS, Instance, children_of
@@ -20,7 +20,7 @@ from wdcp.training.restore.devices import Devices, is_tensor
 from wdcp.training.save.flatten import is_stateful, state_of
 
 _PROBLEMS_SHOWN = 12
-_NOT_SAVED = "in the state, but was not saved"
+NOT_SAVED = "in the state, but was not saved"
 _SEQUENCES = (list, tuple, deque)
 
 logger = logging.getLogger("wdcp")
@@ -44,6 +44,10 @@ class LoadPlan:
         """Reject a value if these descriptions of it differ."""
         if saved != live:
             self.reject(path, f"saved as {saved}, but is now {live}")
+
+    def value(self, live: Any, saved: Any, path: Path) -> Any:
+        """Plan to load a value of any kind. Return what is to stand in the place of `live`."""
+        return _plan(live, saved, path, self)
 
     def claim(
         self, path: Path, memory: Hashable | None, saved: Any, same: Callable[[Any, Any], bool]
@@ -122,7 +126,7 @@ def plan_load(
     plan.problems += known
     for name in names:
         if name not in saved:
-            plan.reject((name,), _NOT_SAVED)
+            plan.reject((name,), NOT_SAVED)
             continue
         value = _plan(live.get(name), saved[name], (name,), plan)
         if name not in live or value is not live[name]:
@@ -147,11 +151,14 @@ def _plan(live: Any, saved: Any, path: Path, plan: LoadPlan) -> Any:
     if isinstance(live, Declaration):
         value = _plan(held := bare(live), saved, path, plan)
         return live if value is held else with_value(live, value)
+    if _is_placeholder(live, saved):
+        return plan.placed(saved, live)
+    for trees in () if is_stateful(live) else tree_adapters():
+        if trees.replaces(live, saved):
+            return trees.plan_replacement(live, saved, path, plan)
     if is_stateful(live) or isinstance(saved, SavedObject):
         _plan_object(live, saved, path, plan)
         return live
-    if _is_placeholder(live, saved):
-        return plan.placed(saved, live)
     if _plan_by_adapter(live, saved, path, plan):
         return live
     if _is_fillable(live) and not _holds_live(live, saved) and not plan.may_fill(live, saved):
@@ -273,7 +280,7 @@ def _merge(
         return saved
     items, saved_items, merged = _items(live), _items(saved), {}
     for key in [key for key in items if key not in saved_items] if strict else ():
-        plan.reject((*path, key), _NOT_SAVED)
+        plan.reject((*path, key), NOT_SAVED)
     for key, item in saved_items.items():
         current = items.get(key)
         if key not in items and _lacks_factory(item) and getattr(live, "default_factory", None):
@@ -322,7 +329,9 @@ def _lacks_factory(saved: Any) -> bool:
 
 def _is_placeholder(live: Any, saved: Any) -> bool:
     """Return whether a live tensor is empty, stands in for one that grew and is to be replaced."""
-    if type(live) is not type(saved) or not hasattr(live, "shape") or live.shape == saved.shape:
+    if type(live) is not type(saved) or not hasattr(type(live), "shape") or is_stateful(live):
+        return False
+    if live.shape == saved.shape:
         return False
     return 0 in live.shape and not getattr(live, "requires_grad", False)
 

@@ -19,6 +19,7 @@ from wdcp.format.part import LENGTH, Piece
 from wdcp.reader import decoder
 from wdcp.reader.checkpoint import CheckpointReader, Wanted
 from wdcp.reader.resharding import Runs, box_of
+from wdcp.training.adapters.base import is_instance
 from wdcp.training.distributed.coordinator import Coordinator, Exchange
 
 Decoded = tuple[Piece, Words]
@@ -37,7 +38,11 @@ class Peers:
         self, saved: CheckpointReader, wanted: Wanted, workers: Workers
     ) -> dict[str, Decoded]:
         """Like `saved.arrays`, but read from the run only what no other rank sends."""
-        if self._ranks.size == 1:
+        # Only torch's own store can connect a gloo group.
+        if (
+            not is_instance(self._ranks.store, "torch.distributed", "Store")
+            or self._ranks.size == 1
+        ):
             return saved.arrays(wanted, workers)
         private = {piece.name for piece in _pieces_of(saved) if not piece.box}
         shared = {name for name, box in wanted.items() if box is None and name not in private}

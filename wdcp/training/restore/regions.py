@@ -7,7 +7,7 @@ from wdcp.errors import MismatchError, WdcpError
 from wdcp.format.part import Shape
 from wdcp.format.tree import Path, dotted
 from wdcp.training import instances
-from wdcp.training.adapters import active_adapters, memory_of
+from wdcp.training.adapters import active_adapters, contents_of, memory_of
 from wdcp.training.adapters.base import Region, is_instance
 from wdcp.training.distributed.declarations import Replicated, Sharded, part_of
 from wdcp.training.save.flatten import is_stateful, state_of
@@ -53,6 +53,7 @@ def _leaves(value: Any, path: Path, above: Collection[str]) -> Iterator[tuple[st
     # Asking a data loader for its state would start it.
     if is_stateful(value) and not is_instance(value, "torch.utils.data", "DataLoader"):
         value = _unreplicated(_expected_state(value, path))
+    value = contents_of(value)
     if not isinstance(value, Sharded) and (parts := instances.take_apart(value)):
         value = parts.plain
     if not isinstance(value, Mapping | list | tuple):

@@ -13,6 +13,7 @@ from wdcp.format.tree import Node, Path, dotted
 from wdcp.reader.checkpoint import CheckpointReader
 from wdcp.reader.parts import damage_in
 from wdcp.training import instances
+from wdcp.training.adapters import contents_of
 from wdcp.training.adapters.base import SavedObject, is_instance
 from wdcp.training.distributed.declarations import bare
 from wdcp.training.parameters import Parameters, Setup, Start
@@ -198,7 +199,7 @@ def _find(root: Node, live: Mapping[str, Any], wanted: Collection[str]) -> Itera
 def _live_children(value: Any, path: Path) -> Items:
     if is_stateful(value := bare(value)):
         value = bare(state_of(value, path))
-    if parts := instances.take_apart(value):
+    if parts := instances.take_apart(value := contents_of(value)):
         value = parts.plain
     if isinstance(value, Mapping):
         return list(value.items())

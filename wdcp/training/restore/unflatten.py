@@ -16,13 +16,15 @@ from wdcp.format.dtypes import Words
 from wdcp.format.part import Piece
 from wdcp.reader.checkpoint import CheckpointReader
 from wdcp.training import instances
-from wdcp.training.adapters import LIBRARIES, adapter
+from wdcp.training.adapters import LIBRARIES, active_adapters, adapter
 from wdcp.training.adapters.base import Region, SavedObject
 from wdcp.training.instances import Instance, children_of
 from wdcp.training.restore.devices import Devices
 from wdcp.training.restore.peers import Peers
 from wdcp.training.restore.regions import find_regions
 from wdcp.training.save.flatten import is_stateful
+
+_JAX_ARRAYS = ("jax.array", "jax.key")
 
 logger = logging.getLogger("wdcp")
 
@@ -108,6 +110,8 @@ def unflatten(
             return _unpickle(*children[0], allowed=allow_pickle)
         if (library := tag.partition(".")[0]) not in LIBRARIES:
             raise tree.unknown_tag(tag)
+        if tag in _JAX_ARRAYS and (regions is None or library not in active_adapters()):
+            return children[0]  # A NumPy array needs neither JAX nor room on a device.
         if tag == "torch.subclass":
             children[0] = class_named(children[0])
         value = adapter(library).tensors.build(tag, children)

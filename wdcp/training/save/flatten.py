@@ -35,6 +35,7 @@ def is_stateful(value: object) -> bool:
         not isinstance(value, type)
         and callable(getattr(value, "state_dict", None))
         and callable(getattr(value, "load_state_dict", None))
+        and not is_instance(value, "flax.nnx", "Rngs")  # It has a stream under any name.
     )
 
 
@@ -94,10 +95,7 @@ class Flattener:
         states = self.flatten(global_states() if random is None else random, (RANDOM_NAME,))
         self.tree: Node = ["dict", tree.STATE, values, tree.RANDOM, states]
         self.optimizer_specs = [
-            spec
-            for value in self.objects.values()
-            for adapter in self._adapters.values()
-            for spec in adapter.optimizers.specs(value, self)
+            spec for adapter in self._adapters.values() for spec in adapter.optimizers.specs(self)
         ]
 
     def flatten(self, value: Any, path: Path) -> Node:

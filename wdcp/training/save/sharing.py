@@ -8,7 +8,7 @@ from wdcp.format.records import Hasher
 from wdcp.training.adapters import active_adapters
 from wdcp.training.adapters.base import OptimizerSpec
 from wdcp.training.distributed import sharding
-from wdcp.training.distributed.declarations import Declaration, Replicated, Sharded, with_value
+from wdcp.training.distributed.declarations import Blocks, Layout, Replicated, Sharded, with_value
 from wdcp.training.distributed.sharding import Evidence, Shard
 from wdcp.training.save.flatten import Flattener
 
@@ -22,17 +22,21 @@ class Sharing:
 
     def __init__(self, flat: Flattener, members: Sequence[int], rank: int) -> None:
         self._flat, self._job = flat, frozenset(members)
-        self._known: dict[str, Shard] = {}
+        self._known: dict[str, list[Shard]] = {}
         self._presumed: dict[str, Shard] = {}
         self._covers: dict[str, tuple[Piece, list[Box]]] = {}
         self._sources = dict(flat.sources)
         declared, presumed = _with_optimizer_state(_without_buffers(_declared(flat), flat), flat)
         for name, declaration in declared.items():
             source = flat.sources[name]
-            shard = sharding.resolve(name, declaration, source.value, self._job, rank)
-            if sharding.is_shared(name, shard, self._job):
-                is_presumed = name in presumed and shard.replicas > 1
-                (self._presumed if is_presumed else self._known)[name] = shard
+            blocks = declaration if isinstance(declaration, Blocks) else [declaration]
+            shards = [sharding.resolve(name, one, source.value, self._job, rank) for one in blocks]
+            shard = shards[0]
+            if sharding.is_shared(name, shards, self._job):
+                if name in presumed and shard.replicas > 1:
+                    self._presumed[name] = shard
+                else:
+                    self._known[name] = shards
             elif isinstance(declaration, Sharded):
                 piece = Piece(name, source.piece.dtype, shard.shape)
                 flat.sources[name] = source._replace(
@@ -62,17 +66,18 @@ class Sharing:
         """
         counted = zip(self._presumed.items(), holders, strict=True)
         shards = self._known | {
-            name: one for (name, one), count in counted if count == one.replicas
+            name: [one] for (name, one), count in counted if count == one.replicas
         }
         if not shards:
             return
         flat = self._flat
         # A weight and its moments share a key, so that they are sliced alike and can be bundled.
         keys = {name: spec.names[0] for spec in flat.optimizer_specs for name in spec.names}
-        stored = {name: self._stored(name, shard) for name, shard in shards.items()}
-        for name, shard in shards.items():
-            source, slices = flat.sources[name], sharding.own_slices(shard, keys.get(name, name))
-            whole = Piece(stored[name], source.piece.dtype, shard.shape)
+        stored = {name: self._stored(name, held[0]) for name, held in shards.items()}
+        for name, held in shards.items():
+            source, key = flat.sources[name], keys.get(name, name)
+            slices = [one for shard in held for one in sharding.own_slices(shard, key)]
+            whole = Piece(stored[name], source.piece.dtype, held[0].shape)
             self._covers[whole.name] = whole, [box for box, _ in slices]
             for number, (box, values) in enumerate(slices):
                 piece = Piece(whole.name, whole.dtype, whole.shape, box)
@@ -87,16 +92,16 @@ class Sharing:
     def evidence(self) -> Evidence:
         """Describe the layout. This reads all of each replica, though a save copies a slice."""
         digests = {}
-        for name, shard in self._replicated().items():
+        for name, shard in self._replicated():
             where = f" at {list(shard.part.offset)}" if any(shard.part.offset) else ""
             digest = self._sources[name].adapter.digest(shard.local)
             digests[self._stored(name, shard) + where] = digest
         covers = {name: sharding.cover_of(*held) for name, held in self._covers.items()}
         return Evidence(digests, covers)
 
-    def _replicated(self) -> dict[str, Shard]:
-        known = self._known.items()
-        return {name: one for name, one in known if one.replicas > 1 and all(one.local.shape)}
+    def _replicated(self) -> list[tuple[str, Shard]]:
+        known = ((name, one) for name, held in self._known.items() for one in held)
+        return [(name, one) for name, one in known if one.replicas > 1 and all(one.local.shape)]
 
     def _stored(self, name: str, shard: Shard) -> str:
         return sharding.stored_name(name, shard, self._job)
@@ -113,13 +118,13 @@ class Sharing:
 
 
 def _slice_key(name: str, number: int) -> str:
-    """Return the key in `sources` of one of the boxes that make up a flat range."""
+    """Return the key in `sources` of one of the boxes that a rank stores of a tensor."""
     return f"{name}\0{number}" if number else name
 
 
-def _declared(flat: Flattener) -> dict[str, Declaration]:
+def _declared(flat: Flattener) -> dict[str, Layout]:
     """Return the state's own declarations, and those that its libraries make, as for DDP."""
-    declared = dict(flat.declared)
+    declared = dict[str, Layout](flat.declared)
     objects, tensors = [*flat.objects.values()], {n: one.value for n, one in flat.sources.items()}
     for layout in filter(None, (adapter.layout for adapter in active_adapters().values())):
         for tensor, declaration in layout.declarations(objects, tensors):
@@ -133,7 +138,7 @@ def _declared(flat: Flattener) -> dict[str, Declaration]:
     return declared
 
 
-def _without_buffers(declared: dict[str, Declaration], flat: Flattener) -> dict[str, Declaration]:
+def _without_buffers(declared: dict[str, Layout], flat: Flattener) -> dict[str, Layout]:
     """Leave out replicated buffers, and list them in the tree. They are equal only now and then.
 
     Each rank keeps its own, and after a change of world size all get rank 0's.
@@ -149,8 +154,8 @@ def _without_buffers(declared: dict[str, Declaration], flat: Flattener) -> dict[
 
 
 def _with_optimizer_state(
-    declared: Mapping[str, Declaration], flat: Flattener
-) -> tuple[dict[str, Declaration], set[str]]:
+    declared: Mapping[str, Layout], flat: Flattener
+) -> tuple[dict[str, Layout], set[str]]:
     """Declare each weight's optimizer state like the weight. Return the presumed names too.
 
     Replicas get equal gradients, but only a library's own optimizers are known to do the same

@@ -20,7 +20,11 @@ class ArrayOptimizer(ABC):
         """
 
 
-def specs(value: Any, flat: Flattener) -> Iterator[OptimizerSpec]:
+def specs(flat: Flattener) -> Iterator[OptimizerSpec]:
+    return (spec for value in flat.objects.values() for spec in _specs_of(value, flat))
+
+
+def _specs_of(value: Any, flat: Flattener) -> Iterator[OptimizerSpec]:
     for weight, state, settings in value.trained() if isinstance(value, ArrayOptimizer) else ():
         yield OptimizerSpec(
             kind=str(settings.get("name", type(value).__name__)),

@@ -18,7 +18,11 @@ def before_each_step(callback: Callable[[], None]) -> Callable[[], None]:
     return register_optimizer_step_pre_hook(lambda *_: callback()).remove
 
 
-def specs(value: Any, flat: Flattener) -> Iterator[OptimizerSpec]:
+def specs(flat: Flattener) -> Iterator[OptimizerSpec]:
+    return (spec for value in flat.objects.values() for spec in _specs_of(value, flat))
+
+
+def _specs_of(value: Any, flat: Flattener) -> Iterator[OptimizerSpec]:
     if isinstance(value, PartitionedOptimizer):
         optimizer, groups = value.optimizer, value.stepped_groups()
     elif isinstance(value, Optimizer):
