@@ -1,12 +1,13 @@
 """The registry of array libraries. To support another, add a package here with an `ADAPTER`."""
 
 import sys
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from functools import cache
 from importlib import import_module
 from typing import Any
 
 from wdcp.errors import UsageError
+from wdcp.format.tree import Path
 from wdcp.training.adapters.base import Adapter, TreeAdapter
 from wdcp.training.distributed.coordinator import Coordinator
 from wdcp.training.distributed.rendezvous import Rendezvous
@@ -34,6 +35,11 @@ def active_adapters() -> dict[str, Adapter]:
 
 def tree_adapters() -> list[TreeAdapter]:
     return [each.trees for each in active_adapters().values() if each.trees]
+
+
+def immutable_arrays(value: Any) -> Iterator[tuple[Path, Any]]:
+    """Yield the arrays within a value that a step replaces, each with its path there."""
+    return (found for trees in tree_adapters() for found in trees.arrays_in(value))
 
 
 def contents_of(value: Any) -> Any:

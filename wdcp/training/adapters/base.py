@@ -131,8 +131,8 @@ class TreeAdapter(Protocol):
 
     def is_array(self, value: object) -> bool: ...
 
-    def arrays_in(self, value: Any) -> Iterable[Any]:
-        """Yield the library's arrays within a value, at any depth."""
+    def arrays_in(self, value: Any) -> Iterable[tuple[Path, Any]]:
+        """Yield the library's arrays within a value, at any depth, each with its path there."""
 
     def contents(self, value: Any) -> Any:
         """Return what one of the library's containers holds, or else the value itself."""

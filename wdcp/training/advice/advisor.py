@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from wdcp.format.catalog import Catalog
-from wdcp.training.advice import checks, settings
+from wdcp.training.advice import checks, pytrees, settings
 from wdcp.training.advice import outline as outlines
 from wdcp.training.advice.outline import Outline, outline, walk
 from wdcp.training.save.flatten import Flattener
@@ -41,6 +41,7 @@ class Advisor:
         self._layout = 0
         self._state_dicts: dict[str, Any] = {}
         self._marks: dict[int, dict[str, Hashable]] = {}
+        self._arrays = pytrees.Arrays({}, {})
 
     def outline(self, state: Mapping[str, Any]) -> Built | None:
         """Describe the state as the script has built it, before a resume changes it."""
@@ -90,6 +91,7 @@ class Advisor:
                 id(item.value): outlines.attribute_marks(item.value)
                 for item in filter(outlines.is_object, items)
             }
+            self._arrays = pytrees.describe(state if built else {})
 
     def _find(
         self, built: Outline, state: Mapping[str, Any], flat: Flattener, step: int
@@ -109,7 +111,11 @@ class Advisor:
             if step > self._first_step and self._state_dicts.get(item.name) is item.value
         ]
         yield from checks.bare_state_dicts(items, flat, unchanged, self.resumed_by_loop)
+        arrays = pytrees.describe(state)
+        if step > self._first_step:
+            yield from pytrees.stalled_counters(self._arrays, arrays)
         if not self.has_peeked:
+            yield from pytrees.changed_arrays(self._arrays, arrays)
             yield from checks.changed_objects(built, items, flat)
             yield from checks.changed_modules(built, items, flat)
             yield from checks.changed_tensors(built, state, items, flat)

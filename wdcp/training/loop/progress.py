@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from wdcp.training.adapters import adapter, tree_adapters
+from wdcp.training.adapters import adapter, immutable_arrays, tree_adapters
 from wdcp.training.adapters.base import is_instance
 from wdcp.training.adapters.stacks import view_of
 from wdcp.training.adapters.wrappers import unwrap
@@ -41,9 +41,9 @@ def change_mark(value: Any) -> Hashable:
             return id(value), adapter("torch").tensors.version(value)
         except (RuntimeError, ValueError):  # A sparse or lazy tensor has no memory of its own.
             return None
-    if any(trees.is_array(value) for trees in tree_adapters()):
-        return id(value)
-    return repr(value) if type(value) in (int, float) else None
+    if type(value) in (int, float):
+        return repr(value)
+    return id(value) if any(trees.is_array(value) for trees in tree_adapters()) else None
 
 
 def _leaves(values: Any, depth: int) -> Iterator[Any]:
@@ -68,8 +68,8 @@ def _weights_in(value: Any) -> Iterator[Any]:
     elif isinstance(value, np.ndarray) or is_instance(value, "torch", "Tensor"):
         yield value
     else:  # Splitting a random key is not training.
-        arrays = (array for trees in tree_adapters() for array in trees.arrays_in(value))
-        yield from islice((one for one in arrays if "float" in one.dtype.name), _SAMPLE)
+        floats = (one for _, one in immutable_arrays(value) if "float" in one.dtype.name)
+        yield from islice(floats, _SAMPLE)
 
 
 def _trainable(weights: Iterator[Any]) -> Iterator[Any]:

@@ -151,14 +151,14 @@ def _plan(live: Any, saved: Any, path: Path, plan: LoadPlan) -> Any:
     if isinstance(live, Declaration):
         value = _plan(held := bare(live), saved, path, plan)
         return live if value is held else with_value(live, value)
-    if _is_placeholder(live, saved):
-        return plan.placed(saved, live)
     for trees in () if is_stateful(live) else tree_adapters():
         if trees.replaces(live, saved):
             return trees.plan_replacement(live, saved, path, plan)
     if is_stateful(live) or isinstance(saved, SavedObject):
         _plan_object(live, saved, path, plan)
         return live
+    if _is_placeholder(live, saved):
+        return plan.placed(saved, live)
     if _plan_by_adapter(live, saved, path, plan):
         return live
     if _is_fillable(live) and not _holds_live(live, saved) and not plan.may_fill(live, saved):
@@ -329,9 +329,7 @@ def _lacks_factory(saved: Any) -> bool:
 
 def _is_placeholder(live: Any, saved: Any) -> bool:
     """Return whether a live tensor is empty, stands in for one that grew and is to be replaced."""
-    if type(live) is not type(saved) or not hasattr(type(live), "shape") or is_stateful(live):
-        return False
-    if live.shape == saved.shape:
+    if type(live) is not type(saved) or not hasattr(live, "shape") or live.shape == saved.shape:
         return False
     return 0 in live.shape and not getattr(live, "requires_grad", False)
 

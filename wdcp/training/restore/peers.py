@@ -39,10 +39,8 @@ class Peers:
     ) -> dict[str, Decoded]:
         """Like `saved.arrays`, but read from the run only what no other rank sends."""
         # Only torch's own store can connect a gloo group.
-        if (
-            not is_instance(self._ranks.store, "torch.distributed", "Store")
-            or self._ranks.size == 1
-        ):
+        can_connect = is_instance(self._ranks.store, "torch.distributed", "Store")
+        if self._ranks.size == 1 or not can_connect:
             return saved.arrays(wanted, workers)
         private = {piece.name for piece in _pieces_of(saved) if not piece.box}
         shared = {name for name, box in wanted.items() if box is None and name not in private}

@@ -30,7 +30,7 @@ def flatten(value: Any, path: Path, flat: Flattener) -> Node | None:
         hint = "Initialise it if the run has no checkpoint to resume from."
         raise unstorable(path, "a ShapeDtypeStruct, which has no values", hint)
     if nodes.is_variable(value):
-        held = value.get_raw_value()
+        held = nodes.held_by(value)
         if isinstance(held, jax.Array) and is_instance(value, "flax.nnx", "Param"):
             return _flatten_array(held, path, flat, trainable=True)
         return flat.flatten(held, path)

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 from jax import tree_util
 
+from wdcp.format.tree import Path
 from wdcp.training.adapters.base import is_instance
 from wdcp.training.instances import CONTAINERS
 
@@ -42,6 +43,15 @@ def is_node(value: object) -> bool:
     return is_nnx_object(value) or not tree_util.all_leaves([value])
 
 
+def has_children(value: object) -> bool:
+    return is_container(value) or is_named_tuple(value) or is_node(value)
+
+
+def held_by(value: Any) -> Any:
+    """Return what an NNX variable holds, or else the value itself."""
+    return value.get_raw_value() if is_variable(value) else value
+
+
 def children(node: Any) -> dict[Any, Any]:
     """Return what a node or a container holds, by name or position. Static fields are left out."""
     if is_nnx_object(node):
@@ -65,17 +75,17 @@ def with_children(node: Any, items: dict[Any, Any]) -> Any:
     return _one_level(node)[1].unflatten(items.values())
 
 
-def arrays_in(value: Any) -> Iterator[Any]:
-    """Yield the arrays in a pytree. Unlike `jax.tree.leaves`, this is lazy and accepts any keys."""
-    seen, waiting = {}, [value]
+def arrays_in(value: Any) -> Iterator[tuple[Path, Any]]:
+    """Yield each array in a pytree with its path. Unlike JAX, be lazy and accept any keys."""
+    seen = {}
+    waiting: list[tuple[Path, Any]] = [((), value)]
     while waiting:
-        if is_array(value := waiting.pop()):
-            yield value
-        elif id(value) not in seen and (
-            is_container(value) or is_named_tuple(value) or is_node(value)
-        ):
-            seen[id(value)] = value
-            waiting += (one for one in children(value).values() if type(one) not in _ATOMS)
+        path, value = waiting.pop()
+        if is_array(value := held_by(value)):
+            yield path, value
+        elif id(value) not in seen and has_children(value):
+            seen[id(value)], items = value, children(value).items()
+            waiting += (((*path, key), one) for key, one in items if type(one) not in _ATOMS)
 
 
 def holds_arrays(value: Any) -> bool:

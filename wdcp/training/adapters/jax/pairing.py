@@ -9,7 +9,6 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
-from os.path import commonprefix
 from typing import NamedTuple
 
 from wdcp.format.part import Shape
@@ -18,6 +17,7 @@ Keys = tuple[str, ...]
 
 _COUNTER = "count"
 _MOMENTS = frozenset(("mu", "nu", "nu_max", "trace", "sum_of_squares"))
+_OTHER_FIELDS = frozenset((_COUNTER, "ns_coeffs"))
 # Words in the names of trees that have the weights' structure, but that no optimizer steps.
 _COPIES = re.compile(
     r"(?<![a-z])(ema|avg|averaged?|swa|polyak|target|teacher|slow|best|old|prev|init|initial|ref"
@@ -79,8 +79,8 @@ def _split(arrays: Iterable[Keys]) -> tuple[dict[Keys, dict[Keys, dict[str, str]
 
 
 def _is_holder(fields: set[str]) -> bool:
-    """Tell a transformation's state from a model that has a layer called `mu`."""
-    return _COUNTER in fields or (fields <= _MOMENTS and fields != {"mu"})
+    """Tell a transformation's state from a model or a normalizer that has a field called `mu`."""
+    return fields <= _MOMENTS | _OTHER_FIELDS and fields != {"mu"}
 
 
 def _choose(
@@ -99,7 +99,7 @@ def _choose(
         )
 
     def rank(root: Keys) -> tuple[int, ...]:
-        shared = len(commonprefix([root, holder]))
+        shared = max(at for at in range(len(root) + 1) if root[:at] == holder[:at])
         words = _words(root[shared:])
         is_copy = bool(_COPIES.search(".".join(root[shared:]).lower()))
         return is_copy, is_taken(root), -votes[root], -shared, -len(words & _words(holder[:-1]))

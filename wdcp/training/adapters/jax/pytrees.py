@@ -20,8 +20,7 @@ is_array, arrays_in = nodes.is_array, nodes.arrays_in
 
 
 def contents(value: Any) -> Any:
-    while nodes.is_variable(value):
-        value = value.get_raw_value()
+    value = nodes.held_by(value)
     return nodes.children(value) if nodes.is_node(value) else value
 
 
@@ -37,35 +36,40 @@ def plan_replacement(live: Any, saved: Any, path: Path, plan: LoadPlan) -> Any:
     if is_array(live):
         return _plan_array(live, contents(saved), path, plan)
     if nodes.is_variable(live):
-        saved = saved.get_raw_value() if nodes.is_variable(saved) else saved
-        value = plan.value(live.get_raw_value(), saved, path)
+        value = plan.value(nodes.held_by(live), nodes.held_by(saved), path)
+        # `nnx.state(model)` shares the model's variables, and each can take only one value.
+        plan.claim(path, ("variable", id(live)), value, _are_equal)
         plan.actions.append(partial(live.set_raw_value, value))
         return live
     if nodes.is_nnx_object(live):
         nnx = sys.modules["flax.nnx"]
-        plan.actions.append(
-            partial(nnx.update, live, _plan_node(nnx.state(live), saved, path, plan))
-        )
+        state = _plan_node(nnx.state(live), saved, path, plan)
+        plan.actions.append(partial(nnx.update, live, state))
         return live
     return _plan_node(live, saved, path, plan)
 
 
+def _fits(live: Any, saved: Any) -> bool:
+    """Return whether a saved array may replace a live one. An empty one stands in for any."""
+    # Like a Python number, a weakly typed array takes its dtype from what it is combined with.
+    has_dtype = live.dtype == saved.dtype or getattr(live, "weak_type", False)
+    return (has_dtype and live.shape == saved.shape) or 0 in live.shape
+
+
 def _plan_array(live: Any, saved: Any, path: Path, plan: LoadPlan) -> Any:
     """Check a saved array, which its region has usually put on the live one's devices."""
-    # Like a Python number, a weakly typed array takes its dtype from what it is combined with.
-    is_weak = getattr(live, "weak_type", False) and isinstance(saved, jax.Array)
-    if not (is_weak and saved.shape == live.shape):
+    if not (isinstance(saved, jax.Array) and _fits(live, saved)):
         plan.compare(path, _describe(saved), _describe(live))
-    fits = isinstance(saved, jax.Array) and saved.shape == live.shape
-    sharding = arrays.sharding_of(live)
-    if fits and sharding and not saved.sharding.is_equivalent_to(sharding, live.ndim):
+        return saved
+    sharding = saved.shape == live.shape and arrays.sharding_of(live)
+    if sharding and not saved.sharding.is_equivalent_to(sharding, live.ndim):
         return jax.device_put(saved, sharding)  # It was saved as one with an array that differs.
     return saved
 
 
 def _plan_node(live: Any, saved: Any, path: Path, plan: LoadPlan) -> Any:
     items, held = nodes.children(live), saved.state if isinstance(saved, SavedObject) else saved
-    if not (nodes.is_container(held) or nodes.is_named_tuple(held) or nodes.is_node(held)):
+    if not nodes.has_children(held):
         plan.reject(path, f"saved as {_describe(saved)}, but is now {_describe(live)}")
         return live
     saved_items = nodes.children(held)
@@ -78,6 +82,10 @@ def _plan_node(live: Any, saved: Any, path: Path, plan: LoadPlan) -> Any:
         for key, item in items.items()
     }
     return live if all(new[key] is items[key] for key in items) else nodes.with_children(live, new)
+
+
+def _are_equal(first: Any, second: Any) -> bool:
+    return _describe(first) == _describe(second) and bool(np.all(first == second))
 
 
 def _describe(value: Any) -> str:

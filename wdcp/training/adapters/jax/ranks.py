@@ -1,5 +1,6 @@
 """Finding the processes that `jax.distributed` has started, and using its key-value store."""
 
+import sys
 from typing import Any
 
 import jax
@@ -12,16 +13,15 @@ _VERSIONS_KEPT = 8
 
 
 def coordinator(group: Any) -> Coordinator | None:
-    if not jax.distributed.is_initialized():
+    # JAX has no public name for its client. This also runs in jobs that have merely imported JAX.
+    service = getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
+    if not (client := getattr(service, "client", None)):
         return None
     if group == "local":
         return Coordinator([jax.process_index()])
     if group is not None:
         raise UsageError(f'Under jax.distributed, group must be "local" or None, not {group!r}.')
-    from jax._src.distributed import global_state  # JAX has no public name for its client.
-
-    store = Store(global_state.client)
-    return Coordinator(range(jax.process_count()), jax.process_index(), store)
+    return Coordinator(range(jax.process_count()), jax.process_index(), Store(client))
 
 
 class Store:
