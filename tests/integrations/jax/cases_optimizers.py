@@ -69,7 +69,7 @@ def test_moments_are_paired_with_their_own_weights_and_not_with_a_copy(url):
     assert delta_ratio(url) >= 3.2 * 7 / 6
 
 
-def test_a_tolerance_bounds_the_weights_and_leaves_the_rest_exact(url):
+def test_a_tolerance_bounds_the_weights_and_leaves_the_rest_exact(url, caplog):
     job, live = Job((2, 2)), {}
     statistics = {"count": jax.numpy.array(0), "mu": weights()["bias"], "var": weights()["bias"]}
     state = {"train": job.state, "normalizer": statistics}
@@ -87,3 +87,5 @@ def test_a_tolerance_bounds_the_weights_and_leaves_the_rest_exact(url):
     assert bits(after["normalizer"]) == bits(state["normalizer"])
     assert bits(after["train"]["key"]) == bits(job.state["key"])
     assert delta_ratio(url) > 10
+    assert "Step 20 is approximate" in caplog.text
+    caplog.clear()

@@ -231,12 +231,14 @@ def test_a_step_that_was_left_half_done_is_noticed(url):
             checkpoints.steps(3)
 
 
-def test_a_diverged_step_is_marked(url):
+def test_a_diverged_step_is_marked(url, caplog):
     job = Job()
     job.state["params"]["bias"] *= jnp.nan
     save(url, job.state)
 
     assert wdcp.checkpoints(url)[-1].finite is False
+    assert "NaN or infinity in 'params.bias'" in caplog.text
+    caplog.clear()
 
 
 def test_a_follower_gets_each_step_in_its_own_dtype_and_sharding(url):
@@ -289,7 +291,7 @@ def test_the_manual_and_the_example_run(tmp_path, monkeypatch, capsys):
     for snippet in snippets("docs/jax.md", "python"):
         exec(snippet, {})
     for _ in range(2):
-        runpy.run_path(ROOT / "examples/jax_train.py")
+        runpy.run_path(str(ROOT / "examples/jax_train.py"))
 
     assert [wdcp.checkpoints(f"runs/{name}")[-1].step for name in ("jax", "nnx")] == [20, 20]
     assert re.findall(r"starting at step (\d+)", capsys.readouterr().out) == ["0", "100"]
