@@ -124,7 +124,8 @@ def test_each_shard_is_stored_once_by_a_process_that_holds_it(two_processes):
         Run.open(two_processes[0]) as run,
         reading(run, lambda head: head.catalog.timeline) as read,
     ):
-        parts = [read.open(part).bundle_of for part in read.checkpoints[-1].parts]
+        indexes = [read.open(part).bundle_of for part in read.checkpoints[-1].parts]
+    parts = [{one for one in index if not one.name.startswith("wdcp.")} for index in indexes]
     times = {piece.name: np.zeros(piece.shape) for piece in parts[0] | parts[1] if piece.shape}
     for piece in (piece for part in parts for piece in part if piece.shape):
         sides = zip(piece.box.offset, piece.box.shape, strict=True)
