@@ -72,6 +72,16 @@ def test_a_run_saved_on_four_devices_resumes_on_two(url):
     assert [one.kind for one in wdcp.checkpoints(url)] == ["base"] + 5 * ["delta"]
 
 
+def test_an_abstract_state_is_sharded_over_the_current_mesh(url):
+    saved = Job().train(url, 1).state["params"]["second"]
+    with jax.set_mesh(jax.make_mesh((4,), ("rows",))):
+        rows = jax.eval_shape(lambda: jax.numpy.zeros(saved.shape, out_sharding=jax.P("rows")))
+        state = wdcp.load(url, only="params.second", into={"params": {"second": rows}})
+
+    assert bits(state["params"]["second"]) == bits(saved)
+    assert state["params"]["second"].addressable_shards[3].data.shape == (64, 256)
+
+
 def resume_on_two_devices(url):
     assert jax.device_count() == 2
     job = Job((2, 1)).train(url, 4)

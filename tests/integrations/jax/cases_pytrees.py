@@ -53,10 +53,11 @@ def assorted(seed):
     def array(dtype, *shape):
         return jax.device_put(np.random.default_rng(seed).uniform(0, 9, shape).astype(dtype))
 
-    dtypes = "bfloat16", "float16", "float8_e4m3fn", "int8", "uint32", "bool", "complex64"
+    dtypes = "bfloat16", "float16", "float8_e4m3fn", "int4", "uint32", "bool", "complex64"
     return {
         "dtypes": {name: array(name, 3, 2) for name in dtypes},
         "shapes": [array("float32"), array("float32", 0, 3), None, (array("int32", 1), "text")],
+        "grown": [array("float32", 2)] * (3 - seed),
         "weak": jnp.asarray(seed + 0.5),
         "keys": [jax.random.key(seed), jax.random.split(jax.random.key(seed, impl="rbg"), 3)],
         "old key": jax.random.PRNGKey(seed),
@@ -163,6 +164,14 @@ def test_the_next_step_may_donate_what_is_being_saved(url, overlap):
             expected[step + 1] = bits(job.state)
 
     assert {step: bits(wdcp.load(url, step)) for step in expected} == expected
+
+
+def test_shards_that_are_large_enough_for_threads_are_all_copied(url):
+    sharding = Job((2, 2)).state["params"]["second"].sharding
+    values = np.random.default_rng(0).random((1024, 1024), "float32")
+    save(url, {"large": jax.device_put(values, sharding)})
+
+    assert np.array_equal(wdcp.load(url)["large"], values)
 
 
 def test_a_state_that_was_donated_cannot_be_saved_but_can_be_resumed(url):

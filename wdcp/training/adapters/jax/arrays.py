@@ -3,6 +3,7 @@
 Each is stored as a NumPy array within a tag of its own, so that it can be read without JAX.
 """
 
+from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
@@ -11,14 +12,17 @@ from typing import Any
 import jax
 import numpy as np
 
+from wdcp.codec.workers import Workers
 from wdcp.format.dtypes import ITEM_BYTES
-from wdcp.format.part import Box
+from wdcp.format.part import Box, Shape
 from wdcp.format.records import Hasher
 from wdcp.format.tree import OBJECT, Node, Path, unknown_tag
 from wdcp.training.adapters.base import Buffer, is_instance, unstorable
 from wdcp.training.adapters.jax import nodes
 from wdcp.training.adapters.numpy import arrays as numpy_arrays
 from wdcp.training.save.flatten import Flattener
+
+_WORTH_A_THREAD = 1 << 19
 
 allocate = numpy_arrays.allocate
 
@@ -91,8 +95,13 @@ def is_key(array: Any) -> bool:
 
 def sharding_of(array: Any) -> Any | None:
     """Return where a live or abstract array must lie, or None if JAX is free to move it."""
-    is_abstract = isinstance(getattr(array.sharding, "mesh", None), jax.sharding.AbstractMesh)
-    return array.sharding if getattr(array, "committed", True) and not is_abstract else None
+    sharding = array.sharding
+    if isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
+        # `jax.eval_shape` keeps the names of the current mesh's axes, but not its devices.
+        mesh = jax.sharding.get_mesh()
+        is_current = not mesh.empty and mesh.abstract_mesh == sharding.mesh
+        return sharding.update(mesh=mesh) if is_current else None
+    return sharding if getattr(array, "committed", True) else None
 
 
 def identity(value: Any) -> Hashable | None:
@@ -110,26 +119,41 @@ def digest(value: Any) -> bytes:
 @contextmanager
 def copier(deferred: Sequence[Any] = ()) -> Iterator[Callable[[Any, Buffer], None]]:
     """Start all the transfers to the host, and only then wait for each."""
-    started: list[tuple[Any, Any]] = []
+    copies: list[tuple[Any, Any]] = []
 
     def start(array: Any, buffer: Buffer) -> None:
         if isinstance(array, np.ndarray):  # A block of an array that other processes hold too.
-            np.copyto(buffer.native, array)
+            copies.append((buffer.native, array))
             return
         for box, shard in local_shards(array).items():
             shard.copy_to_host_async()
-            started.append((shard, within(buffer.native, box)))
+            copies.append((within(buffer.native, box), shard))
 
     yield start
-    for shard, target in started:
-        np.copyto(target, np.asarray(shard))
+    large = []
+    for target, shard in copies:
+        if target.nbytes < _WORTH_A_THREAD:
+            np.copyto(target, np.asarray(shard))
+        else:
+            large.append((target, np.asarray(shard)))
+    if large:  # NumPy copies on one core, which cannot use all of the memory's bandwidth.
+        with Workers() as workers:
+            deque(workers.map(lambda pair: np.copyto(*pair), large), maxlen=0)
 
 
 def local_shards(array: Any) -> dict[Box, Any]:
     """Return one copy of each block that this process's devices hold."""
     if len(array.sharding.device_set) == 1:
         return {Box((0,) * array.ndim, array.shape): array}
-    return {box_of(shard.index, array.shape): shard.data for shard in array.addressable_shards}
+    boxes = local_boxes(array.sharding, array.shape)
+    return {boxes[shard.device]: shard.data for shard in array.addressable_shards}
+
+
+@lru_cache(maxsize=1024)
+def local_boxes(sharding: Any, shape: Shape) -> dict[Any, Box]:
+    """Return the block that each of this process's devices holds."""
+    indexes = sharding.addressable_devices_indices_map(shape)
+    return {device: box_of(index, shape) for device, index in indexes.items()}
 
 
 def box_of(index: Sequence[slice], shape: Sequence[int]) -> Box:

@@ -17,6 +17,7 @@ from wdcp.training.adapters.jax.arrays import (
     box_of,
     fits_jax,
     is_key,
+    local_boxes,
     local_shards,
     sharding_of,
     within,
@@ -47,12 +48,12 @@ def declarations(
         if sharding.is_fully_replicated and other.device_set == sharding.device_set:
             # A weight is predicted only where it is cut like its moments, which ZeRO shards.
             sharding, (whole,) = other, held.values()
-            held = {box: within(whole, box) for box in _local_boxes(other, array.shape)}
+            held = {box: within(whole, box) for box in _own_blocks(other, array.shape)}
         holders = _holders(sharding, array.shape)
         ranks = frozenset[int]().union(*holders.values())
         blocks = (
             Sharded(held[box], array.shape, box.offset, ranks=ranks, replicas=holders[box])
-            for box in _local_boxes(sharding, array.shape)
+            for box in _own_blocks(sharding, array.shape)
         )
         yield array, Blocks(blocks)
 
@@ -73,7 +74,7 @@ def region(live: Any, path: Path) -> Region | None:
     if is_key(live):
         shape = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(shape, live.dtype)).shape
     sharding = sharding_of(live)
-    box = _around(_local_boxes(sharding, shape)) if sharding else Box((0,) * len(shape), shape)
+    box = _around(_own_blocks(sharding, shape)) if sharding else Box((0,) * len(shape), shape)
     return Region(shape, box, partial(_on_devices, sharding, shape, box))
 
 
@@ -101,10 +102,9 @@ def _holders(sharding: Any, shape: Shape) -> dict[Box, frozenset[int]]:
     return {box: frozenset(processes) for box, processes in found.items()}
 
 
-@lru_cache(maxsize=1024)
-def _local_boxes(sharding: Any, shape: Shape) -> list[Box]:
-    indexes = sharding.addressable_devices_indices_map(shape).values()
-    return sorted({box_of(index, shape) for index in indexes}, key=lambda box: box.offset)
+def _own_blocks(sharding: Any, shape: Shape) -> list[Box]:
+    """Return this process's blocks, in an order that a weight and its moments share."""
+    return sorted({*local_boxes(sharding, shape).values()}, key=lambda box: box.offset)
 
 
 def _around(boxes: Sequence[Box]) -> Box:

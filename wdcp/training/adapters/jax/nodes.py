@@ -72,6 +72,8 @@ def with_children(node: Any, items: dict[Any, Any]) -> Any:
         for key, item in items.items():
             new[key] = item
         return new
+    if type(node) is list:
+        return list(items.values())
     return _one_level(node)[1].unflatten(items.values())
 
 

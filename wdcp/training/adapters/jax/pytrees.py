@@ -73,6 +73,8 @@ def _plan_node(live: Any, saved: Any, path: Path, plan: LoadPlan) -> Any:
         plan.reject(path, f"saved as {_describe(saved)}, but is now {_describe(live)}")
         return live
     saved_items = nodes.children(held)
+    if type(live) is list and type(held) is list:  # It may have grown, as a pool of opponents does.
+        items = dict.fromkeys(saved_items) | items
     for key in [key for key in saved_items if key not in items]:
         plan.reject((*path, key), "saved, but is not in the state")
     for key in [key for key in items if key not in saved_items]:
@@ -81,7 +83,7 @@ def _plan_node(live: Any, saved: Any, path: Path, plan: LoadPlan) -> Any:
         key: plan.value(item, saved_items.get(key, item), (*path, key))
         for key, item in items.items()
     }
-    return live if all(new[key] is items[key] for key in items) else nodes.with_children(live, new)
+    return nodes.with_children(live, new)
 
 
 def _are_equal(first: Any, second: Any) -> bool:
