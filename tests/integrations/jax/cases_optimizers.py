@@ -1,5 +1,7 @@
 """optax's optimizers are predicted with no hint, and can be rounded to a tolerance."""
 
+from functools import partial
+
 import jax
 import numpy as np
 import optax
@@ -8,6 +10,8 @@ import pytest
 import wdcp
 from tests.integrations.jax.jobs import ADAMW, SCHEDULE, Job, bits, delta_ratio, gradient, weights
 
+# An optimised update rounds differently, because it fuses multiplications and additions.
+AS_USUAL = {"xla_backend_optimization_level": 3, "xla_llvm_disable_expensive_passes": False}
 MATRICES = {"first": True, "second": True, "last": True, "bias": False}
 LABELS = {"first": "frozen", "second": "adam", "last": "sgd", "bias": "sgd"}
 # Each with the least that state over delta may be. Unpredicted, they give about 1.4.
@@ -29,7 +33,7 @@ OPTIMIZERS = {
 
 
 def train(url, optimizer, total=8, **options):
-    @jax.jit
+    @partial(jax.jit, compiler_options=AS_USUAL)
     def update(gradients, moments, params):
         updates, moments = optimizer.update(gradients, moments, params)
         return optax.apply_updates(params, updates), moments

@@ -51,7 +51,7 @@ class Buffer:
 
 def assorted(seed):
     def array(dtype, *shape):
-        return jax.device_put(np.random.default_rng(seed).uniform(0, 9, shape).astype(dtype))
+        return jax.device_put(np.random.default_rng(seed).integers(0, 8, shape).astype(dtype))
 
     dtypes = "bfloat16", "float16", "float8_e4m3fn", "int4", "uint32", "bool", "complex64"
     return {

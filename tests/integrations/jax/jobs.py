@@ -18,11 +18,14 @@ from tests.isolated import has_only_loopback
 assert has_only_loopback(), "Run this with `python -m tests.isolated`."
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
+# Compiling takes most of these tests' time. Those of prediction optimise their updates.
+jax.config.update("jax_disable_most_optimizations", True)
 
 SCHEDULE = optax.warmup_cosine_decay_schedule(1e-4, 1e-3, 3, 40)
 ADAMW = optax.chain(optax.clip_by_global_norm(0.5), optax.adamw(SCHEDULE, weight_decay=0.1))
 # How each weight is laid out on a mesh. Its moments are laid out like it.
 LAYOUT = {"first": (None, "model"), "second": ("data", "model"), "last": (), "bias": ("model",)}
+_PRELOADED = ["pytest", "numba.np.arraymath", "numba.np.linalg", "wdcp.training.checkpointer"]
 
 
 def weights(width=256):
@@ -128,7 +131,7 @@ def launch(function, *arguments, processes=1, devices=4):
     killed, so are the rest.
     """
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__, "pytest", "wdcp.training.checkpointer"])
+    context.set_forkserver_preload([__name__, *_PRELOADED])
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
     running = [
