@@ -3,6 +3,7 @@
 Each is stored as a NumPy array within a tag of its own, so that it can be read without JAX.
 """
 
+import logging
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -23,6 +24,8 @@ from wdcp.training.adapters.numpy import arrays as numpy_arrays
 from wdcp.training.save.flatten import Flattener
 
 _WORTH_A_THREAD = 1 << 19
+
+logger = logging.getLogger("wdcp")
 
 allocate = numpy_arrays.allocate
 
@@ -79,8 +82,11 @@ def build(tag: str, children: list[Any]) -> Any:
 
 def _as_weak(array: Any) -> Any:
     """Give an array the weak type of a Python number. JAX has no public function for this."""
-    from jax._src.lax.lax import _convert_element_type
-
+    try:
+        from jax._src.lax.lax import _convert_element_type
+    except ImportError:
+        logger.warning("With this JAX, a weakly typed array comes back with a fixed dtype.")
+        return array
     return _convert_element_type(array, array.dtype, weak_type=True)
 
 
@@ -90,7 +96,7 @@ def fits_jax(array: Any) -> bool:
 
 
 def is_key(array: Any) -> bool:
-    return jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+    return bool(jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key))
 
 
 def sharding_of(array: Any) -> Any | None:

@@ -100,7 +100,8 @@ def is_container(value: object) -> bool:
 
 
 def _one_level(node: Any) -> tuple[list[Any], Any]:
-    return tree_util.tree_flatten_with_path(node, is_leaf=lambda value: value is not node)
+    items, structure = tree_util.tree_flatten_with_path(node, is_leaf=lambda one: one is not node)
+    return items, structure
 
 
 def _plain(key: Any) -> int | str:
