@@ -66,6 +66,7 @@ bench: .venv/has-frameworks test-programs
 	$(BIN)/python -m benchmarks.guard
 	$(BIN)/python -m benchmarks.zero
 	$(BIN)/python -m benchmarks.follow
+	$(BIN)/python -m benchmarks.orbax
 	$(BIN)/python -m benchmarks.load
 	$(BIN)/python -m benchmarks.compare $(ARGS)
 
@@ -83,8 +84,9 @@ bench: .venv/has-frameworks test-programs
 	touch $@
 
 .venv/has-frameworks: .venv/has-test-tools
-	$(INSTALL) -e ".[server,s3,ray,transformers,accelerate,lightning,keras,lightgbm]" \
-		xgboost-cpu peft tensorflow-cpu torchdata trl bitsandbytes torchao omegaconf h5py attrs pydantic
+	$(INSTALL) -e ".[server,s3,ray,transformers,accelerate,lightning,keras,jax,lightgbm]" \
+		optax flax orbax-checkpoint xgboost-cpu peft tensorflow-cpu \
+		torchdata trl bitsandbytes torchao omegaconf h5py attrs pydantic
 	DS_ACCELERATOR=cpu $(INSTALL) deepspeed ninja
 	touch $@
 
