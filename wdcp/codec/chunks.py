@@ -38,7 +38,7 @@ def encode(recipe: Recipe, old: Sequence[Words], new: Sequence[Words]) -> tuple[
     """Return the chunk's bytes, and the members that its predictors saw to be finite."""
     if recipe == RAW:
         return b"".join(array.data for array in new), []
-    packed, finite = [], list[int]()
+    packed, finite = list[BytesLike](), list[int]()
     for term in recipe:
         if not (predictor := _prepare(term)[0]).streams:
             block = predictor.encode(*_members(term, old, new))
