@@ -11,6 +11,8 @@ TEST_TOOLS := pytest pytest-timeout pytest-xdist hypothesis huggingface-hub psut
 OLDEST := .tools/oldest
 AZURITE := .tools/azure/node_modules/.bin/azurite-blob
 CLOUD_TESTS := $(addprefix tests/repository/,test_contract.py test_stores.py test_clouds.py)
+BENCHMARKS := finish staging commits restore slow_link codec optimizers overhead guard orbax \
+	boosters zero follow load ranks compare endurance crashes tolerance
 
 .PHONY: demo check test test-extra test-clouds test-all test-oldest gpu-check lint bench stubs \
 	check-stubs test-programs test-model
@@ -54,21 +56,14 @@ lint: .venv/has-linters
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-bench: .venv/has-frameworks test-programs
-	$(INSTALL) -r benchmarks/requirements.txt
-	$(BIN)/python -m benchmarks.finish --plot docs/finish.png
-	$(BIN)/python -m benchmarks.staging
-	$(BIN)/python -m benchmarks.commits
-	$(BIN)/python -m benchmarks.restore
-	$(BIN)/python -m benchmarks.codec
-	$(BIN)/python -m benchmarks.optimizers
-	$(BIN)/python -m benchmarks.overhead
-	$(BIN)/python -m benchmarks.guard
-	$(BIN)/python -m benchmarks.zero
-	$(BIN)/python -m benchmarks.follow
-	$(BIN)/python -m benchmarks.orbax
-	$(BIN)/python -m benchmarks.load
-	$(BIN)/python -m benchmarks.compare $(ARGS)
+bench: $(addprefix bench-,$(BENCHMARKS))
+
+bench-finish: FLAGS := --plot docs/finish.png
+bench-slow_link: FLAGS := --transfer
+bench-crashes: FLAGS := --kills 150 --seed 1
+bench-tolerance: FLAGS := --plot docs/tolerance.png
+bench-%: .venv/has-benchmark-tools test-programs
+	$(BIN)/python -m benchmarks.$* $(FLAGS) $(ARGS)
 
 .venv/has-wdcp: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -88,6 +83,10 @@ bench: .venv/has-frameworks test-programs
 		optax flax orbax-checkpoint xgboost-cpu peft tensorflow-cpu \
 		torchdata trl bitsandbytes torchao omegaconf h5py attrs pydantic
 	DS_ACCELERATOR=cpu $(INSTALL) deepspeed ninja
+	touch $@
+
+.venv/has-benchmark-tools: .venv/has-frameworks benchmarks/requirements.txt
+	$(INSTALL) -r benchmarks/requirements.txt
 	touch $@
 
 .venv/has-clouds: .venv/has-test-tools

@@ -3,8 +3,9 @@
 It measures a server, or S3 if a bucket is named. AWS_ENDPOINT_URL must then be a plain HTTP
 address on loopback. It fails if a command fails, warns, or returns other bits.
 
-With a bucket and `--transfer`, it limits each connection instead of the link, and times one large
-upload and read. It fails if either gets less than four connections' worth.
+With `--transfer`, it limits each connection to S3 instead of the link, and times one large upload
+and read. It fails if either gets less than four connections' worth. Unless a bucket is named, it
+starts an S3 server.
 """
 
 import argparse
@@ -18,14 +19,14 @@ import tempfile
 import threading
 import time
 from collections import Counter
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Self
 
 import numpy as np
 from safetensors.numpy import load_file
 
 import wdcp
-from benchmarks.servers import Server
+from benchmarks.servers import Server, loopback_bucket
 from wdcp.repository import progress
 from wdcp.repository.stores import open_store
 
@@ -169,15 +170,15 @@ def main() -> None:
     parser.add_argument("--megabytes", type=float, help="100, or 400 with --transfer.")
     parser.add_argument("--rate", type=float, help="In MB/s: 2, or 10 with --transfer.")
     given = parser.parse_args()
-    if given.transfer and not given.bucket:
-        parser.error("--transfer needs a bucket.")
     megabytes, rate = (400, 10.0) if given.transfer else (100, 2.0)
     size, rate = int((given.megabytes or megabytes) * 1e6), (given.rate or rate) * 1e6
+    name = f"slow-link-{secrets.token_hex(4)}"
+    if given.transfer:
+        with nullcontext(given.bucket) if given.bucket else loopback_bucket() as bucket:
+            _measure_transfer(f"{bucket}/{name}", size, rate)
+        return
     if given.bucket:
-        root = f"{given.bucket}/slow-link-{secrets.token_hex(4)}"
-        if given.transfer:
-            _measure_transfer(root, size, rate)
-            return
+        root = f"{given.bucket}/{name}"
         with SlowLink(os.environ["AWS_ENDPOINT_URL"], rate) as link:
             _measure("S3", root, root, size, {"AWS_ENDPOINT_URL": f"http://{link.address}"})
         return

@@ -1,46 +1,61 @@
-import json
-import logging
-from dataclasses import asdict
-from pathlib import Path
+"""What a tolerance gains in size, and costs in loss and speed: `python -m benchmarks.tolerance`."""
 
-import torch
-import typer
+import argparse
+import multiprocessing
+from pathlib import Path
 
 from benchmarks.tolerance import losses, sizes
 from benchmarks.tolerance.jobs import JOBS
-from benchmarks.workloads import RECIPES, Training
+from benchmarks.workloads import Training
 
-app = typer.Typer(add_completion=False)
-
-
-@app.command()
-def size(job: str, tolerance: float = 0.25, steps: int = 600) -> None:
-    """Deltas at several intervals, for a job or for a recipe of the GPT."""
-    training = Training(job) if job in RECIPES else JOBS[job]()
-    for every, ratio in sizes.ratios(training, tolerance, steps).items():
-        print(f"{job}, {every} steps apart: {ratio:.1f}x")
+TOLERANCE = 0.25
+# Each job and tolerance, with the orders of the data to try. 0 is an unbroken run.
+TRAININGS = [
+    *((job, tolerance, losses.ORDERS) for job in JOBS for tolerance in (0, 0.25, 0.5)),
+    *((job, 2, losses.ORDERS[:1]) for job in JOBS),
+    ("scratch", 1, losses.ORDERS),
+]
 
 
-@app.command()
-def speed(tolerance: float = 0.25) -> None:
-    """Encoding, beside the exact path."""
-    for name, rate in sizes.speeds(tolerance).items():
-        print(f"{name}: {rate:.2f} GB/s")
+def show_speeds() -> None:
+    for name, rate in sizes.speeds(TOLERANCE).items():
+        print(f"{name}: {rate:.2f} GB/s", flush=True)
 
 
-@app.command()
-def loss(job: str, order: int, tolerances: list[float]) -> None:
-    """Print a line of JSON for each tolerance. 0 is an unbroken run."""
-    for tolerance in tolerances:
-        print(json.dumps(asdict(losses.train(job, order, tolerance))), flush=True)
+def show_sizes() -> None:
+    for name, job, steps in (
+        ("GPT", lambda: Training("fp32-clip"), 600),
+        ("distilgpt2", JOBS["distilgpt2"], 200),
+    ):
+        for every, ratio in sizes.ratios(job(), TOLERANCE, steps).items():
+            print(f"{name}, {every} steps apart: {ratio:.1f}x", flush=True)
 
 
-@app.command()
-def plot(lines: Path, output: Path) -> None:
-    """Plot what `loss` printed."""
-    losses.plot([losses.Outcome(**json.loads(one)) for one in lines.open()], output)
+def show_losses(plot: Path | None) -> None:
+    runs = [(job, order, tolerance) for job, tolerance, orders in TRAININGS for order in orders]
+    # Nothing here is timed, so two can train at once.
+    with multiprocessing.get_context("spawn").Pool(2, losses.prepare, maxtasksperchild=1) as pool:
+        outcomes = pool.starmap(losses.train, runs, chunksize=1)
+    for one in outcomes:
+        size = f", state over delta {one.ratio:.1f}" if one.tolerance else ""
+        print(f"{one.job} at {one.tolerance}, order {one.order}: loss {one.loss:.4f}{size}")
+    if plot:
+        losses.plot(outcomes, plot)
 
 
-torch.set_num_threads(1)
-logging.getLogger("wdcp").setLevel(logging.ERROR)
-app()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--part", choices=["speeds", "sizes", "losses"], help="by default, all")
+    parser.add_argument("--plot", type=Path, help="where to draw the losses")
+    given = parser.parse_args()
+    losses.prepare()
+    if given.part in (None, "speeds"):
+        show_speeds()
+    if given.part in (None, "sizes"):
+        show_sizes()
+    if given.part in (None, "losses"):
+        show_losses(given.plot)
+
+
+if __name__ == "__main__":
+    main()

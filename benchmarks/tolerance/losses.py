@@ -1,5 +1,6 @@
 """Held-out loss after resuming again and again from approximate checkpoints."""
 
+import logging
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +24,12 @@ class Outcome:
     tolerance: float
     loss: float
     ratio: float = 0.0
+
+
+def prepare() -> None:
+    """Train on one thread, and leave out the warning that each approximate resume gives."""
+    torch.set_num_threads(1)
+    logging.getLogger("wdcp").setLevel(logging.ERROR)
 
 
 def train(name: str, order: int, tolerance: float) -> Outcome:
