@@ -21,8 +21,9 @@ BENCHMARKS := finish staging commits restore slow_link codec optimizers overhead
 
 test: .venv/has-test-tools
 	$(PYTEST) --ignore tests/integrations -m "not extra" $(ARGS)
-	@echo 'Left out: the tests that need Transformers, Accelerate, Lightning, Keras or other'
-	@echo 'libraries, Ray, S3, GCS, Azure or grpcurl, and the huge cases. `make test-all` runs them.'
+	@echo 'Left out: the tests that need Transformers, Accelerate, Lightning, Keras, DeepSpeed,'
+	@echo 'JAX, XGBoost, LightGBM or other libraries, Ray, S3, GCS, Azure or grpcurl, and the huge'
+	@echo 'cases. `make test-all` runs them.'
 
 check: lint
 	$(PYTEST) --ignore tests/integrations -m "not extra and not slow" $(ARGS)

@@ -276,7 +276,7 @@ def test_a_stopped_follower_does_not_hold_up_the_servers_exit(tmp_path):
         url, state = server.url("run"), {"model": {"w": torch.randn(8 * MIB)}}
         checkpoints = stack.enter_context(wdcp.Checkpointer(url, state))
         checkpoints.save(1).result()
-        command = [sys.executable, "-m", "benchmarks.follow.follower", url, "0"]
+        command = [sys.executable, "-m", "benchmarks.follow.follower", url, "decode"]
         follower = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, cwd=ROOT))
         stack.callback(follower.kill)
         assert follower.stdout.readline() == b"1\n"
