@@ -1,7 +1,7 @@
 # From the repository's root:
-#   docker build -f server/deploy/Dockerfile -t wdcp-server:0.1.0 .
+#   docker build -f server/deploy/Dockerfile -t wdcp-server:0.2.0 .
 #   docker run -p 7411:7411 --stop-timeout 30 -v wdcp:/var/lib/wdcp -v /etc/wdcp:/etc/wdcp:ro \
-#     wdcp-server:0.1.0 --tls-cert /etc/wdcp/tls.crt --tls-key /etc/wdcp/tls.key \
+#     wdcp-server:0.2.0 --tls-cert /etc/wdcp/tls.crt --tls-key /etc/wdcp/tls.key \
 #     --tokens /etc/wdcp/tokens
 # User or group 10001 must be able to read those three files.
 FROM python:3.11-slim AS build

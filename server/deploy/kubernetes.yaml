@@ -55,7 +55,7 @@ spec:
           type: RuntimeDefault
       containers:
         - name: server
-          image: wdcp-server:0.1.0
+          image: wdcp-server:0.2.0
           env:
             # For S3, give s3://BUCKET/runs and the AWS_* variables, and drop the `store` volume.
             - {name: WDCP_SERVER_STORE, value: /var/lib/wdcp/runs}

@@ -1,5 +1,5 @@
 # The image for rayjob.yaml. From the repository's root:
-#   docker build -f server/deploy/ray.Dockerfile -t wdcp-ray:0.1.0 .
+#   docker build -f server/deploy/ray.Dockerfile -t wdcp-ray:0.2.0 .
 FROM rayproject/ray:2.61.0-py311-cpu
 WORKDIR /home/ray/source
 COPY --chown=ray pyproject.toml README.md LICENSE ./

@@ -24,7 +24,7 @@ spec:
         spec:
           containers:
             - name: head
-              image: wdcp-ray:0.1.0
+              image: wdcp-ray:0.2.0
               resources:
                 requests: {cpu: "1", memory: 4Gi}
                 limits: {cpu: "1", memory: 4Gi}
@@ -38,7 +38,7 @@ spec:
           spec:
             containers:
               - name: worker
-                image: wdcp-ray:0.1.0
+                image: wdcp-ray:0.2.0
                 env:
                   - {name: WDCP_TOKEN_FILE, value: /etc/wdcp/client/token}
                   - {name: WDCP_CA_FILE, value: /etc/wdcp/client/ca.crt}
