@@ -9,7 +9,7 @@ from jax import tree_util
 
 from wdcp.format.tree import Path
 from wdcp.training.adapters.base import is_instance
-from wdcp.training.instances import CONTAINERS
+from wdcp.training.instances import CONTAINERS, descendants
 
 _ATOMS = (int, float, str, bool, bytes, type(None))
 
@@ -34,17 +34,16 @@ def is_named_tuple(value: object) -> bool:
 def is_node(value: object) -> bool:
     """Return whether a value is one of JAX's containers, and not one of Python's own.
 
-    JAX takes any named tuple for a node. Here, one that has nothing to do with JAX is not.
+    JAX takes any named tuple for a node, and a registered class whatever it holds. Here, one that
+    has nothing to do with JAX is not, so importing JAX does not change how torch's are saved.
     """
     if is_named_tuple(value):
         return type(value).__module__.startswith("optax.") or holds_arrays(value)
-    if type(value) in CONTAINERS or type(value) in _ATOMS:
-        return False
-    return is_nnx_object(value) or not tree_util.all_leaves([value])
+    return _is_registered(value) and (not _holds_tensors(value) or holds_arrays(value))
 
 
 def has_children(value: object) -> bool:
-    return is_container(value) or is_named_tuple(value) or is_node(value)
+    return is_container(value) or is_named_tuple(value) or _is_registered(value)
 
 
 def held_by(value: Any) -> Any:
@@ -97,6 +96,20 @@ def holds_arrays(value: Any) -> bool:
 def is_container(value: object) -> bool:
     """Return whether a value is one of Python's containers that JAX looks into."""
     return type(value) in CONTAINERS and isinstance(value, dict | list | tuple)
+
+
+def _is_registered(value: object) -> bool:
+    if type(value) in CONTAINERS or type(value) in _ATOMS:
+        return False
+    return is_nnx_object(value) or not tree_util.all_leaves([value])
+
+
+def _holds_tensors(value: object) -> bool:
+    within = descendants(value) if sys.modules.get("torch") else ()
+    return any(
+        is_instance(one, "torch", "Tensor") or is_instance(one, "torch.nn", "Module")
+        for one in within
+    )
 
 
 def _one_level(node: Any) -> tuple[list[Any], Any]:

@@ -27,7 +27,8 @@ def contents(value: Any) -> Any:
 def replaces(live: Any, saved: Any) -> bool:
     if nodes.is_named_tuple(live) and isinstance(saved, SavedObject):
         return True  # It may hold only Python's numbers until the first step.
-    if nodes.is_container(live):
+    # One of the live class was saved as a data object, with the fields that JAX takes for static.
+    if nodes.is_container(live) or type(saved) is type(live):
         return nodes.holds_arrays(live)
     return is_array(live) or nodes.is_node(live)
 
