@@ -13,6 +13,7 @@ import flax.core
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import nnx
 from flax.training.train_state import TrainState
@@ -221,6 +222,30 @@ def test_a_script_that_ignores_what_was_loaded_is_warned(url, caplog):
     caplog.clear()
 
 
+@pytest.mark.parametrize(
+    ("momentum", "put_back", "stale"),
+    [
+        (0.9, ["moments"], "params.w"),
+        (0.9, ["params"], "moments.0.trace.w"),
+        (None, [], "params.w"),
+    ],
+)
+def test_a_script_that_does_not_put_arrays_back_is_warned(url, caplog, momentum, put_back, stale):
+    params = {"w": jnp.ones(3)}
+    state = {"params": params, "moments": optax.sgd(0.1, momentum).init(params)}
+    with wdcp.Checkpointer(url, state) as checkpoints:
+        for _ in checkpoints.steps(2):
+            state.update({name: jax.tree.map(jnp.cos, state[name]) for name in put_back})
+
+    assert caplog.text.count(f"{stale} is still the array that it was") == 1
+    caplog.clear()
+
+
+def test_an_optimizer_in_place_of_its_state_is_refused(url):
+    with pytest.raises(wdcp.UnstorableError, match="optimizer: it is an optax optimizer"):
+        save(url, {"optimizer": ADAMW})
+
+
 def test_a_step_that_changes_a_dtype_is_warned_of(url, caplog):
     with wdcp.Checkpointer(url, state := {"x": jnp.zeros(3, "bfloat16")}) as checkpoints:
         for _ in checkpoints.steps(2):
@@ -265,6 +290,38 @@ def test_a_follower_gets_each_step_in_its_own_dtype_and_sharding(url):
             assert bits(next(plain)[1]["params"]) == bits(job.state["params"])
     follower.close()
     plain.close()
+
+
+_BESIDE_TORCH = """
+import dataclasses, torch, wdcp
+
+@dataclasses.dataclass
+class Average:
+    values: object
+    updates: int
+
+def train(url, total):
+    state = {"tensor": Average(torch.zeros(2), 0), "number": Average(0.0, 0)}
+    built = list(state.values())
+    with wdcp.Checkpointer(url, state) as checkpoints:
+        for _ in checkpoints.steps(total):
+            for average in built:
+                average.updates += 1
+    return [average.updates for average in built]
+
+train("run", 1)
+import jax
+from jax._src.xla_bridge import backends_are_initialized
+
+jax.tree_util.register_dataclass(Average, ["values"], ["updates"])
+assert train("run", 2) == [2, 2]
+assert train("run", 3)[0] == 3
+assert not backends_are_initialized()
+"""
+
+
+def test_a_torch_job_that_has_imported_jax_resumes_as_before(tmp_path):
+    subprocess.run([sys.executable, "-c", _BESIDE_TORCH], cwd=tmp_path, check=True)
 
 
 _WITHOUT_JAX = """

@@ -41,7 +41,7 @@ class Advisor:
         self._layout = 0
         self._state_dicts: dict[str, Any] = {}
         self._marks: dict[int, dict[str, Hashable]] = {}
-        self._arrays = pytrees.Arrays({}, {})
+        self._arrays = pytrees.Arrays({}, {}, {})
 
     def outline(self, state: Mapping[str, Any]) -> Built | None:
         """Describe the state as the script has built it, before a resume changes it."""
@@ -113,7 +113,7 @@ class Advisor:
         yield from checks.bare_state_dicts(items, flat, unchanged, self.resumed_by_loop)
         arrays = pytrees.describe(state)
         if step > self._first_step:
-            yield from pytrees.stalled_counters(self._arrays, arrays)
+            yield from pytrees.untrained(self._arrays, arrays, flat)
         if not self.has_peeked:
             yield from pytrees.changed_arrays(self._arrays, arrays)
             yield from checks.changed_objects(built, items, flat)

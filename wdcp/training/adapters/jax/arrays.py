@@ -36,6 +36,9 @@ def flatten(value: Any, path: Path, flat: Flattener) -> Node | None:
     if isinstance(value, jax.ShapeDtypeStruct):
         hint = "Initialise it if the run has no checkpoint to resume from."
         raise unstorable(path, "a ShapeDtypeStruct, which has no values", hint)
+    if is_instance(value, "optax", "GradientTransformation"):
+        hint = "Put the state that its init() and update() return in its place."
+        raise unstorable(path, "an optax optimizer, which holds no state", hint)
     if nodes.is_variable(value):
         held = nodes.held_by(value)
         if isinstance(held, jax.Array) and is_instance(value, "flax.nnx", "Param"):
