@@ -17,7 +17,7 @@ from wdcp.format.tree import Node, Path
 AddTensor = Callable[[Words, Path], Node]
 
 MIN_BYTES = 4 << 10
-# Names and patterns cannot select within a packed container, so a small one is never packed.
+# Only a long container is packed, so that the index has the structure of an ordinary state.
 MIN_ITEMS, MIN_KEYS = 256, 1024
 _SMALLEST_PIECE, _LARGEST_PIECE = 16 << 10, 1 << 20
 # A piece's name is its value's, followed by this and a number.

@@ -78,6 +78,49 @@ def find(
             yield from find(child, left, items, inner)
 
 
+def find_packed(root: Node, patterns: Collection[str]) -> list[Path]:
+    """Return the path of each packed container in which a pattern may match some of the items."""
+    found: list[Path] = []
+
+    def note(node: Node, path: Path) -> Node:
+        found.append(path)
+        return node
+
+    _with_packed(root, patterns, note, ())
+    return found
+
+
+def unpacked(
+    state: Mapping[str, Node], patterns: Collection[str], read: Callable[[Any], Mapping[str, Any]]
+) -> dict[str, Node]:
+    """Unpack those containers, so that the patterns can select within them.
+
+    `read` is given a dict whose keys name tensors, and returns each with its piece and its words.
+    """
+
+    def unpack(node: Node, _: Path) -> Node:
+        return tree.unpack(node, read(dict.fromkeys(name for _, name in tree.tensors(node))))
+
+    return tree.entries(_with_packed(as_node(state), patterns, unpack, ()))
+
+
+def _with_packed(
+    node: Node, patterns: Collection[str], change: Callable[[Node, Path], Node], path: Path
+) -> Node:
+    if type(node) is not list or not patterns:
+        return node
+    if at := _content_position(node):
+        return [*node[:at], _with_packed(node[at], patterns, change, path), *node[at + 1 :]]
+    if node[0] == tree.PACKED:
+        return change(node, path)
+    items = []
+    for key, child in children(node):
+        name = tree.dotted(inner := child_path(path, key))
+        left = [one for one in patterns if may_match_within(name, one) and not matches(name, one)]
+        items.append((key, _with_packed(child, left, change, inner)))
+    return with_children(node, items) if items else node
+
+
 def others(root: Any, paths: Collection[Path], items: Children = children) -> set[Path]:
     """Return the paths of the outermost values that neither are at these paths nor hold them."""
     above = parents(paths)

@@ -6,7 +6,7 @@ and all other values are handled by a callback.
 
 import builtins
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import date, datetime, time, timedelta, timezone
 from decimal import Decimal
 from fractions import Fraction
@@ -164,6 +164,15 @@ def build(node: Node, other: BuildOther) -> Any:
 def is_plain(node: Node) -> bool:
     """Return whether a node holds only plain Python values, and no tensor or object."""
     return type(node) is not list or (node[0] in _PLAIN_TAGS and all(map(is_plain, node[1:])))
+
+
+def unpack(packed: Node, arrays: Mapping[str, Any]) -> Node:
+    """Return the node that a packed one holds, given the piece and the words of its tensors."""
+
+    def other(tag: str, children: list[Any]) -> Any:
+        return arrays[children[0]] if tag == TENSOR else _unpacked(*children)
+
+    return build(["contents", *packed[1:]], other)
 
 
 def _joined(size: int, *tensors: tuple[Any, Any]) -> bytes:

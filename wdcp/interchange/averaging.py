@@ -73,6 +73,8 @@ def average(
     """
     parts, checkpoints = newest.reader, newest.reader.checkpoints
     older = [CheckpointReader(parts, checkpoint, newest.rank) for checkpoint in checkpoints[:-1]]
+    for reader in (*older, newest):
+        reader.unpack(only, workers)
     selections = [_Selected(reader, only) for reader in (*older, newest)]
     for old, new in pairwise(selections):
         _check_alike(old, new)

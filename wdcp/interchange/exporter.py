@@ -10,7 +10,7 @@ from typing import Any
 from msgspec import structs
 
 from wdcp.errors import UsageError
-from wdcp.format import large, tree
+from wdcp.format import large, patterns, tree
 from wdcp.format.dtypes import ITEM_BYTES, Words
 from wdcp.format.part import Piece
 from wdcp.interchange.formats import lora, safetensors
@@ -26,7 +26,9 @@ logger = logging.getLogger("wdcp")
 
 class Export:
     def __init__(self, source: Source, only: Sequence[str], dtype: str | None) -> None:
-        self.picked = pick(source.state, only)
+        # A dict that is named becomes the root, which needs its keys too.
+        within = [*only, *(f"{name}.*" for name in only)]
+        self.picked = pick(patterns.unpacked(source.state, within, source.arrays), only)
         self._source, self.dtype = source, dtype
         self._overflowed: set[str] = set()
         self._quantized = casting.quantized_parts(self.picked.node)

@@ -9,7 +9,7 @@ from msgspec import structs
 
 from wdcp.codec.workers import Workers
 from wdcp.errors import UsageError, WdcpError
-from wdcp.format import tree
+from wdcp.format import patterns, tree
 from wdcp.format.catalog import Checkpoint
 from wdcp.format.dtypes import ITEM_BYTES, Words, words_per_element
 from wdcp.format.part import Box, FlatRange, Piece
@@ -70,6 +70,10 @@ class CheckpointReader:
     def check_complete(self) -> None:
         nodes = (*self.state.values(), self.random)
         self.plan(dict.fromkeys(name for node in nodes for _, name in tree.tensors(node)))
+
+    def unpack(self, names: Collection[str], workers: Workers) -> None:
+        """Put into `state` the items of each large container that these patterns reach into."""
+        self.state = patterns.unpacked(self.state, names, partial(self.arrays, workers=workers))
 
     def keep_own_part(self, frozen: Collection[str]) -> None:
         """From now on, keep in `resumed` whatever is decoded of this rank's part."""

@@ -65,6 +65,7 @@ def read_state(
 ) -> Mapping[str, Any]:
     """Return what is wanted of an open checkpoint, or load that into live objects."""
     live = into or {}
+    reader.unpack(wanted.patterns, workers)
     root = fitted_tree(reader, live)
     if into is not None:  # A wildcard does not reach into entries that `into` lacks.
         named = {*into, *wanted.patterns, *(one.partition(".")[0] for one in wanted.patterns)}

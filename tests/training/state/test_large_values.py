@@ -156,11 +156,38 @@ def test_only_and_skip_select_large_values_and_what_is_beside_them(folder):
         assert wdcp.load(folder, only=f"log.{name}") == {"log": {name: value}}
 
 
+@pytest.mark.parametrize("held", [dict, Holder])
+def test_only_and_skip_select_within_a_large_container(folder, tmp_path, held):
+    scores = {f"item{n}": {"loss": n / 7, "seen": n} for n in range(large.MIN_KEYS)}
+    with wdcp.Checkpointer(folder, {"scores": held(scores), "w": torch.ones(2)}) as checkpoints:
+        for _ in checkpoints.steps(2):
+            pass
+    one = {"scores": {"item3": {"seen": 3}}}
+
+    assert wdcp.load(folder, only="scores.item3.seen") == one
+    assert [state for _, state in wdcp.follow(folder, only="*.item3.seen")] == [one]
+    with pytest.raises(wdcp.MismatchError, match="absent"):
+        next(wdcp.follow(folder, only="scores.absent"))
+    cli("restore", folder, "--only", "scores", "-o", tmp_path / "all.pt", check=True)
+    assert torch.load(tmp_path / "all.pt") == scores
+    options = ("--only", "w", "--only", "*.item3.seen", "--average", 2)
+    cli("restore", folder, *options, "-o", tmp_path / "mean.pt", check=True)
+    assert torch.load(tmp_path / "mean.pt")["scores"] == one["scores"]
+
+    state = {"scores": held({}), "w": torch.ones(2)}
+    with wdcp.Checkpointer(folder, state) as checkpoints:
+        checkpoints.resume(skip="scores.item1*")
+        checkpoints.save(3)
+    kept = {key: score for key, score in scores.items() if not key.startswith("item1")}
+    assert wdcp.load(folder)["scores"] == kept
+
+
 def save_and_resume_on_a_rank(url):
     torch.distributed.init_process_group("gloo")
     own = noise(20_000, torch.distributed.get_rank())
     shared = wdcp.Replicated({"weight": torch.ones(64), "log": [0.5] * 1000})
     state = {"shared": shared, "own": own}
+    state["table"] = dict.fromkeys(range(2000), 0.5) | {"rank": torch.distributed.get_rank()}
     with wdcp.Checkpointer(url, state) as checkpoints:
         for step in checkpoints.steps(2):
             state["own"] = own = edited(own, step)
@@ -173,10 +200,11 @@ def test_each_rank_has_its_own_and_only_equal_ones_survive_a_change_of_world_siz
     assert launch(save_and_resume_on_a_rank, folder, ranks=2) == [0, 0]
     state = {"shared": {"weight": torch.zeros(64), "log": []}, "own": b""}
     with wdcp.Checkpointer(folder, state) as checkpoints:
-        with pytest.raises(wdcp.MismatchError, match=r"skip=\['own'\]"):
+        with pytest.raises(wdcp.MismatchError, match=r"skip=\['own', 'table'\]"):
             checkpoints.resume()
-        checkpoints.resume(skip="own")
+        checkpoints.resume(skip=["own", "table.rank"])
 
+    assert state["table"] == dict.fromkeys(range(2000), 0.5)
     assert_same(state["shared"], {"weight": torch.ones(64), "log": [0.5] * 1000})
 
 

@@ -122,13 +122,15 @@ class Replay:
 def _select(entries: Mapping[str, tree.Node], only: Sequence[str], step: int) -> tree.Node:
     """Return a dict node of what the patterns match. Each of them must match something."""
     root = patterns.as_node(entries)
+    found = set[tree.Path]()
     for pattern in only:
-        if not any(patterns.find(root, [pattern])):
+        # A packed container is sent whole, and the follower selects within it.
+        if not (paths := [*patterns.find(root, [pattern]), *patterns.find_packed(root, [pattern])]):
             raise MismatchError(
                 f"Step {step} has no entry {pattern!r}, and nothing that matches it. It holds "
                 f"{', '.join(map(repr, entries))}."
             )
-    found = set(patterns.find(root, only))
+        found.update(paths)
     return patterns.without(root, patterns.others(root, found)) if only else root
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from wdcp.codec.workers import Workers
 from wdcp.errors import MismatchError
 from wdcp.format import patterns, tree
 from wdcp.reader import decoder
@@ -18,12 +19,20 @@ logger = logging.getLogger("wdcp")
 
 
 def check_world_size_change(
-    saved: CheckpointReader, state: Mapping[str, Any], skip: Collection[str], size: int
+    saved: CheckpointReader,
+    state: Mapping[str, Any],
+    skip: Collection[str],
+    size: int,
+    workers: Workers,
 ) -> None:
     """Raise if an entry that belonged to each rank is not skipped, and warn of what is lost."""
     step, ranks = saved.checkpoint.step, len(saved.checkpoint.parts)
     change = f"Step {step} was saved at a world size of {ranks}, and is resumed at {size}"
-    per_rank = _entries_that_differ(saved, skip) if ranks > 1 else _data_streams(saved, state, skip)
+    per_rank = (
+        _entries_that_differ(saved, skip, workers)
+        if ranks > 1
+        else _data_streams(saved, state, skip)
+    )
     if differing := sorted(per_rank):
         raise MismatchError(
             f"{change}. {', '.join(map(repr, differing))} belonged to each rank, and "
@@ -65,11 +74,15 @@ def _data_streams(
     }
 
 
-def _entries_that_differ(first: CheckpointReader, skip: Collection[str]) -> set[str]:
+def _entries_that_differ(
+    first: CheckpointReader, skip: Collection[str], workers: Workers
+) -> set[str]:
     """Compare the ranks' entries by their digests, so that only indexes are read."""
     expected, differing = _signatures(first, skip), set()
     for rank in range(1, len(first.checkpoint.parts)):
-        found = _signatures(CheckpointReader(first.reader, first.checkpoint, rank), skip)
+        other = CheckpointReader(first.reader, first.checkpoint, rank)
+        other.unpack(skip, workers)
+        found = _signatures(other, skip)
         differing |= {name for name in expected | found if expected.get(name) != found.get(name)}
     return differing
 

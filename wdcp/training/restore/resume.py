@@ -241,6 +241,7 @@ def _read_state(
 ) -> tuple[CheckpointReader, Callable[[], None]]:
     """Decode a checkpoint and check that it fits. Return it with the function that loads it."""
     saved = _open_own_part(reader, ranks)
+    saved.unpack(skip, workers)
     root, wanted = fitted_tree(saved, state), Filter([one for one in skip if one != RANDOM_NAME])
     if unknown := wanted.unmatched(root, state):
         raise UsageError(
@@ -252,7 +253,7 @@ def _read_state(
         with damage_in(saved.checkpoint.parts[saved.rank]):
             saved.keep_own_part(set((Setup.from_node(saved.parameters) or Setup()).frozen))
     elif ranks.is_leader:
-        check_world_size_change(saved, state, wanted.patterns, ranks.size)
+        check_world_size_change(saved, state, wanted.patterns, ranks.size, workers)
     if is_same_size and RANDOM_NAME not in skip:
         # Only the random states of the libraries that this process uses.
         nodes = tree.entries(saved.random)
