@@ -145,7 +145,8 @@ def test_a_callback_keeps_its_state_its_changes_and_its_verdict(library, folder)
 @each_library
 def test_a_parameter_that_the_script_changes_takes_effect(library, folder):
     first, _ = library.train(4, url=folder)
-    changed = {"eta": 0.05, "max_depth": 2}
+    loss = {"objective": "reg:pseudohubererror"} if library is XGBoost else {}
+    changed = {"eta": 0.05, "max_depth": 2, **loss}
 
     resumed, _ = outcome(library, 8, url=folder, params=changed)
 

@@ -94,6 +94,9 @@ class _Saving(TrainingCallback):  # type: ignore[misc, unused-ignore]
         initial = _settings(json.loads(config))
         if self._rounds.resumed:
             model.load_model(bytearray(self._rounds.model))
+            # The model brings its own objective, which a configuration does not replace.
+            model.set_param("objective", initial["objective"])
+            model.save_config()  # This makes XGBoost build the new one.
             model.load_config(config)  # It has the parameters that an initial booster brought.
             model.set_param(self._rounds.notes["params"])
 
