@@ -7,7 +7,16 @@ TensorFlow has no threads to lose. It answers with the job's exit status and res
 # ruff: noqa: E402
 import sys
 
-sys.modules["torch"] = None
+
+class WithoutTorch:
+    """An import hook. SciPy fails if torch is hidden by None in `sys.modules`."""
+
+    def find_spec(self, name, *_):
+        if name == "torch":
+            raise ModuleNotFoundError("No module named 'torch'", name=name)
+
+
+sys.meta_path.insert(0, WithoutTorch())
 
 import hashlib
 import inspect
