@@ -62,7 +62,6 @@ bench: $(addprefix bench-,$(BENCHMARKS))
 bench-finish: FLAGS := --plot docs/finish.png
 bench-slow_link: FLAGS := --transfer
 bench-crashes: FLAGS := --kills 150 --seed 1
-bench-tolerance: FLAGS := --plot docs/tolerance.png
 bench-%: .venv/has-benchmark-tools test-programs
 	$(BIN)/python -m benchmarks.$* $(FLAGS) $(ARGS)
 

@@ -45,16 +45,15 @@ def show_losses(plot: Path | None) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--part", choices=["speeds", "sizes", "losses"], help="by default, all")
+    parser.add_argument("--losses", action="store_true", help="train for the losses instead")
     parser.add_argument("--plot", type=Path, help="where to draw the losses")
     given = parser.parse_args()
     losses.prepare()
-    if given.part in (None, "speeds"):
-        show_speeds()
-    if given.part in (None, "sizes"):
-        show_sizes()
-    if given.part in (None, "losses"):
+    if given.losses:
         show_losses(given.plot)
+    else:
+        show_speeds()
+        show_sizes()
 
 
 if __name__ == "__main__":
