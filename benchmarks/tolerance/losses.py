@@ -5,6 +5,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 import torch
 
@@ -35,14 +36,15 @@ def prepare() -> None:
 def train(name: str, order: int, tolerance: float) -> Outcome:
     job, sizes = JOBS[name](), []
     torch.manual_seed(order)
+    # A base is exact, so there must be none after the first.
+    options: dict[str, Any] = {"tolerance": tolerance, "max_replay": RESUMES, "window": 1}
     with (
         tempfile.TemporaryDirectory() as folder,
-        wdcp.Checkpointer(folder, job.state, tolerance=tolerance, window=1, keep_older=0) as saves,
+        wdcp.Checkpointer(folder, job.state, **options) as saves,
     ):
         job.step()
+        saves.save(1)
         for step in range(1, RESUMES * job.every + 1, job.every):
-            if tolerance:
-                saves.save(step)  # The base that follows any resume.
             for _ in range(job.every):
                 job.step()
             if tolerance:
