@@ -198,13 +198,15 @@ def _adam_grid(bundle: _Bundle, p_bound: float, tolerance: float) -> _Grid:
     bounds = np.array([p_bound, m_bound * _MARGIN, v_bound * _MARGIN], np.float32)
     dtype, hints = bundle.pieces[0].dtype, bundle.new.hints
     assert hints is not None
+    centred = hints.beta1 is None  # RMSprop has one decay rate, and Adam has two.
     members = 0, bundle.roles.first, bundle.roles.second
     old_words, new_words = ([side[at] for at in members] for side in (bundle.old, bundle.new.words))
     sample = Sample.take(old_words, new_words, _SAMPLE)
 
     def grid_with(constants: grid.Constants) -> _Grid:
         term = grid.ADAM_GRID[dtype].term(constants, members)
-        return _Grid(term, partial(grid.snap_adam, c=_constants(term), bounds=bounds))
+        snap = partial(grid.snap_adam, c=_constants(term), bounds=bounds, centred=centred)
+        return _Grid(term, snap)
 
     with np.errstate(all="ignore"):
         eps = max(hints.eps or 1e-8, 1e-30)

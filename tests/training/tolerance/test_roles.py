@@ -116,3 +116,19 @@ def test_a_second_moment_under_the_first_ones_name_stays_positive(folder):
             checkpoints.save(step)
 
     assert (wdcp.load(folder)["o"]["state"][0]["exp_avg"] > 0).all()
+
+
+def test_adams_moments_are_rounded_even_where_centred_rmsprops_could_not_be(folder):
+    torch.manual_seed(0)
+    weight = torch.randn(20_000)
+    state = {"weight": weight, "optimizer": (adam := optim.Adam([weight]))}
+    with wdcp.Checkpointer(folder, state, tolerance=0.25) as checkpoints:
+        for step in range(1, 21):
+            weight.grad = torch.randn_like(weight)
+            adam.step()
+            if step % 10 == 0:
+                checkpoints.save(step)
+
+    live, stored = adam.state[weight], wdcp.load(folder)["optimizer"]["state"][0]
+    was, now = (one["exp_avg"] ** 2 <= one["exp_avg_sq"] for one in (live, stored))
+    assert (was & ~now).sum() > 100

@@ -237,17 +237,28 @@ def _p_centre(p0: Word, old: Float, new: Float, k: Constants, size: int) -> Floa
 
 @kernel
 def snap_adam(
-    p0: Array, m0: Array, v0: Array, p1: Array, m1: Array, v1: Array, c: Array, bounds: Array
+    p0: Array,
+    m0: Array,
+    v0: Array,
+    p1: Array,
+    m1: Array,
+    v1: Array,
+    c: Array,
+    bounds: Array,
+    centred: bool,
 ) -> None:
-    """Snap Adam's state. `bounds` is a distance for `p`, roots of `v` for `m`, a `v` factor."""
+    """Snap Adam's state. `bounds` is a distance for `p`, roots of `v` for `m`, a `v` factor.
+
+    Centred RMSprop has the same two moments, and takes the root of `v - m * m`. If the optimizer
+    may be `centred`, a pair stays exact where snapping would make that negative.
+    """
     k, size, p_bound, m_bound, v_bound = _named(c), word_bytes(p0), bounds[0], bounds[1], bounds[2]
     for i in range(p0.size):
         m, v = u32(m1[i]), u32(v1[i])
         new_v = _v_snapped(v0[i], v, k.v_shift, k.v_unit, v_bound, size)
         bound = f32(m_bound * np.sqrt(value(v, size)))
         new_m = _snapped(m, _m_centre(m0[i], k, size), _m_unit(new_v, k, size), bound, size)
-        # Centred RMSprop has the same two moments, and takes the root of `v - m * m`.
-        harmful = _has_variance(m, v, size) > _has_variance(new_m, new_v, size)
+        harmful = centred & (_has_variance(m, v, size) > _has_variance(new_m, new_v, size))
         m1[i], v1[i] = (m, v) if harmful else (new_m, new_v)
     for i in range(p0.size):
         old, new = _normed(m0[i], v0[i], k, size), _normed(m1[i], v1[i], k, size)
