@@ -25,6 +25,10 @@ class Box(Struct, frozen=True, array_like=True, gc=False):
     offset: Shape
     shape: Shape
 
+    def slices(self) -> list[slice]:
+        """Return what selects this block from the whole, along each axis."""
+        return [slice(at, at + side) for at, side in zip(self.offset, self.shape, strict=True)]
+
 
 class FlatRange(NamedTuple):
     """Consecutive elements of a tensor, in row-major order. It is stored as a few boxes."""

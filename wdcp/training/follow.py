@@ -129,8 +129,7 @@ class _Decoded(CheckpointReader):
 def _cut(piece: Piece, whole: Words) -> Words:
     """Return the words of a piece, given those of its whole tensor."""
     box = box_of(piece)
-    sides = [slice(at, at + side) for at, side in zip(box.offset, box.shape, strict=True)]
-    return whole.reshape(*piece.shape, words_per_element(piece.dtype))[*sides, :].ravel()
+    return whole.reshape(*piece.shape, words_per_element(piece.dtype))[*box.slices(), :].ravel()
 
 
 def _common_dtype(into: Mapping[str, Any], names: Iterable[str]) -> str | None:

@@ -172,8 +172,7 @@ def box_of(index: Sequence[slice], shape: Sequence[int]) -> Box:
 
 def within(values: Any, box: Box) -> Any:
     """Return a view of a block of a NumPy array."""
-    sides = zip(box.offset, box.shape, strict=True)
-    return values[*(slice(at, at + side) for at, side in sides), ...]
+    return values[*box.slices(), ...]
 
 
 @lru_cache(maxsize=64)
